@@ -1,0 +1,137 @@
+//! AVX2 with FMA: 16 registers of 8 lanes. The tile is 6 × 16: 12 sums, 2 vectors of B and one broadcast.
+// Every intrinsic below is sound for one reason: `Avx2` and `F32x8` exist only after detection.
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+use crate::matmul::micro::{Micro, Tile, vector_tile};
+use crate::simd::{Simd, Vector, operators};
+use half::{bf16, f16};
+use std::arch::x86_64::*;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2(());
+
+#[derive(Clone, Copy)]
+pub(crate) struct F32x8(__m256);
+
+impl Avx2 {
+    pub(crate) fn detect() -> Option<Self> {
+        let present =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+pub(crate) static F32: Micro = Micro::vector(16, tile);
+
+#[target_feature(enable = "avx2,fma,f16c")]
+unsafe fn tile(tile: &Tile) {
+    unsafe { vector_tile::<_, 2>(Avx2(()), tile, Vector::mul_add) }
+}
+
+impl Avx2 {
+    #[inline(always)]
+    fn first_lanes(self, count: usize) -> __m256i {
+        unsafe { _mm256_cmpgt_epi32(_mm256_set1_epi32(count.min(8) as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)) }
+    }
+}
+
+impl Simd for Avx2 {
+    type V = F32x8;
+    const LANES: usize = 8;
+
+    #[inline(always)]
+    fn enter<R>(self, f: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn avx2<R>(f: impl FnOnce() -> R) -> R {
+            f()
+        }
+        unsafe { avx2(f) }
+    }
+    #[inline(always)]
+    fn splat(self, x: f32) -> F32x8 {
+        F32x8(unsafe { _mm256_set1_ps(x) })
+    }
+    #[inline(always)]
+    unsafe fn read(self, from: *const f32) -> F32x8 {
+        F32x8(unsafe { _mm256_loadu_ps(from) })
+    }
+    #[inline(always)]
+    unsafe fn read_f16(self, from: *const f16) -> F32x8 {
+        F32x8(unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) })
+    }
+    #[inline(always)]
+    unsafe fn read_bf16(self, from: *const bf16) -> F32x8 {
+        unsafe {
+            let words = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
+            F32x8(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(words)))
+        }
+    }
+    #[inline(always)]
+    fn load_short(self, from: &[f32], fill: f32) -> F32x8 {
+        let mask = self.first_lanes(from.len());
+        unsafe {
+            let loaded = _mm256_maskload_ps(from.as_ptr(), mask);
+            F32x8(_mm256_blendv_ps(self.splat(fill).0, loaded, _mm256_castsi256_ps(mask)))
+        }
+    }
+    #[inline(always)]
+    fn store_short(self, to: &mut [f32], v: F32x8) {
+        unsafe { _mm256_maskstore_ps(to.as_mut_ptr(), self.first_lanes(to.len()), v.0) }
+    }
+}
+
+operators!(F32x8: _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
+
+impl Vector for F32x8 {
+    #[inline(always)]
+    unsafe fn write(self, to: *mut f32) {
+        unsafe { _mm256_storeu_ps(to, self.0) }
+    }
+    #[inline(always)]
+    fn mul_add(self, b: Self, c: Self) -> Self {
+        Self(unsafe { _mm256_fmadd_ps(self.0, b.0, c.0) })
+    }
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        Self(unsafe { _mm256_max_ps(other.0, self.0) }) // x86 returns the second operand on NaN
+    }
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        Self(unsafe { _mm256_min_ps(other.0, self.0) })
+    }
+    #[inline(always)]
+    fn sqrt(self) -> Self {
+        Self(unsafe { _mm256_sqrt_ps(self.0) })
+    }
+    #[inline(always)]
+    fn if_less(self, than: Self, then: Self, otherwise: Self) -> Self {
+        Self(unsafe { _mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, than.0)) })
+    }
+    #[inline(always)]
+    fn low_bits_to_exponent(self) -> Self {
+        Self(unsafe { _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))) })
+    }
+    #[inline(always)]
+    fn zip(self, other: Self) -> (Self, Self) {
+        unsafe {
+            let (low, high) = (_mm256_unpacklo_ps(self.0, other.0), _mm256_unpackhi_ps(self.0, other.0));
+            (Self(_mm256_permute2f128_ps::<0x20>(low, high)), Self(_mm256_permute2f128_ps::<0x31>(low, high)))
+        }
+    }
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        unsafe {
+            let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+    #[inline(always)]
+    fn largest(self) -> f32 {
+        unsafe {
+            let four = _mm_max_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! One file for each instruction set, and the list of those that this processor runs.
+
+#[cfg(all(target_arch = "aarch64", any(target_os = "macos", target_os = "linux")))]
+mod amx;
+pub(crate) mod apple;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
+pub(crate) mod portable;
+#[cfg(all(target_arch = "aarch64", any(target_os = "macos", target_os = "linux")))]
+pub(crate) mod probe;
+#[cfg(all(target_arch = "aarch64", any(target_os = "macos", target_os = "linux")))]
+mod sme;
+#[cfg(all(target_arch = "aarch64", any(target_os = "macos", target_os = "linux")))]
+mod unit;
+#[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+pub(crate) mod wasm;
+
+use crate::Kernel;
+
+/// The vector instructions that a kernel uses for everything but large matrix products.
+#[derive(Clone, Copy)]
+pub(crate) enum Isa {
+    Portable(portable::Portable),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
+    #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+    Wasm(wasm::Wasm),
+}
+
+/// Every kernel that runs here, slowest first.
+pub(crate) fn detect() -> Vec<Kernel> {
+    #[allow(unused_mut)]
+    let mut kernels = vec![Kernel::new("portable", Isa::Portable(portable::Portable), &portable::F32)];
+    #[cfg(target_arch = "x86_64")]
+    {
+        kernels.extend(avx2::Avx2::detect().map(|s| Kernel::new("avx2", Isa::Avx2(s), &avx2::F32)));
+        kernels.extend(
+            avx512::Avx512::detect()
+                .map(|s| Kernel { bf16: s.bf16(), ..Kernel::new("avx512", Isa::Avx512(s), &avx512::F32) }),
+        );
+    }
+    #[cfg(target_arch = "aarch64")]
+    if let Some(s) = neon::Neon::detect() {
+        let neon = Kernel { bf16: s.bf16(), ..Kernel::new("neon", Isa::Neon(s), &neon::F32) };
+        kernels.push(neon);
+        #[cfg(any(target_os = "macos", target_os = "linux"))]
+        kernels.extend(probe::matrix_kernels(neon));
+    }
+    #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+    kernels.push(Kernel::new("wasm", Isa::Wasm(wasm::Wasm), &wasm::F32));
+    kernels
+}
+
+/// Asks for the cache line at `address` to be brought near. It never faults, whatever the address.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint, and every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch is a hint, and every 64-bit Arm processor has it.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}

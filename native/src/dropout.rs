@@ -1,0 +1,51 @@
+//! Dropout whose mask is a hash of each value's index, so the backward pass recomputes it and stores nothing.
+
+use crate::Kernel;
+use crate::error::{Result, same};
+use crate::parallel::PIECE;
+use crate::simd::vectorize;
+use rayon::prelude::*;
+
+/// One mask.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Dropout {
+    /// Tells this mask from every other.
+    pub key: u32,
+    /// A value is dropped if its hash is below this.
+    pub threshold: u32,
+    /// Multiplies the values that stay.
+    pub scale: f32,
+}
+
+impl Dropout {
+    /// Drops a share `rate` of the values, which must be below 1.
+    pub fn new(rate: f64, key: u32) -> Self {
+        Self { key, threshold: (rate * 2f64.powi(32)) as u32, scale: (1.0 / (1.0 - rate)) as f32 }
+    }
+
+    /// 0 or `scale`. The hash is MurmurHash3's finaliser.
+    #[inline(always)]
+    pub fn factor(&self, index: u32) -> f32 {
+        let mut hash = index.wrapping_mul(0x9e37_79b9) ^ self.key;
+        hash = (hash ^ hash >> 16).wrapping_mul(0x85eb_ca6b);
+        hash = (hash ^ hash >> 13).wrapping_mul(0xc2b2_ae35);
+        if hash ^ hash >> 16 < self.threshold { 0.0 } else { self.scale }
+    }
+
+    /// Masks `values`, whose indices count from `first` and wrap at 2^32.
+    pub fn apply(&self, kernel: Kernel, values: &mut [f32], first: usize) {
+        vectorize!(kernel, |_s| for (i, value) in values.iter_mut().enumerate() {
+            *value *= self.factor((first as u32).wrapping_add(i as u32));
+        });
+    }
+}
+
+/// Writes `x`, masked. This is also its own backward pass.
+pub fn dropout(kernel: Kernel, mask: Dropout, out: &mut [f32], x: &[f32]) -> Result<()> {
+    same("the length of dropout's output", out.len(), x.len())?;
+    out.par_chunks_mut(PIECE).zip(x.par_chunks(PIECE)).enumerate().for_each(|(index, (out, x))| {
+        out.copy_from_slice(x);
+        mask.apply(kernel, out, index * PIECE);
+    });
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! Looks rows up in a table: tokens and positions alike. The table is [entries, width].
+
+use crate::Kernel;
+use crate::error::{Result, in_vocabulary, same};
+use crate::parallel::rows_per_piece;
+use crate::simd::vectorize;
+use rayon::prelude::*;
+
+fn check(rows: usize, table: usize, ids: &[u32], width: usize) -> Result<()> {
+    same("the length of the embedded rows", rows, ids.len() * width)?;
+    table.checked_div(width).map_or(Ok(()), |entries| in_vocabulary(ids, entries))
+}
+
+fn add(kernel: Kernel, to: &mut [f32], from: &[f32]) {
+    vectorize!(kernel, |_s| for (to, from) in to.iter_mut().zip(from) {
+        *to += from;
+    });
+}
+
+/// Writes row `ids[i]` of `table` to row i of `out`, or adds it.
+pub fn embedding(
+    kernel: Kernel,
+    out: &mut [f32],
+    table: &[f32],
+    ids: &[u32],
+    width: usize,
+    accumulate: bool,
+) -> Result<()> {
+    check(out.len(), table.len(), ids, width)?;
+    out.par_chunks_mut(width.max(1)).zip(ids).with_min_len(rows_per_piece(width)).for_each(|(out, &id)| {
+        let entry = &table[id as usize * width..][..width];
+        if accumulate { add(kernel, out, entry) } else { out.copy_from_slice(entry) }
+    });
+    Ok(())
+}
+
+/// Adds row i of `d_out` to row `ids[i]` of `d_table`, which is cleared first unless `accumulate`.
+pub fn embedding_backward(
+    kernel: Kernel,
+    d_table: &mut [f32],
+    d_out: &[f32],
+    ids: &[u32],
+    width: usize,
+    accumulate: bool,
+) -> Result<()> {
+    check(d_out.len(), d_table.len(), ids, width)?;
+    let width = width.max(1);
+    // Each task owns a range of entries and scans every id, so repeated ids add up in their order.
+    let entries = (d_table.len() / width / 64).max(rows_per_piece(width));
+    d_table.par_chunks_mut(entries * width).enumerate().for_each(|(index, d_entries)| {
+        if !accumulate {
+            d_entries.fill(0.0);
+        }
+        for (&id, d_row) in ids.iter().zip(d_out.chunks(width)) {
+            if let Some(entry) = (id as usize).checked_sub(index * entries).filter(|&entry| entry < entries) {
+                add(kernel, &mut d_entries[entry * width..][..width], d_row);
+            }
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,176 @@
+//! The contract between the driver and a micro-kernel, and the micro-kernel of every vector instruction set.
+
+use crate::arch::prefetch;
+use crate::simd::{Simd, Vector};
+use crate::view::Number;
+
+/// What an instruction set contributes to the matmul.
+#[derive(Clone, Copy)]
+pub(crate) struct Micro {
+    /// The tile is at most `mr` rows by `nr` columns.
+    pub mr: usize,
+    pub nr: usize,
+    /// Rows in a packed panel of A: a multiple of `mr`.
+    pub a_panel: usize,
+    /// The type of both operands, and how many values adjacent in k make up one item.
+    pub input: Number,
+    pub group: usize,
+    /// Whether it reads operands at any strides. If not, it gets whole, aligned, zero-padded panels.
+    pub strided: bool,
+    /// The most of k that one call should take, and the bytes of packed B that stay in cache.
+    pub kc: usize,
+    pub block_bytes: usize,
+    pub run: unsafe fn(&Tile),
+}
+
+const VECTOR_ROWS: usize = 6;
+
+impl Micro {
+    /// A micro-kernel made from [`vector_tile`].
+    pub const fn vector(nr: usize, run: unsafe fn(&Tile)) -> Self {
+        Self {
+            mr: VECTOR_ROWS,
+            nr,
+            a_panel: 24,
+            input: Number::F32,
+            group: 1,
+            strided: true,
+            kc: 384,
+            block_bytes: 192 << 10,
+            run,
+        }
+    }
+
+    pub const fn item_bytes(&self) -> usize {
+        self.input.bytes() * self.group
+    }
+}
+
+/// One call of a micro-kernel: `C = alpha * A B + beta * C`, on `rows` × `cols` of C.
+///
+/// With strides in bytes, item (i, p) of A is at `a + i * a_stride + p * a_step`, and the items (p, 0..)
+/// of B lie side by side at `b + p * b_step`, for each p below `steps`. B is readable up to a whole
+/// number of vectors. C is not read when `beta` is zero. `rows`, `cols` and `steps` are never zero.
+pub(crate) struct Tile {
+    pub rows: usize,
+    pub cols: usize,
+    pub steps: usize,
+    pub a: *const u8,
+    pub a_stride: usize,
+    pub a_step: usize,
+    pub b: *const u8,
+    pub b_step: usize,
+    pub c: *mut f32,
+    /// In values.
+    pub c_stride: usize,
+    pub alpha: f32,
+    pub beta: f32,
+}
+
+/// A tile of up to 6 rows by `VECTORS` vectors, summed in registers by `mul_add(a, b, sum)`.
+///
+/// # Safety
+/// `tile` keeps its contract, with 4-byte items.
+#[inline(always)]
+pub(crate) unsafe fn vector_tile<S: Simd, const VECTORS: usize>(
+    s: S,
+    tile: &Tile,
+    mul_add: impl Fn(S::V, S::V, S::V) -> S::V + Copy,
+) {
+    // An edge tile gets code of its own size, so it neither wastes work nor reads past an operand.
+    macro_rules! with_vectors {
+        ($n:literal) => {
+            // SAFETY: the sizes are the tile's own.
+            unsafe {
+                match tile.rows {
+                    1 => sized_tile::<S, 1, $n>(s, tile, mul_add),
+                    2 => sized_tile::<S, 2, $n>(s, tile, mul_add),
+                    3 => sized_tile::<S, 3, $n>(s, tile, mul_add),
+                    4 => sized_tile::<S, 4, $n>(s, tile, mul_add),
+                    5 => sized_tile::<S, 5, $n>(s, tile, mul_add),
+                    _ => sized_tile::<S, VECTOR_ROWS, $n>(s, tile, mul_add),
+                }
+            }
+        };
+    }
+    match tile.cols.div_ceil(S::LANES) {
+        4 if VECTORS == 4 => with_vectors!(4),
+        3 if VECTORS == 4 => with_vectors!(3),
+        2 => with_vectors!(2),
+        _ => with_vectors!(1),
+    }
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop)] // indexed loops over constants are what unrolls into registers
+unsafe fn sized_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    s: S,
+    tile: &Tile,
+    mul_add: impl Fn(S::V, S::V, S::V) -> S::V,
+) {
+    let &Tile { cols, steps, mut a, a_stride, a_step, mut b, b_step, c, c_stride, alpha, beta, .. } = tile;
+    for i in 0..ROWS {
+        for j in (0..VECTORS * S::LANES).step_by(16) {
+            prefetch(c.wrapping_add(i * c_stride + j).cast());
+        }
+    }
+
+    let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
+    for _ in 0..steps {
+        let mut b_row = [s.splat(0.0); VECTORS];
+        for j in 0..VECTORS {
+            // SAFETY: B is readable up to a whole number of vectors.
+            b_row[j] = unsafe { s.read(b.cast::<f32>().add(j * S::LANES)) };
+        }
+        for i in 0..ROWS {
+            // SAFETY: row i is one of the tile's.
+            let a_item = s.splat(unsafe { a.add(i * a_stride).cast::<f32>().read_unaligned() });
+            for j in 0..VECTORS {
+                sums[i][j] = mul_add(a_item, b_row[j], sums[i][j]);
+            }
+        }
+        (a, b) = (a.wrapping_add(a_step), b.wrapping_add(b_step));
+    }
+
+    if cols == VECTORS * S::LANES && alpha == 1.0 && (beta == 0.0 || beta == 1.0) {
+        for i in 0..ROWS {
+            for j in 0..VECTORS {
+                // SAFETY: every vector lies inside the tile.
+                unsafe {
+                    let to = c.add(i * c_stride + j * S::LANES);
+                    if beta == 0.0 { sums[i][j] } else { sums[i][j] + s.read(to) }.write(to);
+                }
+            }
+        }
+    } else {
+        let mut spilled = std::mem::MaybeUninit::<[[S::V; VECTORS]; ROWS]>::uninit();
+        let spilled = spilled.write(sums).as_ptr().cast();
+        // SAFETY: `spilled` holds the tile's sums.
+        unsafe { store_tile(s, tile, spilled, VECTORS * S::LANES) };
+    }
+}
+
+/// Finishes a tile whose sums are in memory, for any size, `alpha` and `beta`.
+///
+/// # Safety
+/// `tile` keeps its contract, and `sums` has its rows, `stride` apart and padded to whole vectors.
+#[inline(never)]
+pub(crate) unsafe fn store_tile<S: Simd>(s: S, tile: &Tile, sums: *const f32, stride: usize) {
+    s.enter(
+        #[inline(always)]
+        || {
+            for i in 0..tile.rows {
+                // SAFETY: row i is one of the tile's.
+                let row = unsafe { std::slice::from_raw_parts_mut(tile.c.add(i * tile.c_stride), tile.cols) };
+                for j in s.steps(row.len()) {
+                    // SAFETY: the rows of `sums` are padded.
+                    let mut value = s.splat(tile.alpha) * unsafe { s.read(sums.add(i * stride + j)) };
+                    if tile.beta != 0.0 {
+                        value = s.splat(tile.beta).mul_add(s.load(&row[j..]), value);
+                    }
+                    s.store(&mut row[j..], value);
+                }
+            }
+        },
+    );
+}

@@ -1,0 +1,180 @@
+//! The one matmul. This file is its checked interface; `plan` decides how a product is cut up,
+//! `driver` walks the blocks, `pack` lays operands out, `micro` multiplies and `epilogue` finishes.
+
+mod dot;
+mod driver;
+mod epilogue;
+pub(crate) mod micro;
+mod pack;
+mod packed;
+mod plan;
+
+pub use epilogue::Position;
+pub use pack::copy_as_f32;
+pub use packed::PackedMatrix;
+
+use crate::error::{Error, Result, same};
+use crate::view::{Geometry, Number};
+use crate::{Activation, Kernel, MatMut, MatRef};
+use epilogue::Epilogue;
+
+/// The B of a product: made from a [`MatRef`] or a reference to a [`PackedMatrix`].
+#[derive(Clone, Copy, Debug)]
+pub struct Operand<'a>(Source<'a>);
+
+#[derive(Clone, Copy, Debug)]
+enum Source<'a> {
+    View(MatRef<'a>),
+    Packed(&'a PackedMatrix),
+}
+
+impl<'a> From<MatRef<'a>> for Operand<'a> {
+    fn from(view: MatRef<'a>) -> Self {
+        Self(Source::View(view))
+    }
+}
+
+impl<'a> From<&'a PackedMatrix> for Operand<'a> {
+    fn from(packed: &'a PackedMatrix) -> Self {
+        Self(Source::Packed(packed))
+    }
+}
+
+/// `C = activation(alpha * A B + beta * C + bias) + residual`, with A [m, k], B [k, n] and C [m, n].
+///
+/// The steps apply in that order whatever the order of the calls, and a closure comes last.
+/// If C is a batch, every other matrix is a batch of the same size or one matrix for all.
+#[must_use = "nothing is computed until `run`"]
+pub struct Matmul<'a> {
+    a: MatRef<'a>,
+    b: Source<'a>,
+    alpha: f32,
+    beta: f32,
+    kernel: Kernel,
+    max_threads: Option<usize>,
+    epilogue: Epilogue<'a>,
+}
+
+impl<'a> Matmul<'a> {
+    /// The plain product, on the fastest kernel, or on the one that B was packed for.
+    pub fn new(a: MatRef<'a>, b: impl Into<Operand<'a>>) -> Self {
+        let b = b.into().0;
+        let kernel = match b {
+            Source::View(_) => Kernel::best(),
+            Source::Packed(packed) => packed.kernel,
+        };
+        Self { a, b, alpha: 1.0, beta: 0.0, kernel, max_threads: None, epilogue: Epilogue::default() }
+    }
+
+    /// Scales the product. The default is 1.
+    pub fn alpha(self, alpha: f32) -> Self {
+        Self { alpha, ..self }
+    }
+
+    /// Scales what C held before. At the default, 0, C is never read, so it may hold NaN.
+    pub fn beta(self, beta: f32) -> Self {
+        Self { beta, ..self }
+    }
+
+    /// Runs on `kernel` instead of the fastest.
+    pub fn kernel(self, kernel: Kernel) -> Self {
+        Self { kernel, ..self }
+    }
+
+    /// Uses at most this many of the pool's threads; at 1 the product stays on the calling thread.
+    /// The default is all of them, or two for each of the chip's matrix units.
+    pub fn max_threads(self, threads: usize) -> Self {
+        Self { max_threads: Some(threads.max(1)), ..self }
+    }
+
+    /// Adds n values to every row.
+    pub fn bias(mut self, bias: &'a [f32]) -> Self {
+        self.epilogue.bias = Some(bias);
+        self
+    }
+
+    /// Applies `activation` after the bias.
+    pub fn activation(mut self, activation: Activation) -> Self {
+        self.epilogue.activation = Some(activation);
+        self
+    }
+
+    /// Also stores the values from just before the activation, which a backward pass needs.
+    pub fn keep_pre_activation(mut self, to: MatMut<'a>) -> Self {
+        self.epilogue.pre_activation = Some(to);
+        self
+    }
+
+    /// Multiplies by the slope of `activation` at `input`, before the residual: the backward pass of an
+    /// activation. `input` is f32 with contiguous rows.
+    pub fn activation_gradient(mut self, activation: Activation, input: MatRef<'a>) -> Self {
+        self.epilogue.gradient_of = Some((activation, input));
+        self
+    }
+
+    /// Adds an f32 matrix with contiguous rows, after the activation.
+    pub fn residual(mut self, residual: MatRef<'a>) -> Self {
+        self.epilogue.residual = Some(residual);
+        self
+    }
+
+    /// Hands each finished piece of a row to `closure` while it is still in the nearest cache.
+    /// Every value is visited once, in no fixed order and from any thread.
+    pub fn then(mut self, closure: &'a (dyn Fn(Position, &mut [f32]) + Sync)) -> Self {
+        self.epilogue.closure = Some(closure);
+        self
+    }
+
+    /// Computes the result into `c`.
+    pub fn run(self, c: MatMut<'_>) -> Result<()> {
+        self.check(&c.shape)?;
+        if !c.shape.is_empty() {
+            driver::run(&self, c);
+        }
+        Ok(())
+    }
+
+    fn b_number(&self) -> Number {
+        match self.b {
+            Source::View(b) => b.number,
+            Source::Packed(b) => b.number,
+        }
+    }
+
+    fn check(&self, c: &Geometry) -> Result<()> {
+        let (b_rows, b_cols, b_batch) = match self.b {
+            Source::View(b) => (b.rows(), b.cols(), b.shape.batch),
+            Source::Packed(b) if b.kernel != self.kernel => {
+                return Err(Error::Unsupported("B was packed for another kernel"));
+            }
+            Source::Packed(b) if b.number != Number::F32 && b.number != self.a.number => {
+                return Err(Error::Unsupported("a packed f16 or bf16 matrix needs an A of the same type"));
+            }
+            Source::Packed(b) => (b.rows, b.cols, 1),
+        };
+        let batch_or_one = |what, batch| if batch == 1 { Ok(()) } else { same(what, batch, c.batch) };
+        same("the number of rows of B", b_rows, self.a.cols())?;
+        same("the number of rows of C", c.rows, self.a.rows())?;
+        same("the number of columns of C", c.cols, b_cols)?;
+        batch_or_one("the batch of A", self.a.shape.batch)?;
+        batch_or_one("the batch of B", b_batch)?;
+
+        let Epilogue { bias, pre_activation, gradient_of, residual, .. } = &self.epilogue;
+        same("the length of the bias", bias.map_or(c.cols, <[f32]>::len), c.cols)?;
+        let like_c = |other: &Geometry| {
+            same("the number of rows of an epilogue's matrix", other.rows, c.rows)?;
+            same("the number of columns of an epilogue's matrix", other.cols, c.cols)
+        };
+        for input in residual.iter().chain(gradient_of.iter().map(|(_, input)| input)) {
+            like_c(&input.shape)?;
+            batch_or_one("the batch of an epilogue's matrix", input.shape.batch)?;
+            if !input.has_f32_rows() {
+                return Err(Error::Unsupported("an epilogue's matrix must be f32 with contiguous rows"));
+            }
+        }
+        pre_activation.as_ref().map_or(Ok(()), |kept| {
+            like_c(&kept.shape)?;
+            same("the batch of the pre-activation", kept.shape.batch, c.batch)
+        })
+    }
+}

@@ -1,0 +1,123 @@
+//! How a product is cut up.
+//!
+//! The path, the micro-kernel and `kc` fix the order of every sum, and depend on shapes and layouts
+//! alone. The thread count only moves the borders between tasks, which never changes a bit.
+
+use super::micro::Micro;
+use super::{Matmul, Source};
+use crate::Kernel;
+use crate::view::{Geometry, Number};
+
+/// Up to this many rows or columns, a product of operands that both run along k is a set of dot products.
+pub(super) const DOT_SIDE: usize = 4;
+/// Beyond this depth, the short side of such a product would not fit in scratch.
+const DOT_DEPTH: usize = 1 << 16;
+/// Up to this many rows, B is used too few times to repay packing it.
+const SKINNY_ROWS: usize = 12;
+/// A matrix of up to this many values is read where it lies, since it stays in cache at any stride.
+const TINY_VALUES: usize = 8192;
+/// Below this on any side, starting a matrix unit and padding its tiles costs more than it gains.
+const UNIT_SIDE: usize = 32;
+/// Multiply-adds that repay waking one more thread.
+const WORK_PER_THREAD: usize = 1 << 19;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Path {
+    /// Matrix-vector and the like, with no tiles.
+    Dot,
+    /// Tiles, with each operand either packed or read where it lies.
+    Tiled { pack_a: bool, pack_b: bool },
+}
+
+pub(super) struct Plan {
+    pub path: Path,
+    pub micro: &'static Micro,
+    /// A task is `mc` rows by `nc` columns of C, and takes k in blocks of `kc`.
+    pub mc: usize,
+    pub nc: usize,
+    pub kc: usize,
+    pub threads: usize,
+}
+
+/// The micro-kernel that takes both operands as they are, or else the one for f32.
+pub(super) fn pick_micro(kernel: Kernel, a: Number, b: Number) -> &'static Micro {
+    let native = |micro: &&Micro| micro.input == a && micro.input == b;
+    match kernel.unit {
+        Some(unit) => unit.micros.iter().find(native).unwrap_or(&unit.micros[0]),
+        None => kernel.bf16.filter(native).unwrap_or(kernel.f32),
+    }
+}
+
+impl Plan {
+    pub fn new(product: &Matmul, c: &Geometry) -> Self {
+        let (a, kernel) = (product.a, product.kernel);
+        let (m, n, k) = (c.rows, c.cols, a.cols());
+        let micro = match product.b {
+            Source::Packed(b) => b.micro,
+            Source::View(_) if m.min(n).min(k) < UNIT_SIDE => {
+                pick_micro(kernel.without_matrix_unit(), a.number, product.b_number())
+            }
+            Source::View(b) => pick_micro(kernel, a.number, b.number),
+        };
+
+        let a_in_place = micro.strided
+            && a.number == micro.input
+            && if a.shape.col_stride == 1 {
+                k.is_multiple_of(micro.group)
+            } else {
+                micro.group == 1 && m * k <= TINY_VALUES
+            };
+        let mut path = Path::Tiled { pack_a: !a_in_place, pack_b: true };
+        let mut kc = micro.kc;
+        let mut block_bytes = micro.block_bytes;
+        if let Source::View(b) = product.b {
+            let along_k = (m <= DOT_SIDE && b.shape.row_stride == 1) || (n <= DOT_SIDE && a.shape.col_stride == 1);
+            if along_k && (16..=DOT_DEPTH).contains(&k) {
+                path = Path::Dot;
+            } else if micro.strided && micro.input == Number::F32 && b.has_f32_rows() {
+                let tiny = k.saturating_mul(n) <= TINY_VALUES && m <= 128;
+                if tiny || m <= SKINNY_ROWS {
+                    path = Path::Tiled { pack_a: !a_in_place, pack_b: false };
+                }
+                if !tiny && m <= SKINNY_ROWS {
+                    // A few long rows of B at a time are streams that the prefetcher follows.
+                    (kc, block_bytes) = (16, 256 << 10);
+                }
+            }
+        }
+        let kc = even_share(k.max(1), kc, 16);
+
+        // Memory, not arithmetic, limits a thin product: count its short side as a whole tile.
+        let work = [m.max(8), n.max(8), k.max(8), c.batch].into_iter().fold(1, usize::saturating_mul);
+        let unit_threads = kernel.unit.filter(|_| !micro.strided).map(|unit| unit.threads);
+        let mut threads = product.max_threads.or(unit_threads).unwrap_or(usize::MAX).min(work / WORK_PER_THREAD).max(1);
+        if threads > 1 {
+            threads = threads.min(rayon::current_num_threads());
+        }
+
+        let widest = (block_bytes / (kc * micro.input.bytes()) / micro.nr).max(1) * micro.nr;
+        let row_unit = if matches!(path, Path::Tiled { pack_a: true, .. }) { micro.a_panel } else { micro.mr };
+        let (mut mc, mut nc) = (m, even_share(n, widest, micro.nr));
+        if threads > 1 {
+            // Several tasks a thread even out the finish. Short tasks repack B and narrow ones reread A,
+            // so halve whichever side is longer.
+            let wanted = threads * if m <= SKINNY_ROWS { 1 } else { 6 };
+            let (mut row_parts, mut col_parts) = (1, n.div_ceil(nc));
+            while c.batch * m.div_ceil(mc) * n.div_ceil(nc) < wanted && (mc > row_unit || nc > micro.nr) {
+                if nc > micro.nr && (nc * 2 >= mc || mc <= row_unit) {
+                    col_parts += 1;
+                    nc = n.div_ceil(col_parts).next_multiple_of(micro.nr);
+                } else {
+                    row_parts += 1;
+                    mc = m.div_ceil(row_parts).next_multiple_of(row_unit);
+                }
+            }
+        }
+        Self { path, micro, mc, nc, kc, threads }
+    }
+}
+
+/// The size of the fewest equal parts of `total` that stay within `most`, as a multiple of `unit`.
+fn even_share(total: usize, most: usize, unit: usize) -> usize {
+    total.div_ceil(total.div_ceil(most)).next_multiple_of(unit)
+}

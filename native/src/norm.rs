@@ -1,0 +1,127 @@
+//! Layer norm, and RMS norm, which is the same with a mean of zero and no bias.
+//! `x` is [rows, width]; `stats` is [rows, 2]: each row's mean and reciprocal deviation.
+
+use crate::Kernel;
+use crate::error::{Result, same};
+use crate::parallel::rows_per_piece;
+use crate::reduce::columns_per_piece;
+use crate::simd::{Simd, Vector, vectorize};
+use rayon::prelude::*;
+
+fn check(width: usize, stats: &[f32], matrices: &[usize]) -> Result<()> {
+    same("the length of the last row of a norm's statistics", stats.len() % 2, 0)?;
+    matrices.iter().try_for_each(|&len| same("the length of a norm's matrix", len, stats.len() / 2 * width))
+}
+
+/// `out = (x - mean) / √(variance + epsilon) * weight + bias`, row by row. With no bias, it is RMS norm.
+pub fn norm(
+    kernel: Kernel,
+    out: &mut [f32],
+    stats: &mut [f32],
+    x: &[f32],
+    weight: &[f32],
+    bias: Option<&[f32]>,
+    epsilon: f32,
+) -> Result<()> {
+    check(weight.len(), stats, &[out.len(), x.len()])?;
+    same("the length of a norm's bias", bias.unwrap_or(weight).len(), weight.len())?;
+    let width = weight.len().max(1);
+    let rows = out.par_chunks_mut(width).zip(stats.par_chunks_mut(2)).zip(x.par_chunks(width));
+    rows.with_min_len(rows_per_piece(width)).for_each(|((out, stats), x)| {
+        vectorize!(kernel, |s| {
+            let (mut sum, mut squares) = (s.splat(0.0), s.splat(0.0));
+            for i in s.steps(width) {
+                sum = sum + s.load(&x[i..]);
+            }
+            let mean = if bias.is_some() { sum.sum() / width as f32 } else { 0.0 };
+            for i in s.steps(width) {
+                let centred = s.load_or(&x[i..], mean) - s.splat(mean);
+                squares = centred.mul_add(centred, squares);
+            }
+            stats.copy_from_slice(&[mean, 1.0 / (squares.sum() / width as f32 + epsilon).sqrt()]);
+            for i in s.steps(width) {
+                let bias = if let Some(bias) = bias { s.load(&bias[i..]) } else { s.splat(0.0) };
+                let value = normalized(s, &x[i..], stats).mul_add(s.load(&weight[i..]), bias);
+                s.store(&mut out[i..], value);
+            }
+        });
+    });
+    Ok(())
+}
+
+#[inline(always)]
+fn normalized<S: Simd>(s: S, x: &[f32], stats: &[f32]) -> S::V {
+    (s.load(x) - s.splat(stats[0])) * s.splat(stats[1])
+}
+
+/// What the backward pass needs of a norm's forward pass.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Normed<'a> {
+    pub x: &'a [f32],
+    pub stats: &'a [f32],
+    /// False for RMS norm.
+    pub centred: bool,
+}
+
+/// Writes the gradient of `x`, or adds it to the residual stream's if `accumulate`.
+pub fn norm_backward_input(
+    kernel: Kernel,
+    d_x: &mut [f32],
+    d_out: &[f32],
+    Normed { x, stats, centred }: Normed,
+    weight: &[f32],
+    accumulate: bool,
+) -> Result<()> {
+    check(weight.len(), stats, &[d_x.len(), d_out.len(), x.len()])?;
+    let width = weight.len().max(1);
+    d_x.par_chunks_mut(width).enumerate().with_min_len(rows_per_piece(width)).for_each(|(row, d_x)| {
+        let (d_out, x, stats) = (&d_out[row * width..][..width], &x[row * width..][..width], &stats[row * 2..][..2]);
+        vectorize!(kernel, |s| {
+            // The norm discards shifts and scalings of x, so both directions leave the gradient.
+            let (mut shift, mut scaling) = (s.splat(0.0), s.splat(0.0));
+            for i in s.steps(width) {
+                let d_normalized = s.load(&d_out[i..]) * s.load(&weight[i..]);
+                shift = shift + d_normalized;
+                scaling = d_normalized.mul_add(normalized(s, &x[i..], stats), scaling);
+            }
+            let (shift, scaling) = (
+                s.splat(if centred { shift.sum() / width as f32 } else { 0.0 }),
+                s.splat(scaling.sum() / width as f32),
+            );
+            for i in s.steps(width) {
+                let kept = s.load(&d_out[i..]) * s.load(&weight[i..]) - shift - normalized(s, &x[i..], stats) * scaling;
+                let before = if accumulate { s.load(&d_x[i..]) } else { s.splat(0.0) };
+                s.store(&mut d_x[i..], kept.mul_add(s.splat(stats[1]), before));
+            }
+        });
+    });
+    Ok(())
+}
+
+/// Writes the gradient of the weight, or adds it. The bias's is the column sums of `d_out`.
+pub fn norm_backward_weight(
+    kernel: Kernel,
+    d_weight: &mut [f32],
+    d_out: &[f32],
+    Normed { x, stats, .. }: Normed,
+    accumulate: bool,
+) -> Result<()> {
+    let width = d_weight.len();
+    check(width, stats, &[d_out.len(), x.len()])?;
+    let piece = columns_per_piece(stats.len() / 2);
+    d_weight.par_chunks_mut(piece).enumerate().for_each(|(index, d_weight)| {
+        if !accumulate {
+            d_weight.fill(0.0);
+        }
+        vectorize!(kernel, |s| for (row, stats) in stats.chunks(2).enumerate() {
+            let first = row * width + index * piece;
+            for i in s.steps(d_weight.len()) {
+                let sum =
+                    s.load(&d_out[first + i..]).mul_add(normalized(s, &x[first + i..], stats), s.load(&d_weight[i..]));
+                s.store(&mut d_weight[i..], sum);
+            }
+        });
+    });
+    Ok(())
+}

@@ -1,0 +1,68 @@
+//! The arithmetic that benchmarks measure against.
+
+use crate::Kernel;
+use crate::buffer::with_scratch;
+use crate::matmul::micro::{Micro, Tile};
+use crate::simd::{Simd, Vector, vectorize};
+use std::hint::black_box;
+
+/// Runs independent multiply-adds, and returns how many operations that was. Vector kernels use
+/// registers alone; a matrix unit, which cannot, multiplies one small panel by itself.
+pub fn multiply_add_loop(kernel: Kernel, iterations: usize) -> f64 {
+    if let Some(unit) = kernel.unit {
+        return panel_loop(&unit.micros[0], iterations);
+    }
+    vectorize!(kernel, |s| if cfg!(target_arch = "aarch64") {
+        chains::<_, 24>(s, iterations) // four pipes of latency four, and room to spare
+    } else {
+        chains::<_, 12>(s, iterations)
+    })
+}
+
+fn panel_loop(micro: &Micro, iterations: usize) -> f64 {
+    let (rows, cols, steps) = (micro.mr, micro.nr, micro.kc / micro.group);
+    let (calls, step) = (iterations.div_ceil(steps), cols * micro.item_bytes());
+    with_scratch(|scratch| {
+        let (c, panel) = scratch.split_at_mut(rows * cols);
+        let panel = &mut panel[..steps * step / 4];
+        panel.fill(-0.987_654_3);
+        let (a, c) = (panel.as_ptr().cast(), c.as_mut_ptr());
+        let tile = Tile {
+            rows,
+            cols,
+            steps,
+            a,
+            a_stride: micro.item_bytes(),
+            a_step: step,
+            b: a,
+            b_step: step,
+            c,
+            c_stride: cols,
+            alpha: 1.0,
+            beta: 0.0,
+        };
+        // SAFETY: the panel is aligned and as wide as the tile, which is no taller than it is wide.
+        (0..calls).for_each(|_| unsafe { (micro.run)(&tile) });
+    });
+    2.0 * (rows * cols * steps * micro.group) as f64 * calls as f64
+}
+
+#[inline(always)]
+fn chains<S: Simd, const CHAINS: usize>(s: S, iterations: usize) -> f64 {
+    // Full mantissas: zeros draw less power, and would let the clock run higher than any real product does.
+    let (a, b) = (s.splat(black_box(-0.987_654_3)), s.splat(black_box(1.234_567_9e-3)));
+    let mut sums = [a; CHAINS];
+    for (i, sum) in sums.iter_mut().enumerate() {
+        *sum = s.splat(black_box(i as f32));
+    }
+    for _ in 0..iterations {
+        for sum in &mut sums {
+            // Unfused, a product of two constants would be hoisted out of the loop.
+            *sum = if S::FUSED { a.mul_add(b, *sum) } else { sum.mul_add(a, b) };
+        }
+    }
+    for sum in sums {
+        black_box(sum.sum());
+    }
+    2.0 * (CHAINS * S::LANES) as f64 * iterations as f64
+}

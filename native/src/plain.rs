@@ -1,0 +1,165 @@
+//! The plain twin of each kernel: the definition, in f64, with no regard for speed.
+//! Tests and `tilegrad doctor` hold the fast kernels to these. Not public API.
+
+use crate::Activation;
+use crate::internal::{AdamW, AttentionShape};
+
+pub fn widen(values: &[f32]) -> Vec<f64> {
+    values.iter().copied().map(f64::from).collect()
+}
+
+/// `count` values in [-1, 1), the same for the same seed.
+pub fn noise(count: usize, seed: u64) -> Vec<f32> {
+    let mut state = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let mut next = || {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (state >> 40) as f32 / (1 << 23) as f32 - 1.0
+    };
+    (0..count).map(|_| next()).collect()
+}
+
+/// The largest difference, over the largest expected magnitude or 1 if that is more. NaN counts as infinite.
+pub fn error(actual: &[f32], expected: &[f64]) -> f64 {
+    if actual.len() != expected.len() || !expected.iter().all(|x| x.is_finite()) || actual.iter().any(|x| x.is_nan()) {
+        return f64::INFINITY;
+    }
+    let scale = expected.iter().fold(1.0, |largest: f64, x| largest.max(x.abs()));
+    actual.iter().zip(expected).fold(0.0, |worst: f64, (&a, e)| worst.max((f64::from(a) - e).abs())) / scale
+}
+
+/// [m, n], from functions that give A(i, p) and B(p, j).
+pub fn matmul(
+    m: usize,
+    n: usize,
+    k: usize,
+    a: impl Fn(usize, usize) -> f64,
+    b: impl Fn(usize, usize) -> f64,
+) -> Vec<f64> {
+    (0..m * n).map(|index| (0..k).map(|p| a(index / n, p) * b(p, index % n)).sum()).collect()
+}
+
+/// The value and the slope at x.
+pub fn activation(activation: Activation, x: f64) -> (f64, f64) {
+    use std::f64::consts::PI;
+    match activation {
+        Activation::Relu => (x.max(0.0), f64::from(x > 0.0)),
+        Activation::GeluTanh => {
+            let c = (2.0 / PI).sqrt();
+            let tanh = (c * (x + 0.044715 * x.powi(3))).tanh();
+            let tanh_slope = (1.0 - tanh * tanh) * c * (1.0 + 3.0 * 0.044715 * x * x);
+            (0.5 * x * (1.0 + tanh), 0.5 * (1.0 + tanh) + 0.5 * x * tanh_slope)
+        }
+        Activation::GeluErf => {
+            // The distribution is 1/2 + density × (x + x³/3 + x⁵/15 + …), and is flat in f64 beyond ±9.
+            let density = |x: f64| (-0.5 * x * x).exp() / (2.0 * PI).sqrt();
+            let near = x.clamp(-9.0, 9.0);
+            let (mut term, mut series) = (near, near);
+            for n in 1..200 {
+                term *= near * near / f64::from(2 * n + 1);
+                series += term;
+            }
+            let distribution = if near == x { 0.5 + density(x) * series } else { f64::from(x > 0.0) };
+            (x * distribution, distribution + x * density(x))
+        }
+    }
+}
+
+pub fn log_sum_exp(row: &[f64]) -> f64 {
+    let largest = row.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    largest + row.iter().map(|x| (x - largest).exp()).sum::<f64>().ln()
+}
+
+pub fn softmax(row: &[f64]) -> Vec<f64> {
+    let log_sum = log_sum_exp(row);
+    row.iter().map(|x| (x - log_sum).exp()).collect()
+}
+
+pub fn column_sums(matrix: &[f64], cols: usize) -> Vec<f64> {
+    (0..cols).map(|j| matrix.iter().skip(j).step_by(cols).sum()).collect()
+}
+
+pub fn embedding(table: &[f64], ids: &[u32], width: usize) -> Vec<f64> {
+    ids.iter().flat_map(|&id| &table[id as usize * width..][..width]).copied().collect()
+}
+
+pub fn embedding_backward(d_out: &[f64], ids: &[u32], entries: usize, width: usize) -> Vec<f64> {
+    matmul(entries, width, ids.len(), |entry, i| f64::from(ids[i] as usize == entry), |i, j| d_out[i * width + j])
+}
+
+/// The output, then the gradients of x and the weight. With no bias, it is RMS norm.
+pub fn norm(x: &[f64], weight: &[f64], bias: Option<&[f64]>, epsilon: f64, d_out: &[f64]) -> [Vec<f64>; 3] {
+    let width = weight.len();
+    let mean_of = |value: &dyn Fn(usize) -> f64| (0..width).map(value).sum::<f64>() / width as f64;
+    let (mut out, mut d_x, mut d_weight) = (vec![], vec![], vec![0.0; width]);
+    for (x, d_out) in x.chunks(width.max(1)).zip(d_out.chunks(width.max(1))) {
+        let mean = bias.map_or(0.0, |_| mean_of(&|j| x[j]));
+        let deviation = (mean_of(&|j| (x[j] - mean).powi(2)) + epsilon).sqrt();
+        let normalized = |j: usize| (x[j] - mean) / deviation;
+        let shift = bias.map_or(0.0, |_| mean_of(&|j| d_out[j] * weight[j]));
+        let scaling = mean_of(&|j| d_out[j] * weight[j] * normalized(j));
+        for j in 0..width {
+            out.push(normalized(j) * weight[j] + bias.map_or(0.0, |bias| bias[j]));
+            d_x.push((d_out[j] * weight[j] - shift - normalized(j) * scaling) / deviation);
+            d_weight[j] += d_out[j] * normalized(j);
+        }
+    }
+    [out, d_x, d_weight]
+}
+
+/// The output and the gradient of `qkv`, which is [batch × len, query_width + kv_width], with nothing cached.
+pub fn attention(shape: AttentionShape, qkv: &[f64], d_out: &[f64]) -> [Vec<f64>; 2] {
+    let AttentionShape { batch, len, heads, kv_heads, head_size, .. } = shape;
+    let (width, scale) = (shape.query_width(), f64::from(shape.scale));
+    let (mut out, mut d_qkv) = (vec![0.0; batch * len * width], vec![0.0; qkv.len()]);
+    for (token, head) in (0..batch * len).flat_map(|token| (0..heads).map(move |head| (token, head))) {
+        let at = |token: usize, head: usize| token * (width + shape.kv_width()) + head * head_size;
+        let (q, o, kv_head) = (at(token, head), token * width + head * head_size, head / (heads / kv_heads));
+        let seen: Vec<_> = (token - token % len..=token)
+            .map(|t| (at(t, heads + kv_head), at(t, heads + kv_heads + kv_head)))
+            .collect();
+        let dot = |a: &[f64], b: &[f64]| (0..head_size).map(|c| a[c] * b[c]).sum::<f64>();
+        let weights = softmax(&seen.iter().map(|&(k, _)| scale * dot(&qkv[q..], &qkv[k..])).collect::<Vec<_>>());
+        let first = ((token / len * heads + head) * len + token % len) * len;
+        let kept = |key: usize| shape.dropout.map_or(1.0, |mask| f64::from(mask.factor((first + key) as u32)));
+        let d_weights: Vec<_> = (0..seen.len()).map(|key| kept(key) * dot(&d_out[o..], &qkv[seen[key].1..])).collect();
+        let mean: f64 = weights.iter().zip(&d_weights).map(|(w, d)| w * d).sum();
+        for (key, &(k, v)) in seen.iter().enumerate() {
+            let (weight, d_score) = (weights[key] * kept(key), weights[key] * (d_weights[key] - mean) * scale);
+            for c in 0..head_size {
+                out[o + c] += weight * qkv[v + c];
+                d_qkv[v + c] += weight * d_out[o + c];
+                d_qkv[q + c] += d_score * qkv[k + c];
+                d_qkv[k + c] += d_score * qkv[q + c];
+            }
+        }
+    }
+    [out, d_qkv]
+}
+
+/// Each token's weighted loss, then the gradients of `hidden` and `head`, from the whole matrix of logits.
+pub fn head_loss(hidden: &[f64], head: &[f64], vocabulary: usize, targets: &[u32], weights: &[f64]) -> [Vec<f64>; 3] {
+    let (tokens, width) = (targets.len(), head.len() / vocabulary);
+    let logits = matmul(tokens, vocabulary, width, |i, c| hidden[i * width + c], |c, v| head[v * width + c]);
+    let (mut losses, mut d_logits) = (vec![], vec![]);
+    for ((row, &target), weight) in logits.chunks(vocabulary).zip(targets).zip(weights) {
+        losses.push(weight * (log_sum_exp(row) - row[target as usize]));
+        d_logits.extend(softmax(row).iter().enumerate().map(|(v, p)| weight * (p - f64::from(v == target as usize))));
+    }
+    let d_hidden = matmul(tokens, width, vocabulary, |i, v| d_logits[i * vocabulary + v], |v, c| head[v * width + c]);
+    let d_head = matmul(vocabulary, width, tokens, |v, i| d_logits[i * vocabulary + v], |i, c| hidden[i * width + c]);
+    [losses, d_hidden, d_head]
+}
+
+/// The new values, first moments and second moments.
+pub fn adamw(update: &AdamW, values: &[f64], gradient: &[f64], first: &[f64], second: &[f64]) -> [Vec<f64>; 3] {
+    let AdamW { step, learning_rate, beta1, beta2, epsilon, weight_decay, gradient_scale } = *update;
+    let mut results = [vec![], vec![], vec![]];
+    for i in 0..values.len() {
+        let g = gradient[i] * gradient_scale;
+        let (m, v) = (beta1 * first[i] + (1.0 - beta1) * g, beta2 * second[i] + (1.0 - beta2) * g * g);
+        let (m_hat, v_hat) = (m / (1.0 - beta1.powf(step as f64)), v / (1.0 - beta2.powf(step as f64)));
+        let value = values[i] - learning_rate * (m_hat / (v_hat.sqrt() + epsilon) + weight_decay * values[i]);
+        results.iter_mut().zip([value, m, v]).for_each(|(result, x)| result.push(x));
+    }
+    results
+}

@@ -1,0 +1,56 @@
+//! Sums. Each is cut into pieces by its size alone, so the thread count changes no bit.
+
+use crate::Kernel;
+use crate::error::{Result, same};
+use crate::parallel::PIECE;
+use crate::simd::{Simd, Vector, vectorize};
+use rayon::prelude::*;
+
+#[inline(always)]
+pub(crate) fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
+    let mut sum = s.splat(0.0);
+    for i in s.steps(a.len()) {
+        sum = s.load(&a[i..]).mul_add(s.load(&b[i..]), sum);
+    }
+    sum.sum()
+}
+
+/// The square of a gradient's norm.
+pub fn sum_of_squares(kernel: Kernel, values: &[f32]) -> f64 {
+    if values.len() > 4 * PIECE {
+        let (left, right) = values.split_at((values.len() / 2).next_multiple_of(PIECE));
+        let (left, right) = rayon::join(|| sum_of_squares(kernel, left), || sum_of_squares(kernel, right));
+        return left + right;
+    }
+    vectorize!(kernel, |s| {
+        let mut total = 0.0;
+        for run in values.chunks(512) {
+            total += f64::from(dot(s, run, run));
+        }
+        total
+    })
+}
+
+/// Columns that one task sums over all `rows`: whole cache lines, and enough of them to repay a hand-off.
+pub(crate) fn columns_per_piece(rows: usize) -> usize {
+    (PIECE / rows.max(1)).max(1).next_multiple_of(32)
+}
+
+/// Writes the sum of the rows of `matrix`, [rows, sums.len()], or adds it: the gradient of a bias.
+pub fn column_sums(kernel: Kernel, sums: &mut [f32], matrix: &[f32], accumulate: bool) -> Result<()> {
+    let cols = sums.len();
+    let rows = matrix.len().checked_div(cols).unwrap_or(0);
+    same("the length of the matrix to sum", matrix.len(), rows * cols)?;
+    let width = columns_per_piece(rows).max((cols / 24).next_multiple_of(16));
+    sums.par_chunks_mut(width).enumerate().for_each(|(index, sums)| {
+        if !accumulate {
+            sums.fill(0.0);
+        }
+        vectorize!(kernel, |_s| for row in matrix.chunks(cols) {
+            for (sum, value) in sums.iter_mut().zip(&row[index * width..]) {
+                *sum += value;
+            }
+        });
+    });
+    Ok(())
+}

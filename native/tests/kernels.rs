@@ -1,0 +1,236 @@
+//! Every other kernel against its plain twin: around each block edge, at zero sizes, and at 1, 2 and 3 threads.
+
+mod common;
+
+use common::{Dice, assert_close, at_any_thread_count, kernels, nans};
+use tilegrad_native::internal::{self as native, AdamW, AttentionShape, Dropout};
+use tilegrad_native::plain::{self, widen};
+use tilegrad_native::{Activation, Error, HeadLoss, Kernel, MatMut, MatRef, Matmul};
+
+/// Rows and widths: each side of a vector, and of the 8192 values that one thread takes.
+const SHAPES: [(usize, usize); 12] =
+    [(0, 5), (3, 0), (1, 1), (2, 3), (3, 7), (4, 9), (5, 15), (2, 16), (3, 17), (255, 33), (257, 32), (5, 8193)];
+
+fn each_shape(check: impl Fn(Kernel, usize, usize, &mut Dice)) {
+    for kernel in kernels() {
+        SHAPES.iter().for_each(|&(rows, width)| check(kernel, rows, width, &mut Dice((rows * width) as u64)));
+    }
+}
+
+#[test]
+fn activations_hold_at_extreme_values() {
+    let inputs: Vec<f32> =
+        (-200..=200).map(|i| i as f32 / 16.0).chain([100.0, 1e4, 3e38].into_iter().flat_map(|x| [x, -x])).collect();
+    let (count, ones) = (inputs.len(), vec![1.0f32; inputs.len()]);
+    let [one, x, ones] = [&ones[..1], &inputs, &ones].map(|values| MatRef::new(values, 1, values.len()).unwrap());
+    for kernel in kernels() {
+        for activation in [Activation::Relu, Activation::GeluTanh, Activation::GeluErf] {
+            let (mut values, mut slopes) = (nans(count), nans(count));
+            Matmul::new(one, x)
+                .kernel(kernel)
+                .activation(activation)
+                .run(MatMut::new(&mut values, 1, count).unwrap())
+                .unwrap();
+            Matmul::new(one, ones)
+                .kernel(kernel)
+                .activation_gradient(activation, x)
+                .run(MatMut::new(&mut slopes, 1, count).unwrap())
+                .unwrap();
+            for (i, &x) in inputs.iter().enumerate() {
+                let (value, slope) = plain::activation(activation, x.into());
+                assert_close(&values[i..=i], &[value], (kernel, activation, x));
+                assert_close(&slopes[i..=i], &[slope], (kernel, activation, x));
+            }
+        }
+    }
+}
+
+#[test]
+fn layer_norm_and_rms_norm() {
+    each_shape(|kernel, rows, width, dice| {
+        let (x, d_out, weight, bias) =
+            (dice.noise(rows * width), dice.noise(rows * width), dice.noise(width), dice.noise(width));
+        for bias in [Some(&bias[..]), None] {
+            let results = at_any_thread_count(|| {
+                let [mut out, mut d_x, mut d_weight, mut stats] =
+                    [rows * width, rows * width, width, 2 * rows].map(nans);
+                native::norm(kernel, &mut out, &mut stats, &x, &weight, bias, 0.1).unwrap();
+                let normed = native::Normed { x: &x, stats: &stats, centred: bias.is_some() };
+                for accumulate in [false, true] {
+                    native::norm_backward_input(kernel, &mut d_x, &d_out, normed, &weight, accumulate).unwrap();
+                    native::norm_backward_weight(kernel, &mut d_weight, &d_out, normed, accumulate).unwrap();
+                }
+                [out, d_x, d_weight]
+            });
+            let twice: Vec<_> = d_out.iter().map(|&d| 2.0 * f64::from(d)).collect();
+            for (actual, expected) in
+                results.iter().zip(plain::norm(&widen(&x), &widen(&weight), bias.map(widen).as_deref(), 0.1, &twice))
+            {
+                assert_close(actual, &expected, (kernel, rows, width));
+            }
+        }
+    });
+}
+
+#[test]
+fn softmax_sums_and_dropout() {
+    each_shape(|kernel, rows, width, dice| {
+        let (x, mask) = (dice.noise(rows * width), Dropout::new(0.25, 9));
+        let [probabilities, sums, dropped, squares] = at_any_thread_count(|| {
+            let (mut probabilities, mut sums, mut dropped) = (x.clone(), nans(width), nans(x.len()));
+            native::softmax(kernel, &mut probabilities, width, 64.0).unwrap();
+            native::column_sums(kernel, &mut sums, &x, false).unwrap();
+            native::dropout(kernel, mask, &mut dropped, &x).unwrap();
+            [probabilities, sums, dropped, vec![native::sum_of_squares(kernel, &x) as f32]]
+        });
+        let (x, what) = (widen(&x), (kernel, rows, width));
+        let scaled: Vec<_> = x.iter().map(|x| 64.0 * x).collect();
+        assert_close(&probabilities, &scaled.chunks(width.max(1)).flat_map(plain::softmax).collect::<Vec<_>>(), what);
+        assert_close(&sums, &plain::column_sums(&x, width), what);
+        assert_close(&squares, &[x.iter().map(|x| x * x).sum()], what);
+        assert!(dropped.iter().zip(&x).all(|(&kept, &x)| kept == 0.0 || (f64::from(kept) - x / 0.75).abs() < 1e-6));
+        let share = dropped.iter().filter(|&&kept| kept == 0.0).count() as f64 / x.len() as f64;
+        assert!(x.len() < 8000 || (share - 0.25).abs() < 0.02, "{share} was dropped");
+    });
+}
+
+#[test]
+fn embedding() {
+    each_shape(|kernel, count, width, dice| {
+        let entries = if width > 1000 { 3 } else { 300 };
+        let (table, d_out) = (dice.noise(entries * width), dice.noise(count * width));
+        let ids: Vec<_> = (0..count).map(|_| dice.below(entries) as u32).collect();
+        let [out, d_table] = at_any_thread_count(|| {
+            let (mut out, mut d_table) = (nans(count * width), nans(table.len()));
+            native::embedding(kernel, &mut out, &table, &ids, width, false).unwrap();
+            native::embedding_backward(kernel, &mut d_table, &d_out, &ids, width, false).unwrap();
+            [out, d_table]
+        });
+        assert_close(&out, &plain::embedding(&widen(&table), &ids, width), (kernel, count, width));
+        assert_close(
+            &d_table,
+            &plain::embedding_backward(&widen(&d_out), &ids, entries, width),
+            (kernel, count, width),
+        );
+    });
+    let outside = native::embedding(Kernel::best(), &mut [0.0; 2], &[0.0; 6], &[3], 2, false);
+    assert_eq!(outside, Err(Error::Token { token: 3, vocabulary: 3 }));
+}
+
+#[test]
+fn adamw() {
+    let update = AdamW {
+        step: 7,
+        learning_rate: 0.1,
+        beta1: 0.9,
+        beta2: 0.99,
+        epsilon: 1e-8,
+        weight_decay: 0.2,
+        gradient_scale: 0.5,
+    };
+    each_shape(|kernel, rows, width, dice| {
+        let [values, gradient, first, second] = [(); 4].map(|()| dice.noise(rows * width));
+        let second: Vec<_> = second.iter().map(|v| v * v).collect();
+        let results = at_any_thread_count(|| {
+            let [mut values, mut first, mut second] = [&values, &first, &second].map(Vec::clone);
+            native::adamw(kernel, &update, &mut values, &gradient, &mut first, &mut second).unwrap();
+            [values, first, second]
+        });
+        for (actual, expected) in results.iter().zip(plain::adamw(
+            &update,
+            &widen(&values),
+            &widen(&gradient),
+            &widen(&first),
+            &widen(&second),
+        )) {
+            assert_close(actual, &expected, (kernel, rows, width));
+        }
+    });
+}
+
+#[test]
+fn attention() {
+    let cases = [
+        (0, 3, 1, 1, 4),
+        (2, 0, 2, 2, 4),
+        (1, 1, 1, 1, 1),
+        (3, 13, 4, 2, 11),
+        (1, 95, 1, 1, 16),
+        (1, 96, 2, 1, 5),
+        (1, 97, 1, 1, 17),
+        (1, 128, 1, 1, 3),
+        (2, 129, 2, 2, 8),
+        (1, 260, 1, 1, 4),
+    ];
+    for kernel in kernels() {
+        for (case, (batch, len, heads, kv_heads, head_size)) in cases.into_iter().enumerate() {
+            let dropout = (case % 3 == 2).then(|| Dropout::new(0.2, 5));
+            let shape = AttentionShape { batch, len, past: 0, heads, kv_heads, head_size, scale: 2.0, dropout };
+            let (tokens, width, stride) = (batch * len, shape.query_width(), shape.query_width() + shape.kv_width());
+            let (qkv, d_out) = (plain::noise(tokens * stride, 1), plain::noise(tokens * width, 2));
+            let results = at_any_thread_count(|| {
+                let [mut out, mut log_sums, mut d_qkv] = [tokens * width, tokens * heads, tokens * stride].map(nans);
+                let q = MatRef::strided(&qkv, tokens, width, stride, 1).unwrap();
+                let kv =
+                    MatRef::strided(qkv.get(width..).unwrap_or_default(), tokens, shape.kv_width(), stride, 1).unwrap();
+                native::attention(kernel, shape, &mut out, &mut log_sums, q, kv).unwrap();
+                native::attention_backward(kernel, shape, &mut d_qkv, &d_out, &out, &log_sums, &qkv).unwrap();
+                [out, d_qkv]
+            });
+            for (actual, expected) in results.iter().zip(plain::attention(shape, &widen(&qkv), &widen(&d_out))) {
+                assert_close(actual, &expected, (kernel, shape));
+            }
+        }
+    }
+}
+
+#[test]
+fn the_chunked_loss_is_exact_at_any_budget() {
+    for kernel in kernels() {
+        for (tokens, width, vocabulary, chunk) in
+            [(0, 3, 5, 1), (1, 1, 1, 1), (7, 5, 17, 1), (70, 33, 101, 33), (9, 4, 1025, 4), (5, 0, 3, 9)]
+        {
+            let dice = &mut Dice(tokens as u64);
+            let (hidden, head) = (dice.noise(tokens * width), dice.noise(vocabulary * width));
+            let targets: Vec<_> = (0..tokens).map(|_| dice.below(vocabulary) as u32).collect();
+            // The second chunk is masked whole.
+            let weights: Vec<_> =
+                (0..tokens).map(|i| if i / chunk == 1 { 0.0 } else { dice.pick(&[0.0, 0.5, 2.0]) }).collect();
+            let [losses, d_hidden, d_head, forward_only] = at_any_thread_count(|| {
+                let [mut losses, mut d_hidden, mut d_head, mut forward_only] =
+                    [tokens, hidden.len(), head.len(), tokens].map(nans);
+                let (hidden, head) =
+                    (MatRef::new(&hidden, tokens, width).unwrap(), MatRef::new(&head, vocabulary, width).unwrap());
+                let loss = || HeadLoss::new(hidden, head, &targets).weights(&weights).kernel(kernel);
+                let workspace = &mut nans(chunk * HeadLoss::workspace_len(1, vocabulary, 0));
+                loss().run(&mut forward_only, workspace).unwrap();
+                let with_hidden = loss().hidden_gradient(MatMut::new(&mut d_hidden, tokens, width).unwrap());
+                with_hidden
+                    .head_gradient(MatMut::new(&mut d_head, vocabulary, width).unwrap(), false)
+                    .run(&mut losses, workspace)
+                    .unwrap();
+                [losses, d_hidden, d_head, forward_only]
+            });
+            assert_eq!(losses, forward_only);
+            for (actual, expected) in [losses, d_hidden, d_head].iter().zip(plain::head_loss(
+                &widen(&hidden),
+                &widen(&head),
+                vocabulary,
+                &targets,
+                &widen(&weights),
+            )) {
+                assert_close(actual, &expected, (kernel, tokens, width, vocabulary));
+            }
+        }
+    }
+}
+
+#[test]
+fn the_loss_keeps_to_its_budget_and_refuses_a_target_outside_the_vocabulary() {
+    for tokens in [21_366, 42_731, 1 << 24] {
+        assert!((32 << 20..=64 << 20).contains(&(4 * HeadLoss::workspace_len(tokens, 50_257, 64 << 20))));
+    }
+    let matrix = MatRef::new(&[0.0f32; 6], 3, 2).unwrap();
+    let outside = HeadLoss::new(matrix, matrix, &[0, 3, 1]).run(&mut [0.0; 3], &mut [0.0; 16]);
+    assert_eq!(outside, Err(Error::Token { token: 3, vocabulary: 3 }));
+}

@@ -1,0 +1,252 @@
+//! The matmul against its plain twin: every kernel, layout, number type and epilogue.
+
+mod common;
+
+use common::{Dice, assert_close, at_any_thread_count, kernels, nans};
+use tilegrad_native::{Activation, Error, Kernel, MatMut, MatRef, Matmul, PackedMatrix, Position, bf16, f16, plain};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Number {
+    F32,
+    F16,
+    Bf16,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Layout {
+    Rows,
+    Columns,
+    Scattered,
+}
+
+/// A matrix in all three types, with NaN in every gap, that ends where its memory ends.
+struct Matrix {
+    number: Number,
+    shape: [usize; 4],
+    offset: usize,
+    values: (Vec<f32>, Vec<f16>, Vec<bf16>),
+}
+
+impl Matrix {
+    fn new(dice: &mut Dice, rows: usize, cols: usize, number: Number, layout: Layout) -> Self {
+        let (gap, offset) = (dice.pick(&[0, 0, 1, 6]), dice.below(2));
+        let (row_stride, col_stride) = match layout {
+            Layout::Rows => (cols + gap, 1),
+            Layout::Columns => (1, rows + gap),
+            Layout::Scattered => (2 * cols + gap, 2),
+        };
+        let mut values =
+            nans(offset + if rows * cols == 0 { 0 } else { (rows - 1) * row_stride + (cols - 1) * col_stride + 1 });
+        for (index, value) in dice.noise(rows * cols).into_iter().enumerate() {
+            values[offset + index / cols * row_stride + index % cols * col_stride] = match number {
+                Number::F32 => value,
+                Number::F16 => f16::from_f32(value).to_f32(),
+                Number::Bf16 => bf16::from_f32(value).to_f32(),
+            };
+        }
+        let halves =
+            (values.iter().copied().map(f16::from_f32).collect(), values.iter().copied().map(bf16::from_f32).collect());
+        Self { number, shape: [rows, cols, row_stride, col_stride], offset, values: (values, halves.0, halves.1) }
+    }
+
+    fn view(&self) -> MatRef<'_> {
+        let [rows, cols, row_stride, col_stride] = self.shape;
+        match self.number {
+            Number::F32 => MatRef::strided(&self.values.0[self.offset..], rows, cols, row_stride, col_stride),
+            Number::F16 => MatRef::strided(&self.values.1[self.offset..], rows, cols, row_stride, col_stride),
+            Number::Bf16 => MatRef::strided(&self.values.2[self.offset..], rows, cols, row_stride, col_stride),
+        }
+        .unwrap()
+    }
+
+    fn at(&self, row: usize, col: usize) -> f64 {
+        self.values.0[self.offset + row * self.shape[2] + col * self.shape[3]].into()
+    }
+}
+
+/// One product, with layouts, scaling and epilogue drawn from `seed`.
+fn check(kernel: Kernel, [m, n, k]: [usize; 3], numbers: [Number; 2], seed: u64) {
+    let dice = &mut Dice(seed << 16);
+    let layouts =
+        [(); 2].map(|()| dice.pick(&[Layout::Rows, Layout::Rows, Layout::Columns, Layout::Columns, Layout::Scattered]));
+    let (a, b) = (Matrix::new(dice, m, k, numbers[0], layouts[0]), Matrix::new(dice, k, n, numbers[1], layouts[1]));
+    let (alpha, beta) = dice.pick(&[(1.0, 0.0), (1.0, 0.0), (1.0, 1.0), (-0.5, 0.0), (0.25, 2.0)]);
+    let packed = (dice.below(4) == 0 && (numbers[0] == numbers[1] || numbers[1] == Number::F32))
+        .then(|| PackedMatrix::new(b.view(), kernel).unwrap());
+    let activation =
+        dice.pick(&[None, None, None, Some(Activation::Relu), Some(Activation::GeluTanh), Some(Activation::GeluErf)]);
+    let (bias, other, stride) =
+        (dice.noise(n), Matrix::new(dice, m, n, Number::F32, Layout::Rows), n + dice.pick(&[0, 3]));
+    let start = if beta == 0.0 { nans(m * stride) } else { dice.noise(m * stride) };
+    let what = (kernel, [m, n, k], numbers, layouts, alpha, beta, packed.is_some(), activation, seed);
+
+    let [c, kept] = at_any_thread_count(|| {
+        let (mut c, mut kept) = (start.clone(), nans(m * n));
+        let closure = |at: Position, values: &mut [f32]| {
+            (at.col..).zip(values).for_each(|(col, value)| *value += ((at.row + 2 * col) % 3) as f32)
+        };
+        let product =
+            packed.as_ref().map_or_else(|| Matmul::new(a.view(), b.view()), |packed| Matmul::new(a.view(), packed));
+        let mut product = product.kernel(kernel).alpha(alpha).beta(beta);
+        if let Some(activation) = activation {
+            product =
+                product.bias(&bias).activation(activation).keep_pre_activation(MatMut::new(&mut kept, m, n).unwrap());
+            product = product.activation_gradient(activation, other.view()).residual(other.view()).then(&closure);
+        }
+        product.run(MatMut::strided(&mut c, m, n, stride).unwrap()).unwrap();
+        [c, kept]
+    });
+
+    let mut expected = plain::matmul(m, n, k, |i, p| a.at(i, p), |p, j| b.at(p, j));
+    let positions = || (0..m).flat_map(|i| (0..n).map(move |j| (i, j)));
+    for (value, (i, j)) in expected.iter_mut().zip(positions()) {
+        let before = if beta == 0.0 { 0.0 } else { beta * start[i * stride + j] };
+        *value = f64::from(alpha) * *value + f64::from(before) + activation.map_or(0.0, |_| bias[j].into());
+    }
+    if let Some(activation) = activation {
+        assert_close(&kept, &expected, what);
+        for (value, (i, j)) in expected.iter_mut().zip(positions()) {
+            let slope = plain::activation(activation, other.at(i, j)).1;
+            *value = plain::activation(activation, *value).0 * slope + other.at(i, j) + ((i + 2 * j) % 3) as f64;
+        }
+    }
+    assert_close(&positions().map(|(i, j)| c[i * stride + j]).collect::<Vec<_>>(), &expected, what);
+    assert!(
+        (0..c.len()).all(|at| at % stride < n || c[at].to_bits() == start[at].to_bits()),
+        "{what:?} wrote outside C"
+    );
+}
+
+/// Zero, and each side of every vector, tile and panel.
+const EDGES: [usize; 27] =
+    [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 15, 16, 17, 23, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65, 97];
+
+#[test]
+fn f32_around_every_tile_edge() {
+    for kernel in kernels() {
+        let dice = &mut Dice(1);
+        for (seed, edge) in (0..).zip(EDGES.repeat(9)) {
+            let mut sizes = [(); 3].map(|()| dice.pick(&EDGES));
+            sizes[seed as usize / EDGES.len() % 3] = edge;
+            check(kernel, sizes, [Number::F32; 2], seed);
+        }
+    }
+}
+
+#[test]
+fn every_pair_of_number_types() {
+    let numbers = [Number::F32, Number::F16, Number::Bf16];
+    for kernel in kernels() {
+        let dice = &mut Dice(2);
+        for seed in 0..135 {
+            check(kernel, [(); 3].map(|()| dice.pick(&EDGES)), [numbers[seed % 3], numbers[seed / 3 % 3]], seed as u64);
+        }
+        // Large enough for a matrix unit, with every remainder of its unrolled loop.
+        for (seed, k) in (0..).zip((32..41).cycle().take(27)) {
+            check(
+                kernel,
+                [dice.pick(&[32, 33, 64]), dice.pick(&[32, 35, 64]), k],
+                [numbers[seed as usize / 9]; 2],
+                seed,
+            );
+        }
+    }
+}
+
+#[test]
+fn around_every_cache_block_and_across_threads() {
+    let shapes = [
+        [33, 33, 383],
+        [14, 35, 385],
+        [32, 32, 767],
+        [33, 34, 769],
+        [32, 64, 1601],
+        [13, 129, 768],
+        [32, 530, 700],
+        [130, 150, 99],
+        [1, 700, 300],
+        [4, 300, 700],
+        [700, 3, 300],
+        [12, 1030, 130],
+        [2, 4200, 40],
+        [1, 2, 70_000],
+    ];
+    for kernel in kernels() {
+        for (seed, sizes) in (0..).zip(shapes) {
+            check(kernel, sizes, [Number::F32; 2], seed);
+            check(kernel, sizes, [if seed % 2 == 0 { Number::Bf16 } else { Number::F16 }; 2], seed + 100);
+        }
+    }
+    assert!(
+        !kernels().iter().any(|kernel| kernel.name() == "amx")
+            || cfg!(target_os = "macos")
+            || amx_model::instructions_run() > 0
+    );
+}
+
+#[test]
+fn batches_repeat_a_lone_operand_and_may_lie_side_by_side() {
+    let ([m, n, k], count) = ([33, 34, 35], 3);
+    let (a, b) = (plain::noise(count * m * k, 1), plain::noise(k * n, 2));
+    for kernel in kernels() {
+        let [c] = at_any_thread_count(|| {
+            let mut c = nans(m * count * n);
+            let a = MatRef::new(&a, m, k).unwrap().batched(count, m * k).unwrap();
+            let side_by_side = MatMut::strided(&mut c, m, n, count * n).unwrap().batched(count, n).unwrap();
+            let add_batch =
+                |at: Position, values: &mut [f32]| values.iter_mut().for_each(|value| *value += at.batch as f32);
+            Matmul::new(a, MatRef::new(&b, k, n).unwrap()).kernel(kernel).then(&add_batch).run(side_by_side).unwrap();
+            [c]
+        });
+        let rows = plain::matmul(
+            m * count,
+            n,
+            k,
+            |i, p| a[(i % count * m + i / count) * k + p].into(),
+            |p, j| b[p * n + j].into(),
+        );
+        assert_close(
+            &c,
+            &rows.iter().enumerate().map(|(at, value)| value + (at / n % count) as f64).collect::<Vec<_>>(),
+            kernel,
+        );
+    }
+}
+
+#[test]
+fn a_closure_may_run_a_product_of_its_own() {
+    let ones = vec![1.0f32; 40 * 40];
+    let square = MatRef::new(&ones, 40, 40).unwrap();
+    for kernel in kernels() {
+        let nested = |_: Position, values: &mut [f32]| {
+            let mut inner = nans(40 * 40);
+            Matmul::new(square, square)
+                .kernel(kernel)
+                .alpha(2.0)
+                .run(MatMut::new(&mut inner, 40, 40).unwrap())
+                .unwrap();
+            values.iter_mut().for_each(|value| *value += inner[77]);
+        };
+        let mut c = nans(40 * 40);
+        Matmul::new(square, square).kernel(kernel).then(&nested).run(MatMut::new(&mut c, 40, 40).unwrap()).unwrap();
+        assert!(c.iter().all(|&value| value == 120.0));
+    }
+}
+
+#[test]
+fn misuse_gets_a_typed_error_and_writes_nothing() {
+    let (data, mut out) = ([1.0f32; 12], [7.0; 12]);
+    let view = |rows, cols| MatRef::new(&data, rows, cols).unwrap();
+    assert_eq!(MatRef::new(&data, 4, 4).unwrap_err(), Error::OutOfBounds { needed: 16, len: 12 });
+    assert!(matches!(MatRef::strided(&data, usize::MAX, 2, usize::MAX, 1), Err(Error::OutOfBounds { .. })));
+    assert!(matches!(view(2, 3).batched(3, 6), Err(Error::OutOfBounds { .. })));
+    assert_eq!(MatMut::strided(&mut out, 2, 3, 2).unwrap_err(), Error::Overlap);
+    assert_eq!(MatMut::new(&mut out, 2, 3).unwrap().batched(2, 4).unwrap_err(), Error::Overlap);
+    let mut run = |product: Matmul, rows, cols| product.run(MatMut::new(&mut out, rows, cols).unwrap()).unwrap_err();
+    assert!(matches!(run(Matmul::new(view(2, 3), view(4, 3)), 2, 3), Error::Shape { expected: 3, actual: 4, .. }));
+    assert!(matches!(run(Matmul::new(view(2, 3), view(3, 4)), 2, 3), Error::Shape { expected: 4, actual: 3, .. }));
+    assert!(matches!(run(Matmul::new(view(2, 3), view(3, 4)).bias(&[0.0]), 2, 4), Error::Shape { .. }));
+    assert!(matches!(run(Matmul::new(view(2, 3), view(3, 4)).residual(view(4, 2).t()), 2, 4), Error::Unsupported(_)));
+    assert_eq!(out, [7.0; 12]);
+    assert!(Kernel::named("quantum").unwrap_err().to_string().contains("the available ones are portable"));
+}
