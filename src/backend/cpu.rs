@@ -1,0 +1,305 @@
+//! The CPU back end: each operation is a call into `tilegrad-native`, finished when it returns.
+
+use super::tensor::Storage;
+use super::{
+    AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Product, Shape, Tensor, Then,
+    Trained,
+};
+use crate::Result;
+use crate::error::error;
+use tilegrad_native::internal::{self as native, Buffer};
+use tilegrad_native::{Kernel, MatMut, MatRef, Matmul, Position};
+
+type NativeResult<T> = std::result::Result<T, tilegrad_native::Error>;
+
+pub(super) struct Cpu {
+    kernel: Kernel,
+    /// A browser tab has no threads to start.
+    pool: Option<rayon::ThreadPool>,
+}
+
+impl Cpu {
+    pub fn new(kernel: Kernel, threads: usize) -> Result<Self> {
+        let builder =
+            rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("tilegrad-{index}"));
+        let pool = (!cfg!(target_arch = "wasm32")).then(|| builder.build()).transpose();
+        let pool = pool.map_err(|cause| error!(Device, "cannot start {threads} threads ({cause}); lower --threads"))?;
+        pool.iter().for_each(|pool| drop(pool.broadcast(|_| native::reserve_scratch())));
+        Ok(Self { kernel, pool })
+    }
+
+    /// From a thread of the pool, as inside `enqueue`, this is a plain call.
+    fn in_pool<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        match &self.pool {
+            Some(pool) => pool.install(work),
+            None => work(),
+        }
+    }
+
+    fn run<T: Send>(&self, operation: impl FnOnce(Kernel) -> NativeResult<T> + Send) -> Result<T> {
+        Ok(self.in_pool(|| operation(self.kernel))?)
+    }
+}
+
+impl Tensor {
+    fn values(&self) -> &[f32] {
+        let Storage::Cpu(buffer) = &self.storage else { unreachable!("a tensor of another device") };
+        &buffer[..self.len()]
+    }
+
+    fn values_mut(&mut self) -> &mut [f32] {
+        let len = self.len();
+        let Storage::Cpu(buffer) = &mut self.storage else { unreachable!("a tensor of another device") };
+        &mut buffer[..len]
+    }
+
+    fn view(&self) -> NativeResult<MatRef<'_>> {
+        MatRef::new(self.values(), self.rows(), self.cols())
+    }
+
+    fn view_mut(&mut self) -> NativeResult<MatMut<'_>> {
+        let (rows, cols) = (self.rows(), self.cols());
+        MatMut::new(self.values_mut(), rows, cols)
+    }
+}
+
+impl Ids {
+    fn values(&self) -> &[u32] {
+        bytemuck::cast_slice(self.0.values())
+    }
+}
+
+/// Memory that the system, and any container around us, could still give.
+pub(super) fn free_system_memory() -> Option<u64> {
+    #[cfg(not(target_arch = "wasm32"))]
+    {
+        let mut system = sysinfo::System::new();
+        system.refresh_memory();
+        // A container's page cache counts as used but gives way, so only its resident memory is taken off.
+        let in_container =
+            system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+        // macOS compresses and swaps on demand, and reports little as available even when idle.
+        let free = if cfg!(target_os = "macos") {
+            system.total_memory()
+        } else {
+            system.available_memory() + system.free_swap()
+        };
+        Some(free.min(in_container)).filter(|&bytes| bytes > 0)
+    }
+    #[cfg(target_arch = "wasm32")]
+    Some((4 << 30) - (std::arch::wasm32::memory_size::<0>() as u64) * 65536)
+}
+
+impl Backend for Cpu {
+    fn allocate(&self, shapes: &[Shape]) -> Result<Vec<Tensor>> {
+        let tensor = |&(rows, cols): &Shape| {
+            Ok(Tensor::new((rows, cols), Storage::Cpu(Buffer::zeroed(rows.saturating_mul(cols))?)))
+        };
+        shapes.iter().map(tensor).collect()
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        free_system_memory()
+    }
+
+    fn loss_chunk(&self, tokens: usize, vocabulary: usize, budget: usize) -> Shape {
+        (1, tilegrad_native::HeadLoss::workspace_len(tokens, vocabulary, budget))
+    }
+
+    fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()> {
+        let first = first_row * to.cols();
+        to.values_mut()[first..][..values.len()].copy_from_slice(values);
+        Ok(())
+    }
+
+    fn read<'a>(&'a self, to: &'a mut [f32], from: &'a Tensor, first_row: usize) -> Pending<'a> {
+        to.copy_from_slice(&from.values()[first_row * from.cols()..][..to.len()]);
+        self.finish()
+    }
+
+    fn finish(&self) -> Pending<'_> {
+        Box::pin(async { Ok(()) })
+    }
+
+    fn enqueue(&self, operations: &mut (dyn FnMut() -> Result<()> + Send)) -> Result<()> {
+        self.in_pool(operations)
+    }
+
+    fn embedding(&self, out: Output, table: &Tensor, ids: &Ids) -> Result<()> {
+        self.run(|kernel| {
+            native::embedding(
+                kernel,
+                out.tensor.values_mut(),
+                table.values(),
+                ids.values(),
+                table.cols(),
+                out.accumulate,
+            )
+        })
+    }
+
+    fn embedding_backward(&self, d_table: Output, d_out: &Tensor, ids: &Ids) -> Result<()> {
+        let Output { tensor: d_table, accumulate } = d_table;
+        self.run(|kernel| {
+            native::embedding_backward(
+                kernel,
+                d_table.values_mut(),
+                d_out.values(),
+                ids.values(),
+                d_out.cols(),
+                accumulate,
+            )
+        })
+    }
+
+    fn norm(&self, out: &mut Tensor, stats: &mut Tensor, x: &Tensor, norm: Norm) -> Result<()> {
+        let (weight, bias) = (norm.weight.values(), norm.bias.map(Tensor::values));
+        self.run(|kernel| {
+            native::norm(kernel, out.values_mut(), stats.values_mut(), x.values(), weight, bias, norm.epsilon)
+        })
+    }
+
+    fn norm_backward_input(&self, d_x: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor, norm: Norm) -> Result<()> {
+        let (normed, weight) = (
+            native::Normed { x: x.values(), stats: stats.values(), centred: norm.bias.is_some() },
+            norm.weight.values(),
+        );
+        self.run(|kernel| {
+            native::norm_backward_input(kernel, d_x.tensor.values_mut(), d_out.values(), normed, weight, d_x.accumulate)
+        })
+    }
+
+    fn norm_backward_weight(&self, d_weight: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor) -> Result<()> {
+        let normed = native::Normed { x: x.values(), stats: stats.values(), centred: true };
+        self.run(|kernel| {
+            native::norm_backward_weight(
+                kernel,
+                d_weight.tensor.values_mut(),
+                d_out.values(),
+                normed,
+                d_weight.accumulate,
+            )
+        })
+    }
+
+    fn matmul(&self, out: Output, product: Product) -> Result<()> {
+        let Product { form, a, b, scale, bias, then } = product;
+        self.run(|kernel| {
+            let (a, b) = match form {
+                Form::Forward => (a.view()?, b.view()?.t()),
+                Form::InputGradient => (a.view()?, b.view()?),
+                Form::WeightGradient => (a.view()?.t(), b.view()?),
+            };
+            let mut product = Matmul::new(a, b).kernel(kernel).alpha(scale).beta(out.accumulate.into());
+            if let Some(bias) = bias {
+                product = product.bias(bias.values());
+            }
+            let drop_and_add;
+            let product = match then {
+                Then::Nothing => product,
+                Then::Activate(activation, None) => product.activation(activation),
+                Then::Activate(activation, Some(kept)) => {
+                    product.activation(activation).keep_pre_activation(kept.view_mut()?)
+                }
+                Then::Slope(activation, input) => product.activation_gradient(activation, input.view()?),
+                Then::AddTo(residual, None) => product.residual(residual.view()?),
+                Then::AddTo(residual, Some(mask)) => {
+                    drop_and_add = move |at: Position, values: &mut [f32]| {
+                        let first = at.row * residual.cols() + at.col;
+                        mask.apply(kernel, values, first);
+                        values.iter_mut().zip(&residual.values()[first..]).for_each(|(value, addend)| *value += addend);
+                    };
+                    product.then(&drop_and_add)
+                }
+            };
+            product.run(out.tensor.view_mut()?)
+        })
+    }
+
+    fn column_sums(&self, out: Output, matrix: &Tensor) -> Result<()> {
+        self.run(|kernel| native::column_sums(kernel, out.tensor.values_mut(), matrix.values(), out.accumulate))
+    }
+
+    fn attention(
+        &self,
+        out: &mut Tensor,
+        log_sums: &mut Tensor,
+        qkv: &Tensor,
+        cache: Option<&mut Tensor>,
+        shape: AttentionShape,
+    ) -> Result<()> {
+        let (width, kv_width) = (shape.query_width(), shape.kv_width());
+        self.run(|kernel| {
+            let q = MatRef::strided(qkv.values(), qkv.rows(), width, qkv.cols(), 1)?;
+            let kv = match cache {
+                None => {
+                    MatRef::strided(qkv.values().get(width..).unwrap_or_default(), qkv.rows(), kv_width, qkv.cols(), 1)?
+                }
+                Some(cache) => {
+                    let free_rows = cache.values_mut().chunks_mut(kv_width).skip(shape.past);
+                    free_rows
+                        .zip(qkv.values().chunks(qkv.cols()))
+                        .for_each(|(to, row)| to.copy_from_slice(&row[width..]));
+                    MatRef::new(cache.values(), shape.past + shape.len, kv_width)?
+                }
+            };
+            native::attention(kernel, shape, out.values_mut(), log_sums.values_mut(), q, kv)
+        })
+    }
+
+    fn attention_backward(
+        &self,
+        d_qkv: &mut Tensor,
+        d_out: &Tensor,
+        out: &Tensor,
+        log_sums: &Tensor,
+        qkv: &Tensor,
+        shape: AttentionShape,
+    ) -> Result<()> {
+        let [d_out, out, log_sums, qkv] = [d_out, out, log_sums, qkv].map(Tensor::values);
+        self.run(|kernel| native::attention_backward(kernel, shape, d_qkv.values_mut(), d_out, out, log_sums, qkv))
+    }
+
+    fn dropout(&self, out: &mut Tensor, x: &Tensor, mask: Dropout) -> Result<()> {
+        self.run(|kernel| native::dropout(kernel, mask, out.values_mut(), x.values()))
+    }
+
+    fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()> {
+        let cols = values.cols();
+        self.run(|kernel| native::softmax(kernel, values.values_mut(), cols, factor))
+    }
+
+    fn head_loss(&self, loss: HeadLoss) -> Result<()> {
+        let HeadLoss { total, d_hidden, d_head, workspace, hidden, head, targets, weights } = loss;
+        let losses = &mut workspace.losses.values_mut()[..hidden.rows()];
+        self.run(|kernel| {
+            let mut loss = tilegrad_native::HeadLoss::new(hidden.view()?, head.view()?, targets.values());
+            if let Some(d_hidden) = d_hidden {
+                loss = loss.hidden_gradient(d_hidden.view_mut()?);
+            }
+            if let Some(d_head) = d_head {
+                loss = loss.head_gradient(d_head.tensor.view_mut()?, d_head.accumulate);
+            }
+            loss.weights(weights.values()).kernel(kernel).run(losses, workspace.logits.values_mut())
+        })?;
+        let sum = losses.iter().copied().map(f64::from).sum::<f64>() as f32;
+        let value = &mut total.tensor.values_mut()[0];
+        *value = if total.accumulate { *value + sum } else { sum };
+        Ok(())
+    }
+
+    fn sum_of_squares(&self, out: &mut Tensor, tensors: &mut dyn Iterator<Item = &Tensor>) -> Result<()> {
+        let sums = tensors.map(|tensor| self.run(|kernel| Ok(native::sum_of_squares(kernel, tensor.values()))));
+        out.values_mut()[0] = sums.sum::<Result<f64>>()? as f32;
+        Ok(())
+    }
+
+    fn adamw(&self, parameters: &mut dyn Iterator<Item = Trained>, update: &AdamW) -> Result<()> {
+        for Trained { values, gradient, first_moment, second_moment, decays } in parameters {
+            let update = AdamW { weight_decay: if decays { update.weight_decay } else { 0.0 }, ..*update };
+            let [values, first, second] = [values, first_moment, second_moment].map(Tensor::values_mut);
+            self.run(|kernel| native::adamw(kernel, &update, values, gradient.values(), first, second))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,218 @@
+//! The operations that every device provides. Models are written over these and nothing else.
+//!
+//! Outputs come first. N is a number of tokens, C the model's width and V its vocabulary.
+//! An operation only enqueues work; [`Backend::read`] and [`Backend::finish`] alone wait.
+
+mod cpu;
+mod device;
+mod tensor;
+
+pub(crate) use device::thread_count;
+pub use device::{Device, DeviceKind, DeviceOptions};
+pub(crate) use tensor::{Ids, Memory, Output, Shape, Tensor};
+pub(crate) use tilegrad_native::Activation;
+pub(crate) use tilegrad_native::internal::{AdamW, AttentionShape, Dropout};
+
+use crate::Result;
+use std::pin::Pin;
+
+/// A wait for the device.
+pub(crate) type Pending<'a> = Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>>;
+
+/// The memory that the logits of one chunk of the loss may take.
+pub(crate) const LOSS_BUDGET: usize = 64 << 20;
+
+/// The three products of a linear layer with weight [O, I].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Form {
+    /// `a · bᵀ`: out [N, O] = x [N, I] · weightᵀ.
+    Forward,
+    /// `a · b`: d_x [N, I] = d_out [N, O] · weight.
+    InputGradient,
+    /// `aᵀ · b`: d_weight [O, I] = d_outᵀ · x.
+    WeightGradient,
+}
+
+impl Form {
+    /// The shapes of a and b in a product of these sizes.
+    pub fn operand_shapes(self, [m, n, k]: [usize; 3]) -> [Shape; 2] {
+        match self {
+            Self::Forward => [(m, k), (n, k)],
+            Self::InputGradient => [(m, k), (k, n)],
+            Self::WeightGradient => [(k, m), (k, n)],
+        }
+    }
+}
+
+/// What a product does to each result before storing it.
+pub(crate) enum Then<'a> {
+    Nothing,
+    /// Applies the function. The tensor, if any, keeps the values from before it.
+    Activate(Activation, Option<&'a mut Tensor>),
+    /// Multiplies by the function's slope at the given values: its backward pass.
+    Slope(Activation, &'a Tensor),
+    /// Adds the residual stream, after any dropout.
+    AddTo(&'a Tensor, Option<Dropout>),
+}
+
+/// The arguments of [`Backend::matmul`]: `then(scale * product + bias)`, where an output that
+/// accumulates is added with the bias.
+pub(crate) struct Product<'a> {
+    pub form: Form,
+    pub a: &'a Tensor,
+    pub b: &'a Tensor,
+    pub scale: f32,
+    pub bias: Option<&'a Tensor>,
+    pub then: Then<'a>,
+}
+
+impl<'a> Product<'a> {
+    pub fn new(form: Form, a: &'a Tensor, b: &'a Tensor) -> Self {
+        Self { form, a, b, scale: 1.0, bias: None, then: Then::Nothing }
+    }
+
+    /// The result is [m, n], and each value sums k terms.
+    pub fn sizes(&self) -> [usize; 3] {
+        let Self { a, b, .. } = self;
+        match self.form {
+            Form::Forward => [a.rows(), b.rows(), a.cols()],
+            Form::InputGradient => [a.rows(), b.cols(), a.cols()],
+            Form::WeightGradient => [a.cols(), b.cols(), a.rows()],
+        }
+    }
+}
+
+/// The parameters of a norm.
+#[derive(Clone, Copy)]
+pub(crate) struct Norm<'a> {
+    pub weight: &'a Tensor,
+    pub bias: Option<&'a Tensor>,
+    pub epsilon: f32,
+}
+
+/// The buffers of [`Backend::head_loss`].
+pub(crate) struct LossWorkspace {
+    /// One chunk of logits.
+    logits: Tensor,
+    /// [N, 1].
+    losses: Tensor,
+}
+
+impl LossWorkspace {
+    pub fn new(memory: &mut Memory, tokens: usize, vocabulary: usize, budget: usize) -> Result<Self> {
+        let (rows, cols) = memory.backend.loss_chunk(tokens, vocabulary, budget);
+        Ok(Self { logits: memory.tensor(rows, cols)?, losses: memory.tensor(tokens, 1)? })
+    }
+}
+
+/// The arguments of [`Backend::head_loss`].
+pub(crate) struct HeadLoss<'a> {
+    /// [1, 1]: the sum of the weighted losses.
+    pub total: Output<'a>,
+    pub d_hidden: Option<&'a mut Tensor>,
+    pub d_head: Option<Output<'a>>,
+    pub workspace: &'a mut LossWorkspace,
+    /// [N, C].
+    pub hidden: &'a Tensor,
+    /// [V, C].
+    pub head: &'a Tensor,
+    pub targets: &'a Ids,
+    /// [N, 1]: multiplies each token's loss and gradients.
+    pub weights: &'a Tensor,
+}
+
+/// One trainable parameter, as the optimiser sees it.
+pub(crate) struct Trained<'a> {
+    pub values: &'a mut Tensor,
+    pub gradient: &'a Tensor,
+    pub first_moment: &'a mut Tensor,
+    pub second_moment: &'a mut Tensor,
+    pub decays: bool,
+}
+
+pub(crate) trait Backend: Send + Sync {
+    /// Zeroed tensors, for [`Memory::group`].
+    fn allocate(&self, shapes: &[Shape]) -> Result<Vec<Tensor>>;
+
+    /// Bytes that could still be allocated, where the device can tell.
+    fn free_memory(&self) -> Option<u64>;
+
+    /// The shape of the chunk of logits that [`Self::head_loss`] needs within `budget` bytes.
+    fn loss_chunk(&self, tokens: usize, vocabulary: usize, budget: usize) -> Shape;
+
+    /// Copies whole rows to the device.
+    fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()>;
+
+    /// Copies whole rows back, once all earlier work is done.
+    fn read<'a>(&'a self, to: &'a mut [f32], from: &'a Tensor, first_row: usize) -> Pending<'a>;
+
+    /// Waits for all earlier work.
+    fn finish(&self) -> Pending<'_>;
+
+    /// Runs a sequence of operations where issuing them is cheapest.
+    fn enqueue(&self, operations: &mut (dyn FnMut() -> Result<()> + Send)) -> Result<()>;
+
+    /// Row i of `out` [N, C] is row `ids[i]` of `table`. Every id has a row.
+    fn embedding(&self, out: Output, table: &Tensor, ids: &Ids) -> Result<()>;
+    fn embedding_backward(&self, d_table: Output, d_out: &Tensor, ids: &Ids) -> Result<()>;
+
+    /// Layer norm or, with no bias, RMS norm. `stats` [N, 2] keeps each row's mean and reciprocal deviation.
+    fn norm(&self, out: &mut Tensor, stats: &mut Tensor, x: &Tensor, norm: Norm) -> Result<()>;
+    fn norm_backward_input(&self, d_x: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor, norm: Norm) -> Result<()>;
+    fn norm_backward_weight(&self, d_weight: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor) -> Result<()>;
+
+    fn matmul(&self, out: Output, product: Product) -> Result<()>;
+    /// The sum of the rows: a bias's gradient.
+    fn column_sums(&self, out: Output, matrix: &Tensor) -> Result<()>;
+
+    /// Causal attention. Each row of `qkv` holds all queries, then all keys, then all values.
+    /// `log_sums` has N × heads values. With a `cache` [context, kv_width] the batch is one sequence,
+    /// whose keys and values are first stored after the `shape.past` already there.
+    fn attention(
+        &self,
+        out: &mut Tensor,
+        log_sums: &mut Tensor,
+        qkv: &Tensor,
+        cache: Option<&mut Tensor>,
+        shape: AttentionShape,
+    ) -> Result<()>;
+    fn attention_backward(
+        &self,
+        d_qkv: &mut Tensor,
+        d_out: &Tensor,
+        out: &Tensor,
+        log_sums: &Tensor,
+        qkv: &Tensor,
+        shape: AttentionShape,
+    ) -> Result<()>;
+
+    /// `x`, masked. It is its own backward pass.
+    fn dropout(&self, out: &mut Tensor, x: &Tensor, mask: Dropout) -> Result<()>;
+
+    /// Turns each row, times `factor`, into probabilities.
+    fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()>;
+
+    /// The output head, cross-entropy and the gradients asked for, a chunk of logits at a time.
+    fn head_loss(&self, loss: HeadLoss) -> Result<()>;
+
+    /// Writes the sum of the squares of all the values to `out` [1, 1].
+    fn sum_of_squares(&self, out: &mut Tensor, tensors: &mut dyn Iterator<Item = &Tensor>) -> Result<()>;
+
+    fn adamw(&self, parameters: &mut dyn Iterator<Item = Trained>, update: &AdamW) -> Result<()>;
+}
+
+impl dyn Backend + '_ {
+    /// The whole tensor, in a new vector.
+    pub async fn read_all(&self, from: &Tensor) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; from.len()];
+        self.read(&mut values, from, 0).await?;
+        Ok(values)
+    }
+
+    /// The value of a [1, 1] tensor.
+    pub async fn read_one(&self, from: &Tensor) -> Result<f32> {
+        let mut value = [0.0];
+        self.read(&mut value, from, 0).await?;
+        Ok(value[0])
+    }
+}

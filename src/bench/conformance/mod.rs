@@ -1,0 +1,129 @@
+//! Holds every `Backend` operation to its plain f64 twin, at awkward sizes and extreme values.
+//! `tilegrad doctor` runs this on the user's machine, and the tests run it on every device and kernel.
+
+mod products;
+mod rows;
+
+use crate::Result;
+use crate::backend::{Backend, Ids, Memory, Output, Tensor};
+use tilegrad_native::plain;
+
+/// Relative to the largest expected value, or to 1.
+const TOLERANCE: f64 = 2e-5;
+
+#[derive(serde::Serialize)]
+pub(crate) struct Check {
+    pub operation: &'static str,
+    pub cases: u32,
+    /// The worst of the cases; NaN counts as infinite.
+    pub error: f64,
+}
+
+impl Check {
+    pub fn passed(&self) -> bool {
+        self.error <= TOLERANCE
+    }
+}
+
+pub(crate) async fn run(backend: &dyn Backend) -> Result<Vec<Check>> {
+    let mut suite = Suite { backend, seed: 0, checks: Vec::new() };
+    suite.matmul().await?;
+    suite.activations().await?;
+    suite.attention().await?;
+    suite.head_loss().await?;
+    suite.embedding().await?;
+    suite.norms().await?;
+    suite.softmax().await?;
+    suite.dropout().await?;
+    suite.optimiser().await?;
+    Ok(suite.checks)
+}
+
+struct Suite<'a> {
+    backend: &'a dyn Backend,
+    seed: u64,
+    checks: Vec<Check>,
+}
+
+/// A tensor, and what it holds.
+struct Known {
+    tensor: Tensor,
+    values: Vec<f64>,
+}
+
+/// A tensor to write: full of NaN if it is to be overwritten, and of known values if it is added to.
+struct Target {
+    tensor: Tensor,
+    before: Option<Vec<f64>>,
+}
+
+impl Target {
+    fn output(&mut self) -> Output<'_> {
+        Output { tensor: &mut self.tensor, accumulate: self.before.is_some() }
+    }
+
+    fn plus_before(&self, values: &[f64]) -> Vec<f64> {
+        values
+            .iter()
+            .enumerate()
+            .map(|(i, value)| value + self.before.as_ref().map_or(0.0, |before| before[i]))
+            .collect()
+    }
+}
+
+impl Suite<'_> {
+    fn known(&self, rows: usize, cols: usize, values: &[f32]) -> Result<Known> {
+        let mut tensor = Memory::allocating(self.backend).tensor(rows, cols)?;
+        self.backend.write(&mut tensor, 0, values)?;
+        Ok(Known { tensor, values: plain::widen(values) })
+    }
+
+    fn noise(&mut self, count: usize, scale: f32) -> Vec<f32> {
+        self.seed += 1;
+        plain::noise(count, self.seed).iter().map(|value| value * scale).collect()
+    }
+
+    fn random(&mut self, rows: usize, cols: usize, scale: f32) -> Result<Known> {
+        let values = self.noise(rows * cols, scale);
+        self.known(rows, cols, &values)
+    }
+
+    fn target(&mut self, rows: usize, cols: usize, accumulate: bool) -> Result<Target> {
+        let known = if accumulate {
+            self.random(rows, cols, 1.0)
+        } else {
+            self.known(rows, cols, &vec![f32::NAN; rows * cols])
+        }?;
+        Ok(Target { tensor: known.tensor, before: accumulate.then_some(known.values) })
+    }
+
+    fn blank(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
+        Ok(self.target(rows, cols, false)?.tensor)
+    }
+
+    /// Ids below `entries`, with the first and the last among them.
+    fn ids(&mut self, count: usize, entries: usize) -> Result<(Ids, Vec<u32>)> {
+        let mut values = super::random_ids(count, entries, self.seed);
+        (values[count / 2], values[0]) = (0, entries as u32 - 1);
+        let mut ids = Memory::allocating(self.backend).ids(count)?;
+        ids.write(self.backend, &values)?;
+        Ok((ids, values))
+    }
+
+    fn record(&mut self, operation: &'static str, error: f64) {
+        match self.checks.iter_mut().find(|check| check.operation == operation) {
+            Some(check) => (check.cases, check.error) = (check.cases + 1, check.error.max(error)),
+            None => self.checks.push(Check { operation, cases: 1, error }),
+        }
+    }
+
+    async fn expect(&mut self, operation: &'static str, tensor: &Tensor, expected: &[f64]) -> Result<()> {
+        let actual = self.backend.read_all(tensor).await?;
+        self.record(operation, plain::error(&actual, expected));
+        Ok(())
+    }
+
+    async fn expect_in(&mut self, operation: &'static str, target: &Target, expected: &[f64]) -> Result<()> {
+        self.expect(operation, &target.tensor, &target.plus_before(expected)).await
+    }
+}

@@ -1,0 +1,173 @@
+//! The checks of the operations that are made of matrix products.
+
+use super::Suite;
+use crate::Result;
+use crate::backend::{
+    Activation, AttentionShape, Dropout, Form, HeadLoss, LossWorkspace, Memory, Output, Product, Then,
+};
+use tilegrad_native::plain;
+
+impl Suite<'_> {
+    pub(super) async fn matmul(&mut self) -> Result<()> {
+        // A vector, a few rows, ragged tiles, whole tiles, and a depth of several blocks.
+        let shapes = [
+            [1, 1, 1],
+            [1, 70, 44],
+            [1, 37, 259],
+            [3, 130, 36],
+            [33, 65, 35],
+            [68, 132, 40],
+            [64, 64, 32],
+            [9, 7, 1100],
+            [130, 3, 17],
+        ];
+        let forms = [Form::Forward, Form::InputGradient, Form::WeightGradient];
+        for (case, (sizes, form)) in shapes.into_iter().flat_map(|sizes| forms.map(|form| (sizes, form))).enumerate() {
+            let ([m, n, k], [a, b]) = (sizes, form.operand_shapes(sizes));
+            let (a, b) = (self.random(a.0, a.1, 1.0)?, self.random(b.0, b.1, 1.0)?);
+            let a_at = |i, p| a.values[if form == Form::WeightGradient { p * m + i } else { i * k + p }];
+            let b_at = |p, j| b.values[if form == Form::Forward { j * k + p } else { p * n + j }];
+            let product = plain::matmul(m, n, k, a_at, b_at);
+            let mut out = self.target(m, n, case % 2 == 1)?;
+            self.backend.matmul(out.output(), Product::new(form, &a.tensor, &b.tensor))?;
+            self.expect_in("matmul", &out, &product).await?;
+
+            let (bias, other, mask) =
+                (self.random(1, n, 1.0)?, self.random(m, n, 3.0)?, Dropout::new(0.25, case as u32));
+            let (mut out, mut kept) = (self.target(m, n, case % 5 == 0)?, self.blank(m, n)?);
+            let linear = out.plus_before(
+                &product.iter().enumerate().map(|(i, sum)| 0.5 * sum + bias.values[i % n]).collect::<Vec<_>>(),
+            );
+            let (then, finish): (_, &dyn Fn(usize) -> f64) = match case % 4 {
+                0 => (Then::Activate(Activation::GeluTanh, Some(&mut kept)), &|i| {
+                    plain::activation(Activation::GeluTanh, linear[i]).0
+                }),
+                1 => (Then::Slope(Activation::GeluTanh, &other.tensor), &|i| {
+                    linear[i] * plain::activation(Activation::GeluTanh, other.values[i]).1
+                }),
+                2 => (Then::AddTo(&other.tensor, None), &|i| linear[i] + other.values[i]),
+                _ => (Then::AddTo(&other.tensor, Some(mask)), &|i| {
+                    linear[i] * f64::from(mask.factor(i as u32)) + other.values[i]
+                }),
+            };
+            self.backend.matmul(
+                out.output(),
+                Product { scale: 0.5, bias: Some(&bias.tensor), then, ..Product::new(form, &a.tensor, &b.tensor) },
+            )?;
+            self.expect("matmul epilogue", &out.tensor, &(0..m * n).map(finish).collect::<Vec<_>>()).await?;
+            if case % 4 == 0 {
+                self.expect("matmul epilogue", &kept, &linear).await?;
+            }
+            let mut sums = self.target(1, n, case % 2 == 0)?;
+            self.backend.column_sums(sums.output(), &other.tensor)?;
+            self.expect_in("bias gradient", &sums, &plain::column_sums(&other.values, n)).await?;
+        }
+        Ok(())
+    }
+
+    /// Each value on its own scale, out to where some GPUs' tanh fails.
+    pub(super) async fn activations(&mut self) -> Result<()> {
+        let inputs = [0.0, 1e-3, 0.7, 2.5, 5.0, 10.0, 13.5, 44.0, 100.0, 1e4, 1e30].map(|x| [x, -x]).concat();
+        let count = inputs.len();
+        let (x, ones, one) =
+            (self.known(count, 1, &inputs)?, self.known(count, 1, &vec![1.0; count])?, self.known(1, 1, &[1.0])?);
+        for activation in [Activation::Relu, Activation::GeluTanh, Activation::GeluErf] {
+            let (mut values, mut slopes) = (self.blank(count, 1)?, self.blank(count, 1)?);
+            let times_one = |a, then| Product { then, ..Product::new(Form::Forward, a, &one.tensor) };
+            self.backend
+                .matmul(Output::overwrite(&mut values), times_one(&x.tensor, Then::Activate(activation, None)))?;
+            self.backend
+                .matmul(Output::overwrite(&mut slopes), times_one(&ones.tensor, Then::Slope(activation, &x.tensor)))?;
+            let (values, slopes) = (self.backend.read_all(&values).await?, self.backend.read_all(&slopes).await?);
+            for (i, &x) in x.values.iter().enumerate() {
+                let (value, slope) = plain::activation(activation, x);
+                self.record(
+                    "activation",
+                    plain::error(&values[i..=i], &[value]).max(plain::error(&slopes[i..=i], &[slope])),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn attention(&mut self) -> Result<()> {
+        // The last case's scores are in the hundreds, far beyond what exp takes unshifted.
+        let cases = [
+            (1, 1, 1, 1, 1, 1.0),
+            (2, 13, 3, 3, 11, 1.0),
+            (1, 135, 2, 1, 8, 1.0),
+            (2, 33, 4, 2, 64, 1.0),
+            (1, 18, 1, 1, 130, 1.0),
+            (1, 20, 2, 2, 4, 12.0),
+        ];
+        for (case, (batch, len, heads, kv_heads, head_size, spread)) in cases.into_iter().enumerate() {
+            let (scale, dropout) =
+                ((head_size as f32).powf(-0.5), (case % 2 == 1 && batch > 1).then(|| Dropout::new(0.2, 7)));
+            let shape = AttentionShape { batch, len, past: 0, heads, kv_heads, head_size, scale, dropout };
+            let (tokens, width, qkv_width) = (batch * len, shape.query_width(), shape.query_width() + shape.kv_width());
+            let values = self.noise(tokens * qkv_width, spread);
+            let (qkv, d_out) =
+                (self.known(tokens, qkv_width, &values)?, self.random(tokens, width, 1.0 / (spread * spread))?);
+            let [expected, expected_gradient] = plain::attention(shape, &qkv.values, &d_out.values);
+            let (mut out, mut log_sums, mut d_qkv) =
+                (self.blank(tokens, width)?, self.blank(tokens, heads)?, self.blank(tokens, qkv_width)?);
+            self.backend.attention(&mut out, &mut log_sums, &qkv.tensor, None, shape)?;
+            self.backend.attention_backward(&mut d_qkv, &d_out.tensor, &out, &log_sums, &qkv.tensor, shape)?;
+            self.expect("attention", &out, &expected).await?;
+            self.expect("attention backward", &d_qkv, &expected_gradient).await?;
+
+            // A prompt in two parts, then one token, gives what the whole sequence gave.
+            let mut cache = self.blank(len + 3, shape.kv_width())?;
+            for part in
+                [0..len / 2, len / 2..len - 1, len - 1..len].into_iter().filter(|part| batch == 1 && !part.is_empty())
+            {
+                let qkv = self.known(part.len(), qkv_width, &values[part.start * qkv_width..part.end * qkv_width])?;
+                let (mut out, mut log_sums) = (self.blank(part.len(), width)?, self.blank(part.len(), heads)?);
+                let shape = AttentionShape { past: part.start, len: part.len(), ..shape };
+                self.backend.attention(&mut out, &mut log_sums, &qkv.tensor, Some(&mut cache), shape)?;
+                self.expect("attention with a cache", &out, &expected[part.start * width..part.end * width]).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn head_loss(&mut self) -> Result<()> {
+        // Chunks of one token, a ragged last chunk with a fully masked first one, and logits in the hundreds.
+        for (case, (tokens, width, vocabulary, chunk, spread)) in
+            [(3, 5, 1, 1, 1.0), (37, 36, 101, 16, 1.0), (6, 12, 2500, 6, 1.0), (5, 8, 70, 2, 9.0)]
+                .into_iter()
+                .enumerate()
+        {
+            let (hidden, head) = (self.random(tokens, width, spread)?, self.random(vocabulary, width, spread)?);
+            let weights: Vec<_> = (0..tokens)
+                .map(|i| if chunk == 16 && i < 16 { 0.0 } else { (1 + i % 3) as f32 / (tokens as f32 * spread) })
+                .collect();
+            let ((targets, ids), weights) = (self.ids(tokens, vocabulary)?, self.known(tokens, 1, &weights)?);
+            let [losses, expected_d_hidden, expected_d_head] =
+                plain::head_loss(&hidden.values, &head.values, vocabulary, &ids, &weights.values);
+            let budget = chunk * vocabulary.next_multiple_of(64) * 4;
+            let mut workspace = LossWorkspace::new(&mut Memory::allocating(self.backend), tokens, vocabulary, budget)?;
+            for backward in [true, false] {
+                let (mut total, mut d_head) =
+                    (self.target(1, 1, case % 2 == 0)?, self.target(vocabulary, width, case % 2 == 0)?);
+                let mut d_hidden = self.blank(tokens, width)?;
+                self.backend.head_loss(HeadLoss {
+                    total: total.output(),
+                    d_hidden: backward.then_some(&mut d_hidden),
+                    d_head: backward.then(|| d_head.output()),
+                    workspace: &mut workspace,
+                    hidden: &hidden.tensor,
+                    head: &head.tensor,
+                    targets: &targets,
+                    weights: &weights.tensor,
+                })?;
+                self.expect_in("loss", &total, &[losses.iter().sum()]).await?;
+                if backward {
+                    self.expect("loss backward", &d_hidden, &expected_d_hidden).await?;
+                    self.expect_in("loss backward", &d_head, &expected_d_head).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,140 @@
+//! The checks of the operations that work row by row, or value by value.
+
+use super::Suite;
+use crate::Result;
+use crate::backend::{AdamW, Dropout, Memory, Norm, Trained};
+use tilegrad_native::plain;
+
+impl Suite<'_> {
+    pub(super) async fn embedding(&mut self) -> Result<()> {
+        for (count, entries, width, accumulate) in
+            [(1, 1, 1, false), (39, 5, 33, true), (300, 900, 20, false), (7, 101, 260, true)]
+        {
+            let (table, d_out, (ids, values)) =
+                (self.random(entries, width, 1.0)?, self.random(count, width, 1.0)?, self.ids(count, entries)?);
+            let (mut out, mut d_table) =
+                (self.target(count, width, accumulate)?, self.target(entries, width, accumulate)?);
+            self.backend.embedding(out.output(), &table.tensor, &ids)?;
+            self.backend.embedding_backward(d_table.output(), &d_out.tensor, &ids)?;
+            self.expect_in("embedding", &out, &plain::embedding(&table.values, &values, width)).await?;
+            self.expect_in(
+                "embedding backward",
+                &d_table,
+                &plain::embedding_backward(&d_out.values, &values, entries, width),
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn norms(&mut self) -> Result<()> {
+        // A mean far from zero defeats a one-pass variance.
+        for (rows, width, spread, mean, accumulate) in
+            [(1, 1, 0.0, 0.0, false), (39, 44, 1.0, 0.0, true), (300, 17, 1e4, 0.0, false), (3, 771, 1.0, 30.0, true)]
+        {
+            let values: Vec<_> = self.noise(rows * width, spread).iter().map(|value| value + mean).collect();
+            let (x, d_out) = (self.known(rows, width, &values)?, self.random(rows, width, 1.0)?);
+            let (weight, bias) = (self.random(1, width, 1.0)?, self.random(1, width, 1.0)?);
+            for bias in [Some(&bias), None] {
+                let [expected, expected_d_x, expected_d_weight] =
+                    plain::norm(&x.values, &weight.values, bias.map(|bias| &bias.values[..]), 1e-5, &d_out.values);
+                let norm = Norm { weight: &weight.tensor, bias: bias.map(|bias| &bias.tensor), epsilon: 1e-5 };
+                let (mut out, mut stats) = (self.blank(rows, width)?, self.blank(rows, 2)?);
+                let (mut d_x, mut d_weight) =
+                    (self.target(rows, width, accumulate)?, self.target(1, width, accumulate)?);
+                self.backend.norm(&mut out, &mut stats, &x.tensor, norm)?;
+                self.backend.norm_backward_input(d_x.output(), &d_out.tensor, &x.tensor, &stats, norm)?;
+                self.backend.norm_backward_weight(d_weight.output(), &d_out.tensor, &x.tensor, &stats)?;
+                self.expect("norm", &out, &expected).await?;
+                self.expect_in("norm backward", &d_x, &expected_d_x).await?;
+                self.expect_in("norm backward", &d_weight, &expected_d_weight).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn softmax(&mut self) -> Result<()> {
+        // In the last case every value is far below any maximum that a kernel might start from.
+        for (rows, cols, spread, mean) in
+            [(1, 1, 1.0, 0.0), (5, 33, 3.0, 0.0), (1, 3001, 40.0, 0.0), (3, 17, 1e4, 0.0), (2, 300, 64.0, -1e6)]
+        {
+            let values: Vec<_> = self.noise(rows * cols, spread).iter().map(|value| value + mean).collect();
+            let mut x = self.known(rows, cols, &values)?;
+            self.backend.softmax(&mut x.tensor, 0.5)?;
+            let halved: Vec<_> = x.values.iter().map(|value| 0.5 * value).collect();
+            self.expect("softmax", &x.tensor, &halved.chunks(cols).flat_map(plain::softmax).collect::<Vec<_>>())
+                .await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn dropout(&mut self) -> Result<()> {
+        let (x, mut out, mask) = (self.random(131, 67, 1.0)?, self.blank(131, 67)?, Dropout::new(0.3, 11));
+        self.backend.dropout(&mut out, &x.tensor, mask)?;
+        self.expect(
+            "dropout",
+            &out,
+            &(0..).zip(&x.values).map(|(i, x)| x * f64::from(mask.factor(i))).collect::<Vec<_>>(),
+        )
+        .await
+    }
+
+    /// On groups of tensors, as a model's parameters are allocated.
+    pub(super) async fn optimiser(&mut self) -> Result<()> {
+        let shapes = [(1, 1), (7, 9), (1, 44), (1, 131), (333, 101), (5, 64)];
+        let (mut groups, mut before) = (Vec::new(), Vec::new());
+        for group in 0..4 {
+            let mut tensors = Memory::allocating(self.backend).group(&shapes)?;
+            for tensor in &mut tensors {
+                let values: Vec<_> = self
+                    .noise(tensor.len(), 1.0)
+                    .iter()
+                    .map(|&value| if group == 3 { 0.01 + value.abs() } else { value })
+                    .collect();
+                self.backend.write(tensor, 0, &values)?;
+                before.push(plain::widen(&values));
+            }
+            groups.push(tensors);
+        }
+        let [values, gradients, first, second] = &mut groups[..] else { unreachable!("there are four") };
+        let before = |group: usize, index: usize| &before[group * shapes.len() + index];
+
+        let mut total = self.blank(1, 1)?;
+        self.backend.sum_of_squares(&mut total, &mut gradients.iter())?;
+        self.expect(
+            "gradient norm",
+            &total,
+            &[(0..shapes.len()).flat_map(|index| before(1, index)).map(|g| g * g).sum()],
+        )
+        .await?;
+
+        let update = AdamW {
+            step: 3,
+            learning_rate: 0.1,
+            beta1: 0.9,
+            beta2: 0.95,
+            epsilon: 1e-8,
+            weight_decay: 0.5,
+            gradient_scale: 0.7,
+        };
+        let mut trained = values.iter_mut().zip(gradients.iter()).zip(first.iter_mut().zip(second.iter_mut())).map(
+            |((values, gradient), moments)| Trained {
+                decays: values.rows() > 1,
+                values,
+                gradient,
+                first_moment: moments.0,
+                second_moment: moments.1,
+            },
+        );
+        self.backend.adamw(&mut trained, &update)?;
+        for (index, &(rows, _)) in shapes.iter().enumerate() {
+            let update = AdamW { weight_decay: if rows > 1 { 0.5 } else { 0.0 }, ..update };
+            let expected =
+                plain::adamw(&update, before(0, index), before(1, index), before(2, index), before(3, index));
+            for (tensor, expected) in [&values[index], &first[index], &second[index]].into_iter().zip(expected) {
+                self.expect("adamw", tensor, &expected).await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,77 @@
+//! One product, timed with its packing.
+
+use super::{random_tensor, time};
+use crate::backend::{Activation, Form, Memory, Output, Product, Then};
+use crate::error::{ensure, error};
+use crate::{Device, Result};
+
+/// m × n × k: GPT-2's forward products, its weight gradient, long context and decoding; BERT; DLRM; squares.
+pub(crate) const SHAPES: [&str; 18] = [
+    "256x2304x768",
+    "256x768x768",
+    "256x3072x768",
+    "256x768x3072",
+    "256x50257x768",
+    "768x3072x256",
+    "1024x3072x768",
+    "1x3072x768",
+    "128x768x768",
+    "128x3072x768",
+    "128x768x3072",
+    "2048x512x13",
+    "2048x256x512",
+    "2048x1024x479",
+    "64x64x64",
+    "255x257x253",
+    "1024x1024x1024",
+    "2048x2048x2048",
+];
+
+pub(crate) fn parse_shape(text: &str) -> Result<[usize; 3]> {
+    let sizes: Option<Vec<usize>> =
+        text.split(['x', 'X', '×']).map(|size| size.parse().ok().filter(|size| (1..=1 << 24).contains(size))).collect();
+    sizes.and_then(|sizes| sizes.try_into().ok()).ok_or_else(|| {
+        error!(Usage, "`{text}` is not a shape; write MxNxK with sizes from 1 to 16777216, such as 256x3072x768")
+    })
+}
+
+/// The speed of `C [m, n] = A [m, k] · B [k, n]`, with the operands stored as `form` has them.
+pub(crate) async fn gflops(
+    device: &Device,
+    [m, n, k]: [usize; 3],
+    form: Form,
+    bias_relu: bool,
+    seconds: f64,
+) -> Result<f64> {
+    let backend = &*device.backend;
+    let bytes = [(m, k), (k, n), (m, n)].iter().map(|&(rows, cols)| 4 * rows as u64 * cols as u64).sum();
+    ensure!(
+        device.free_memory().is_none_or(|free| bytes <= free),
+        Memory,
+        "{m}x{n}x{k} needs {}, more than is free",
+        indicatif::HumanBytes(bytes)
+    );
+    let [a, b] = form.operand_shapes([m, n, k]);
+    let (a, b) = (random_tensor(backend, a.0, a.1, 1.0, 1)?, random_tensor(backend, b.0, b.1, 1.0, 2)?);
+    let (bias, mut c) = (random_tensor(backend, 1, n, 1.0, 3)?, Memory::allocating(backend).tensor(m, n)?);
+    let multiply = || {
+        let plain = Product::new(form, &a, &b);
+        let product = if bias_relu {
+            Product { bias: Some(&bias), then: Then::Activate(Activation::Relu, None), ..plain }
+        } else {
+            plain
+        };
+        backend.matmul(Output::overwrite(&mut c), product)
+    };
+    Ok(2.0 * m as f64 * n as f64 * k as f64 / time(backend, seconds, multiply).await? / 1e9)
+}
+
+/// The same row-major product in Apple's Accelerate. `None` anywhere but on macOS.
+#[cfg(not(target_arch = "wasm32"))]
+pub(crate) async fn accelerate_gflops(device: &Device, [m, n, k]: [usize; 3], seconds: f64) -> Result<Option<f64>> {
+    use tilegrad_native::{internal::Accelerate, plain::noise};
+    let Some(accelerate) = Accelerate::load().filter(|_| device.cpu.is_some()) else { return Ok(None) };
+    let (a, b, mut c) = (noise(m * k, 1), noise(k * n, 2), vec![0.0; m * n]);
+    let seconds = time(&*device.backend, seconds, || Ok(accelerate.matmul(&mut c, &a, &b, [m, n, k])?)).await?;
+    Ok(Some(2.0 * m as f64 * n as f64 * k as f64 / seconds / 1e9))
+}

@@ -1,0 +1,106 @@
+//! Whole training steps on random tokens, alternating with the machine's peak.
+
+use super::limits::{peak_gflops, peak_resident_mib, read_bandwidth};
+use super::profile::Profiled;
+use super::{median, random_ids};
+use crate::formats::gpt2_config::Gpt2Config;
+use crate::model::Blueprint;
+use crate::{Dataset, Device, Event, ModelOptions, Result, TrainOptions, Trainer};
+use std::sync::Arc;
+
+/// The first steps touch new pages and compile pipelines.
+const WARM_UP: u64 = 2;
+
+#[derive(serde::Serialize)]
+pub(crate) struct TrainReport {
+    pub device: String,
+    pub kernel: String,
+    pub parameters: u64,
+    pub batch_size: usize,
+    pub seq_len: usize,
+    /// The median step.
+    pub step_ms: f64,
+    pub tokens_per_second: f64,
+    pub gflops: f64,
+    pub peak_gflops: Option<f64>,
+    /// All buffers on the device.
+    pub memory_mib: u64,
+    pub peak_rss_mib: Option<u64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub profile: Vec<KernelTime>,
+}
+
+/// One operation's part of a step.
+#[derive(serde::Serialize)]
+pub(crate) struct KernelTime {
+    pub name: &'static str,
+    pub calls: u64,
+    pub ms: f64,
+    /// The longer of its arithmetic at the peak and its bytes at the memory's read rate.
+    pub floor_ms: Option<f64>,
+}
+
+/// Times `options.steps` steps of `model`, or of GPT-2 124M's shape with random weights.
+pub(crate) async fn run(
+    device: &Device,
+    model: Option<&str>,
+    mut options: TrainOptions,
+    profile: bool,
+) -> Result<TrainReport> {
+    options.check()?;
+    let bandwidth = profile.then(|| read_bandwidth(device)).flatten();
+    let profiled = profile.then(|| Arc::new(Profiled::new(device.backend.clone())));
+    let mut device = device.clone();
+    if let Some(profiled) = &profiled {
+        device.backend = profiled.clone();
+    }
+    let blueprint = match model {
+        Some(name) => Blueprint::find(name, &ModelOptions::default())?,
+        None => Blueprint::random(Gpt2Config::standard(50257, 1024, 12, 12, 768), 0),
+    };
+    let (steps, model) = (options.steps.unwrap_or(6), blueprint.build(&device)?);
+    let batch_tokens = options.batch_size.unwrap_or(1).saturating_mul(options.seq_len.unwrap_or(1));
+    let data = Dataset::from_tokens(&random_ids(
+        batch_tokens.saturating_mul(8).clamp(1 << 14, 1 << 24),
+        model.config().vocabulary,
+        1,
+    ));
+    (options.steps, options.val_fraction, options.sample_every, options.lr) =
+        (Some(WARM_UP + steps), 0.0, Some(0), Some(1e-4));
+    let mut trainer = Trainer::new(model, data, None, options)?;
+
+    let (mut times, mut peaks) = (Vec::new(), Vec::new());
+    while let Some(event) = trainer.next_event().await? {
+        match event {
+            Event::Step { step, .. } if step <= WARM_UP => drop(profiled.as_ref().map(|profiled| profiled.take())),
+            Event::Step { step_ms, .. } => {
+                times.push(step_ms);
+                peaks.extend(peak_gflops(&device));
+            }
+            _ => {}
+        }
+    }
+    let (plan, step_ms, peak) = (trainer.plan(), median(times), (!peaks.is_empty()).then(|| median(peaks)));
+    let profile = profiled.iter().flat_map(|profiled| profiled.take()).map(|entry| KernelTime {
+        name: entry.name,
+        calls: entry.calls / steps,
+        ms: entry.seconds * 1e3 / steps as f64,
+        floor_ms: peak
+            .zip(bandwidth)
+            .map(|(peak, bandwidth)| (entry.flop / peak).max(entry.bytes / bandwidth) / 1e6 / steps as f64),
+    });
+    Ok(TrainReport {
+        device: plan.device_name.clone(),
+        kernel: plan.kernel.clone(),
+        parameters: plan.parameters,
+        batch_size: plan.batch_size,
+        seq_len: plan.seq_len,
+        step_ms,
+        tokens_per_second: plan.tokens_per_step() as f64 / step_ms * 1e3,
+        gflops: plan.flop_per_step / step_ms / 1e6,
+        peak_gflops: peak,
+        memory_mib: plan.memory_bytes >> 20,
+        peak_rss_mib: peak_resident_mib(),
+        profile: profile.collect(),
+    })
+}

@@ -1,0 +1,81 @@
+//! Flags that several commands share.
+
+use crate::{DataOptions, Device, DeviceKind, DeviceOptions, Result};
+
+pub(super) const MODEL_HELP: &str = "A hub id (gpt2 and distilgpt2 are aliases), a Hugging Face folder, a run, an llm.c file, or a preset: tiny, mini or d12";
+pub(super) const DATA_HELP: &str =
+    "Text, JSON Lines or token files, folders of them, - for standard input, tales or tinyshakespeare";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Device")]
+pub(super) struct DeviceFlags {
+    /// Where to compute
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceKind,
+    /// A kernel instead of the fastest; `tilegrad doctor` lists them
+    #[arg(long, value_name = "NAME")]
+    pub kernel: Option<String>,
+    /// CPU threads (default: one for each core)
+    #[arg(long, value_name = "N")]
+    pub threads: Option<usize>,
+    /// The most memory to plan for, in MiB (default: what is free)
+    #[arg(long, value_name = "MIB")]
+    pub max_memory: Option<u64>,
+}
+
+impl DeviceFlags {
+    pub fn options(&self) -> DeviceOptions {
+        let memory_limit = self.max_memory.map(|mib| mib.saturating_mul(1 << 20));
+        DeviceOptions {
+            kind: self.device,
+            kernel: self.kernel.clone(),
+            threads: self.threads,
+            memory_limit,
+            ..DeviceOptions::default()
+        }
+    }
+
+    pub async fn open(&self) -> Result<Device> {
+        limit_threads(self.threads)?;
+        Device::open(&self.options()).await
+    }
+}
+
+/// Holds tokenising and loading, which run on rayon's global pool, to `--threads` as well.
+pub(super) fn limit_threads(threads: Option<usize>) -> Result<()> {
+    // This fails only if the pool exists already, or no thread can start; the device reports the latter.
+    let _ = rayon::ThreadPoolBuilder::new().num_threads(crate::backend::thread_count(threads)?).build_global();
+    Ok(())
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Reading text")]
+pub(super) struct TextFlags {
+    /// The encoding of text with no byte-order mark, such as latin1 or shift_jis (default: detected)
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<String>,
+    /// The field of each JSON line that holds its text (default: text)
+    #[arg(long, value_name = "NAME")]
+    text_field: Option<String>,
+    /// Read `<|endoftext|>` in the text as ordinary characters, not as the end token
+    #[arg(long)]
+    literal_special_tokens: bool,
+}
+
+impl TextFlags {
+    pub fn options(self) -> DataOptions {
+        let Self { encoding, text_field, literal_special_tokens } = self;
+        DataOptions { encoding, text_field, literal_special_tokens, ..DataOptions::default() }
+    }
+}
+
+/// Refuses to replace what is at `path`, unless asked to.
+pub(super) fn check_replaceable(path: &std::path::Path, overwrite: bool) -> Result<()> {
+    crate::error::ensure!(
+        overwrite || !path.exists(),
+        Io,
+        "{} exists; replace it with --overwrite, or choose another --out",
+        path.display()
+    );
+    Ok(())
+}

@@ -1,0 +1,132 @@
+//! The command line: arguments and terminal output. Not public API; the binary calls [`main`].
+
+mod bench;
+mod doctor;
+mod flags;
+mod models;
+mod train;
+
+use crate::error::error;
+use crate::progress::to_stderr;
+use crate::{ErrorKind, Result};
+use clap::{CommandFactory, FromArgMatches};
+use std::io::Write;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+const INTERRUPTED: u8 = 130;
+
+/// Trains and fine-tunes small language models on the computer you already own
+#[derive(clap::Parser)]
+#[command(name = "tilegrad", version, max_term_width = 110)]
+#[command(
+    after_help = "Start with:\n  tilegrad train --model gpt2 --data notes/ --out run\n  tilegrad generate --model run --prompt \"Dear diary\""
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON object a line
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Train a model from scratch, fine-tune one, or resume a run
+    Train(Box<train::Train>),
+    /// Measure a model's loss and perplexity on some text
+    Eval(models::Eval),
+    /// Continue a prompt
+    Generate(models::Generate),
+    /// Turn text into an llm.c token file
+    Tokenize(models::Tokenize),
+    /// Write a model for other programs
+    Export(models::Export),
+    /// Measure speed
+    #[command(subcommand)]
+    Bench(bench::Bench),
+    /// List the devices and kernels, check each against its plain twin, and time it
+    Doctor(doctor::Doctor),
+    /// Print a completion script for a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+/// Standard output, for people or for programs.
+#[derive(Clone, Copy)]
+struct Out {
+    json: bool,
+}
+
+impl Out {
+    /// Writes at once. A reader that has gone, as `head` does, counts as an interruption.
+    fn write(self, text: impl AsRef<[u8]>) -> Result<()> {
+        let mut out = std::io::stdout().lock();
+        out.write_all(text.as_ref()).and_then(|()| out.flush()).map_err(|cause| match cause.kind() {
+            std::io::ErrorKind::BrokenPipe => error!(Interrupted, "standard output was closed"),
+            _ => error!(Io, "cannot write to standard output: {cause}"),
+        })
+    }
+
+    /// A line that only people need.
+    fn text(self, line: impl std::fmt::Display) -> Result<()> {
+        if self.json { Ok(()) } else { self.write(format!("{line}\n")) }
+    }
+
+    /// A result, in whichever form was asked for.
+    fn result(self, value: &impl serde::Serialize, line: impl std::fmt::Display) -> Result<()> {
+        if !self.json {
+            return self.text(line);
+        }
+        self.write(serde_json::to_string(value).map_err(|cause| error!(Io, "cannot write JSON: {cause}"))? + "\n")
+    }
+}
+
+/// Runs the command that the process was given.
+pub fn main() -> ExitCode {
+    let matches = Arguments::command().get_matches();
+    let Arguments { command, json } = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let (out, exit_on_signal) = (Out { json }, watch_signals());
+    let result = pollster::block_on(async {
+        match command {
+            Command::Train(train) => {
+                train.run(out, matches.subcommand().map_or(&matches, |(_, flags)| flags), &exit_on_signal).await
+            }
+            Command::Eval(eval) => eval.run(out).await,
+            Command::Generate(generate) => generate.run(out).await,
+            Command::Tokenize(tokenize) => tokenize.run(out),
+            Command::Export(export) => export.run(out).await,
+            Command::Bench(bench) => bench.run(out).await,
+            Command::Doctor(doctor) => doctor.run(out).await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Arguments::command(), "tilegrad", &mut script);
+                out.write(script)
+            }
+        }
+    });
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    if error.kind() == ErrorKind::Interrupted {
+        to_stderr(&format!("tilegrad: {error}"));
+        return ExitCode::from(INTERRUPTED);
+    }
+    to_stderr(&format!("error: {error}"));
+    ExitCode::from(if error.kind() == ErrorKind::Usage { 2 } else { 1 })
+}
+
+/// While the flag is set, Ctrl-C and SIGTERM end the process. While it is clear, they set it.
+fn watch_signals() -> Arc<AtomicBool> {
+    let flag = Arc::new(AtomicBool::new(true));
+    // If a handler cannot be installed, the signal keeps its default meaning.
+    for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM] {
+        let _ = signal_hook::flag::register_conditional_shutdown(signal, INTERRUPTED.into(), flag.clone());
+        let _ = signal_hook::flag::register(signal, flag.clone());
+    }
+    // A limit on file size is then an error like any full disk.
+    #[cfg(unix)]
+    let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default());
+    flag
+}

@@ -1,0 +1,142 @@
+//! The commands that use a model as it is: `eval`, `generate`, `tokenize` and `export`.
+
+use super::Out;
+use super::flags::{DATA_HELP, DeviceFlags, MODEL_HELP, TextFlags, check_replaceable, limit_threads};
+use crate::error::ensure;
+use crate::formats::files::RUN_LOCK;
+use crate::formats::llmc;
+use crate::model::load_tokenizer;
+use crate::progress::{printable, to_stderr};
+use crate::{Dataset, Device, ExportFormat, GenerateOptions, Model, Progress, Result};
+use serde_json::json;
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::time::Instant;
+
+#[derive(clap::Args)]
+pub(super) struct Eval {
+    #[arg(long, help = MODEL_HELP)]
+    model: String,
+    #[arg(long, required = true, num_args = 1.., value_name = "PATH", help = DATA_HELP)]
+    data: Vec<PathBuf>,
+    /// Tokens in one window (default: the model's context, up to 1024)
+    #[arg(long, value_name = "T")]
+    seq_len: Option<usize>,
+    #[command(flatten)]
+    text: TextFlags,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+impl Eval {
+    pub async fn run(self, out: Out) -> Result<()> {
+        let model = Model::load(&self.model, &self.device.open().await?)?;
+        let data = Dataset::load(&self.data, model.tokenizer.as_ref(), &self.text.options())?;
+        let result = model
+            .evaluate(&data, self.seq_len.unwrap_or(model.config().context.min(1024)), &Progress::default())
+            .await?;
+        out.result(
+            &result,
+            format_args!("loss {:.4}  perplexity {:.2}  on {} tokens", result.loss, result.perplexity, result.tokens),
+        )
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct Generate {
+    #[arg(long, help = MODEL_HELP)]
+    model: String,
+    /// The text to continue (default: start a new text)
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true, allow_hyphen_values = true)]
+    prompt: String,
+    #[command(flatten)]
+    options: GenerateOptions,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+impl Generate {
+    pub async fn run(self, out: Out) -> Result<()> {
+        let model = Model::load(&self.model, &self.device.open().await?)?;
+        let mut generator = model.generate(&self.prompt, &self.options)?;
+        if generator.unseen_prompt() > 0 {
+            to_stderr(&format!(
+                "The prompt is longer than the model's context; it does not see the first {} tokens.",
+                generator.unseen_prompt()
+            ));
+        }
+        let on_terminal = std::io::stdout().is_terminal();
+        let show = |text: &str| {
+            if out.json { Ok(()) } else { out.write(if on_terminal { printable(text) } else { text.to_owned() }) }
+        };
+        show(&self.prompt)?;
+        let (mut text, start) = (String::new(), Instant::now());
+        while let Some(piece) = generator.next_text().await? {
+            show(&piece)?;
+            text.push_str(&piece);
+        }
+        let tokens = generator.generated().len();
+        out.result(&json!({ "text": text, "tokens": tokens, "tokens_per_second": tokens as f64 / start.elapsed().as_secs_f64().max(1e-9) }), "")
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct Tokenize {
+    /// The model whose tokenizer to use, or a tokenizer.json
+    #[arg(long)]
+    model: String,
+    #[arg(long, required = true, num_args = 1.., value_name = "PATH", help = DATA_HELP)]
+    data: Vec<PathBuf>,
+    /// The token file to write
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// Replace the file if it exists
+    #[arg(long)]
+    overwrite: bool,
+    /// CPU threads (default: one for each core)
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    #[command(flatten)]
+    text: TextFlags,
+}
+
+impl Tokenize {
+    pub fn run(self, out: Out) -> Result<()> {
+        limit_threads(self.threads)?;
+        // An earlier token file is cheap to make again; anything else may be the user's text.
+        check_replaceable(&self.out, self.overwrite || llmc::is_token_file(&self.out))?;
+        let tokenizer = load_tokenizer(&self.model, &Progress::default())?;
+        let data = Dataset::load(&self.data, Some(&tokenizer), &self.text.options())?;
+        ensure!(!data.is_empty(), Input, "the data holds no text");
+        data.check_vocabulary(tokenizer.vocabulary())?;
+        data.write_token_file(&self.out, tokenizer.vocabulary())?;
+        out.result(
+            &json!({ "tokens": data.len() }),
+            format_args!("wrote {} tokens to {}", data.len(), self.out.display()),
+        )
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct Export {
+    #[arg(long, help = MODEL_HELP)]
+    model: String,
+    /// The format to write
+    #[arg(long)]
+    format: ExportFormat,
+    /// The file or folder to write
+    #[arg(long, value_name = "PATH")]
+    out: PathBuf,
+    /// Replace a model that is already there
+    #[arg(long)]
+    overwrite: bool,
+}
+
+impl Export {
+    pub async fn run(self, out: Out) -> Result<()> {
+        ensure!(!self.out.join(RUN_LOCK).exists(), Io, "{} is a run; export to another --out", self.out.display());
+        self.format.files(&self.out).iter().try_for_each(|file| check_replaceable(file, self.overwrite))?;
+        Model::load(&self.model, &Device::cpu()?)?.export(self.format, &self.out).await?;
+        out.text(format_args!("wrote {}", self.out.display()))
+    }
+}

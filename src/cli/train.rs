@@ -1,0 +1,203 @@
+//! `tilegrad train`.
+
+use super::Out;
+use super::flags::{DATA_HELP, DeviceFlags, MODEL_HELP, TextFlags};
+use crate::error::{ensure, error};
+use crate::progress::to_stderr;
+use crate::train::job::{Job, check_free};
+use crate::{ErrorKind, Event, ModelOptions, Progress, Result, TrainOptions, Trainer};
+use clap::parser::ValueSource;
+use indicatif::{ProgressBar, ProgressStyle};
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+/// What may change when a run is resumed. The rest would make it another run.
+const ON_RESUME: [&str; 18] = [
+    "resume",
+    "dry_run",
+    "json",
+    "device",
+    "adapter",
+    "kernel",
+    "threads",
+    "max_memory",
+    "data",
+    "val_data",
+    "steps",
+    "batch_size",
+    "grad_accum",
+    "recompute",
+    "eval_every",
+    "eval_batches",
+    "sample_every",
+    "save_every",
+];
+
+#[derive(clap::Args)]
+pub(super) struct Train {
+    #[arg(long, required_unless_present_any = ["resume", "layers", "heads", "width"], help = MODEL_HELP)]
+    model: Option<String>,
+    #[arg(long, required_unless_present = "resume", num_args = 1.., value_name = "PATH", help = DATA_HELP)]
+    data: Vec<PathBuf>,
+    /// Text to validate on, instead of the end of the data
+    #[arg(long, num_args = 1.., value_name = "PATH", conflicts_with_all = ["val_fraction", "overfit_batch"])]
+    val_data: Vec<PathBuf>,
+    /// The folder for checkpoints and metrics; without it nothing is written
+    #[arg(long, value_name = "RUN")]
+    out: Option<PathBuf>,
+    /// Continue this run from its latest checkpoint, with its own settings
+    #[arg(long, value_name = "RUN")]
+    resume: Option<PathBuf>,
+    /// Replace the run that is in the folder
+    #[arg(long, requires = "out")]
+    overwrite: bool,
+    /// Print the plan and stop
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten, next_help_heading = "Training")]
+    options: TrainOptions,
+    #[command(flatten)]
+    scratch: ScratchFlags,
+    #[command(flatten)]
+    text: TextFlags,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "From scratch (with a preset, or alone to change tiny)")]
+struct ScratchFlags {
+    /// Blocks
+    #[arg(long, value_name = "N")]
+    layers: Option<usize>,
+    /// Attention heads, which must divide the width
+    #[arg(long, value_name = "N")]
+    heads: Option<usize>,
+    /// The width of the residual stream
+    #[arg(long, value_name = "C")]
+    width: Option<usize>,
+    /// The longest sequence that the model will take (default: the sequence length; 1024 for d12)
+    #[arg(long, value_name = "T")]
+    context: Option<usize>,
+    /// char, byte, bpe (learned from the data), gpt2, or another model's (default: byte; gpt2 for d12 and token files)
+    #[arg(long, value_name = "KIND")]
+    tokenizer: Option<String>,
+    /// Tokens in a learned BPE (default: 4096)
+    #[arg(long, value_name = "V")]
+    vocab_size: Option<usize>,
+}
+
+impl Train {
+    /// `exit_on_signal` is cleared while there is work to save, and a signal sets it again.
+    pub async fn run(self, out: Out, flags: &clap::ArgMatches, exit_on_signal: &AtomicBool) -> Result<()> {
+        self.options.check()?;
+        let (folder, overwrite, dry_run) = (self.resume.clone().or(self.out.clone()), self.overwrite, self.dry_run);
+        match (&self.resume, &self.out) {
+            (Some(_), _) => check_resume_flags(flags)?,
+            (None, Some(folder)) => check_free(folder, overwrite)?,
+            (None, None) if dry_run => {}
+            (None, None) => to_stderr("There is no --out, so nothing will be saved."),
+        }
+        let (device, progress) = (self.device.open().await?, Progress::default());
+        let prepared = match self.resume.clone() {
+            Some(run) => Job::resume(&run, |job| self.change(job, flags), &device, &progress)?,
+            None => self.into_job().prepare(&device, &progress)?,
+        };
+        if dry_run {
+            let plan = Event::Plan(prepared.plan().clone());
+            return out.result(&plan, &plan);
+        }
+        let mut trainer = prepared.start(folder.as_deref(), overwrite)?;
+        exit_on_signal.store(false, SeqCst);
+        follow(&mut trainer, out, folder.as_deref(), exit_on_signal).await
+    }
+
+    fn into_job(self) -> Job {
+        let ScratchFlags { layers, heads, width, context, tokenizer, vocab_size } = self.scratch;
+        Job {
+            model: self.model.unwrap_or_else(|| "tiny".to_owned()),
+            model_options: ModelOptions { layers, heads, width, context, ..ModelOptions::default() },
+            tokenizer,
+            vocab_size,
+            data: self.data,
+            val_data: self.val_data,
+            data_options: self.text.options(),
+            options: self.options,
+        }
+    }
+
+    /// Applies the flags given beside `--resume`.
+    fn change(self, job: &mut Job, flags: &clap::ArgMatches) -> Result<()> {
+        let (old, new) = (&mut job.options, self.options);
+        for (stored, given) in [(&mut job.data, self.data), (&mut job.val_data, self.val_data)] {
+            if !given.is_empty() {
+                *stored = given;
+            }
+        }
+        let sequences = |options: &TrainOptions| options.batch_size.unwrap_or(1) as u64 * options.grad_accum as u64;
+        let before = sequences(old);
+        old.batch_size = new.batch_size.or(old.batch_size);
+        old.grad_accum = if is_given(flags, "grad_accum") { new.grad_accum } else { old.grad_accum };
+        ensure!(
+            sequences(old) == before,
+            Usage,
+            "the run takes {before} sequences a step, so --batch-size times --grad-accum must stay {before}"
+        );
+        old.steps = new.steps.or(old.steps);
+        old.recompute |= new.recompute;
+        old.eval_every = new.eval_every.or(old.eval_every);
+        old.eval_batches = new.eval_batches.or(old.eval_batches);
+        old.sample_every = new.sample_every.or(old.sample_every);
+        old.save_every = new.save_every.or(old.save_every);
+        Ok(())
+    }
+}
+
+fn is_given(flags: &clap::ArgMatches, id: &str) -> bool {
+    flags.value_source(id) == Some(ValueSource::CommandLine)
+}
+
+fn check_resume_flags(flags: &clap::ArgMatches) -> Result<()> {
+    // Each flattened struct is a group, whose id is its capitalised name.
+    let mut given =
+        flags.ids().map(clap::Id::as_str).filter(|id| id.starts_with(char::is_lowercase) && is_given(flags, id));
+    given.find(|id| !ON_RESUME.contains(id)).map_or(Ok(()), |id| {
+        Err(error!(
+            Usage,
+            "--{} cannot change in a resumed run; to start a new run from its weights, give the run as --model",
+            id.replace('_', "-")
+        ))
+    })
+}
+
+/// Prints the run's events: a bar on a terminal, and plain lines anywhere else.
+async fn follow(trainer: &mut Trainer, out: Out, folder: Option<&Path>, signalled: &AtomicBool) -> Result<()> {
+    let style =
+        ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left").expect("the template is valid");
+    let bar = ProgressBar::new(trainer.plan().steps).with_style(style).with_position(trainer.steps_done());
+    bar.reset_eta();
+    let bar_suffices = !bar.is_hidden() && !out.json && std::io::stdout().is_terminal();
+    let (mut announced, mut unread) = (false, None);
+    while let Some(event) = trainer.next_event().await.inspect_err(|_| bar.finish_and_clear())? {
+        if let Event::Step { step, loss, tokens_per_second, .. } = event {
+            bar.set_message(format!("loss {loss:.4}  {tokens_per_second:.0} tokens/s"));
+            bar.set_position(step);
+        }
+        if !(bar_suffices && matches!(event, Event::Step { .. })) && unread.is_none() {
+            unread = bar.suspend(|| out.result(&event, &event)).err();
+        }
+        if (signalled.load(SeqCst) || unread.is_some()) && !std::mem::replace(&mut announced, true) {
+            trainer.stop();
+            folder.inspect(|_| bar.suspend(|| to_stderr("Saving, then stopping. Press Ctrl-C again to stop at once.")));
+        }
+    }
+    bar.finish_and_clear();
+    if trainer.steps_done() >= trainer.plan().steps {
+        return unread.filter(|error| error.kind() != ErrorKind::Interrupted).map_or(Ok(()), Err);
+    }
+    let remedy =
+        folder.map_or(String::new(), |folder| format!("; continue with: tilegrad train --resume {}", folder.display()));
+    let cause = unread.unwrap_or_else(|| error!(Interrupted, "interrupted"));
+    Err(crate::Error::new(cause.kind(), format!("{cause}{remedy}")))
+}

@@ -1,0 +1,20 @@
+//! From people's files to tokens: `sources` finds the files, `text` decodes them, `tokenizer` and `encode`
+//! make tokens, `dataset` holds them and `order` shuffles them.
+
+mod dataset;
+mod encode;
+mod order;
+mod sources;
+mod text;
+mod tokenizer;
+
+pub use dataset::Dataset;
+pub(crate) use dataset::Fingerprint;
+pub(crate) use order::Order;
+pub use sources::DataOptions;
+pub(crate) use sources::Sources;
+pub(crate) use tokenizer::TextStream;
+pub use tokenizer::Tokenizer;
+
+/// The built-in corpus: 48 short tales, written by a language model for this project.
+pub const TALES: &str = include_str!("tales.txt");

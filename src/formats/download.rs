@@ -1,0 +1,235 @@
+//! Downloads that retry, resume and are checked before they get their final name.
+
+use crate::error::{IoContext, ensure, error};
+use crate::{Error, ErrorKind, Progress, Result};
+use sha2::{Digest, Sha256};
+use std::fs::{self, File};
+use std::io::{Read, Seek, Write};
+use std::path::Path;
+use std::time::Duration;
+use ureq::http::{Request, Response, Uri};
+use ureq::tls::{RootCerts, TlsConfig};
+
+/// Failures in a row, with nothing gained, before giving up.
+const ATTEMPTS: u32 = 4;
+const MAX_REDIRECTS: usize = 10;
+
+pub(crate) struct Client {
+    agent: ureq::Agent,
+    /// The one origin that is sent the token.
+    origin: Option<String>,
+    token: Option<String>,
+    progress: Progress,
+}
+
+/// What the hub says of a file.
+pub(crate) struct Description {
+    pub commit: Option<String>,
+    pub etag: Option<String>,
+    pub size: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Expected<'a> {
+    pub size: Option<u64>,
+    pub sha256: Option<&'a str>,
+}
+
+enum Failure {
+    /// Another try may work.
+    Passing(Error),
+    Final(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
+fn origin(url: &str) -> Option<String> {
+    let uri: Uri = url.parse().ok()?;
+    Some(format!("{}://{}", uri.scheme()?, uri.authority()?))
+}
+
+fn header<B>(response: &Response<B>, name: &str) -> Option<String> {
+    Some(response.headers().get(name)?.to_str().ok()?.to_owned())
+}
+
+impl Client {
+    pub fn new(endpoint: &str, token: Option<&str>, progress: &Progress) -> Self {
+        #[allow(deprecated)] // ring lacks post-quantum key exchange, but builds anywhere with a C compiler alone
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
+        let config = ureq::Agent::config_builder()
+            .tls_config(tls.build())
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .user_agent(concat!("tilegrad/", env!("CARGO_PKG_VERSION")))
+            .timeout_resolve(Some(Duration::from_secs(10)))
+            .timeout_connect(Some(Duration::from_secs(10)))
+            .timeout_per_read(Some(Duration::from_secs(120)));
+        let token = token.filter(|token| !token.is_empty()).map(str::to_owned);
+        Self { agent: config.build().into(), origin: origin(endpoint), token, progress: progress.clone() }
+    }
+
+    /// Follows redirects until `is_answer` accepts one or there are no more.
+    fn request(
+        &self,
+        method: &str,
+        url: &str,
+        from_byte: u64,
+        is_answer: impl Fn(&Response<ureq::Body>) -> bool,
+    ) -> std::result::Result<Response<ureq::Body>, Failure> {
+        let mut url = url.to_owned();
+        for _ in 0..MAX_REDIRECTS {
+            let host = origin(&url).ok_or_else(|| error!(Usage, "`{url}` is not a web address; check HF_ENDPOINT"))?;
+            let mut request = Request::builder().method(method).uri(&url).header("Accept-Encoding", "identity");
+            if let Some(token) = self.token.as_ref().filter(|_| self.origin.as_ref() == Some(&host)) {
+                request = request.header("Authorization", format!("Bearer {token}"));
+            }
+            if from_byte > 0 {
+                request = request.header("Range", format!("bytes={from_byte}-"));
+            }
+            let request =
+                request.body(()).map_err(|cause| error!(Usage, "cannot form a request ({cause}); check HF_TOKEN"))?;
+            let response = self
+                .agent
+                .run(request)
+                .map_err(|cause| Failure::Passing(error!(Offline, "cannot reach {host} ({cause})")))?;
+            let status = response.status();
+            if status.is_server_error() || matches!(status.as_u16(), 408 | 429) {
+                return Err(Failure::Passing(error!(Offline, "{host} answers {status}; try again later")));
+            }
+            match header(&response, "location").filter(|_| status.is_redirection() && !is_answer(&response)) {
+                Some(path) if path.starts_with('/') && !path.starts_with("//") => url = format!("{host}{path}"),
+                Some(address) => url = address,
+                None => return Ok(response),
+            }
+        }
+        Err(error!(Io, "the server redirects more than {MAX_REDIRECTS} times").into())
+    }
+
+    /// `None` if the repository has no such file.
+    pub fn describe(&self, url: &str) -> Result<Option<Description>> {
+        // A large file is a redirect to storage, and only the redirect itself describes it.
+        let describes = |response: &Response<_>| header(response, "x-linked-size").is_some();
+        let response = retry(|| 0, || self.request("HEAD", url, 0, describes))?;
+        let status = response.status();
+        if status == 404 {
+            return Ok(None);
+        }
+        let refused = matches!(status.as_u16(), 401 | 403);
+        ensure!(
+            !refused,
+            Input,
+            "there is no such folder here, and the hub answers {status}: check the name, or set HF_TOKEN if the model is private or gated"
+        );
+        ensure!(status.is_success() || status.is_redirection(), Io, "the hub answers {status}");
+        let either = |first, second| header(&response, first).or_else(|| header(&response, second));
+        Ok(Some(Description {
+            commit: header(&response, "x-repo-commit"),
+            etag: either("x-linked-etag", "etag")
+                .map(|etag| etag.trim_start_matches("W/").trim_matches('"').to_owned()),
+            size: either("x-linked-size", "content-length").and_then(|size| size.parse().ok()),
+        }))
+    }
+
+    /// Makes `path` the whole, checked file unless it exists. Returns the lock that keeps other processes off it.
+    pub fn download(&self, url: &str, path: &Path, lock_path: &Path, expected: Expected, label: &str) -> Result<File> {
+        for folder in [path, lock_path].into_iter().filter_map(Path::parent) {
+            fs::create_dir_all(folder).or_cannot("create", folder)?;
+        }
+        let lock = File::create(lock_path).or_cannot("write", lock_path)?;
+        if matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock)) {
+            self.progress.notice("Waiting for another process that is downloading the same file.");
+            lock.lock().or_cannot("lock", lock_path)?;
+        }
+        if path.is_file() {
+            return Ok(lock);
+        }
+        let partial = path.with_added_extension("incomplete");
+        let received = || fs::metadata(&partial).map_or(0, |file| file.len());
+        let result = retry(received, || self.continue_download(url, &partial, expected, label));
+        self.progress.task(label, 0, 0, true);
+        result.map_err(|error| error.within(label))?;
+        fs::rename(&partial, path).or_cannot("write", path)?;
+        Ok(lock)
+    }
+
+    fn continue_download(
+        &self,
+        url: &str,
+        partial: &Path,
+        expected: Expected,
+        label: &str,
+    ) -> std::result::Result<(), Failure> {
+        let mut file = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(partial)
+            .or_cannot("write", partial)?;
+        let mut hash = Sha256::new();
+        let mut done = std::io::copy(&mut file, &mut hash).or_cannot("read", partial)?;
+        let total = expected.size.unwrap_or(u64::MAX);
+        if done < total {
+            let response = self.request("GET", url, done, |_| false)?;
+            let continues =
+                header(&response, "content-range").is_some_and(|range| range.starts_with(&format!("bytes {done}-")));
+            match response.status().as_u16() {
+                206 if continues => {}
+                200 => {
+                    file.set_len(0).and_then(|()| file.rewind()).or_cannot("write", partial)?;
+                    (done, hash) = (0, Sha256::new());
+                }
+                206 | 416 => return Err(discard(partial, "the server could not continue the download")),
+                _ => return Err(error!(Io, "the server answers {}", response.status()).into()),
+            }
+            let (mut body, mut buffer) = (response.into_body().into_reader(), vec![0; 1 << 18]);
+            while done <= total {
+                self.progress.task(label, done, total, true);
+                let count = body
+                    .read(&mut buffer)
+                    .map_err(|cause| Failure::Passing(error!(Offline, "the connection broke ({cause})")))?;
+                if count == 0 {
+                    break;
+                }
+                file.write_all(&buffer[..count]).or_cannot("write", partial)?;
+                hash.update(&buffer[..count]);
+                done += count as u64;
+            }
+        }
+        if expected.size.is_some_and(|size| done < size) {
+            return Err(Failure::Passing(error!(Offline, "the connection closed after {done} of {total} bytes")));
+        }
+        if done > total || expected.sha256.is_some_and(|expected| format!("{:x}", hash.finalize()) != expected) {
+            return Err(discard(partial, "what arrived does not match the file's size or SHA-256"));
+        }
+        Ok(file.sync_all().or_cannot("write", partial)?)
+    }
+}
+
+fn discard(partial: &Path, why: &str) -> Failure {
+    let _ = fs::remove_file(partial);
+    Failure::Passing(Error::new(ErrorKind::Io, why))
+}
+
+/// Tries until `attempt` has failed [`ATTEMPTS`] times without `gained` reaching a new high.
+fn retry<T>(gained: impl Fn() -> u64, attempt: impl Fn() -> std::result::Result<T, Failure>) -> Result<T> {
+    let (mut failures, mut best) = (0, gained());
+    loop {
+        let error = match attempt() {
+            Ok(value) => return Ok(value),
+            Err(Failure::Final(error)) => return Err(error),
+            Err(Failure::Passing(error)) => error,
+        };
+        (failures, best) = if gained() > best { (1, gained()) } else { (failures + 1, best) };
+        if failures == ATTEMPTS {
+            return Err(error);
+        }
+        std::thread::sleep(Duration::from_millis(125 << failures));
+    }
+}

@@ -1,0 +1,97 @@
+//! Reading small files within a limit, and writing files whole or not at all.
+
+use crate::Result;
+use crate::error::{IoContext, ensure, error};
+use std::fs::{self, File};
+use std::io::{BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+
+/// The most that a configuration or tokenizer file may be.
+const MAX_TEXT_BYTES: u64 = 256 << 20;
+
+/// The text of a configuration file, in UTF-8 or, with a byte-order mark, UTF-16.
+pub(crate) fn read_small_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path).and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)).or_cannot("read", path)?;
+    ensure!(
+        bytes.len() as u64 <= MAX_TEXT_BYTES,
+        Input,
+        "{} is larger than {} MiB",
+        path.display(),
+        MAX_TEXT_BYTES >> 20
+    );
+    let (text, _, damaged) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!damaged, Input, "{} is not UTF-8 text", path.display());
+    Ok(text.into_owned())
+}
+
+pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_small_text(path)?)
+        .map_err(|cause| error!(Input, "{} is damaged: {cause}", path.display()))
+}
+
+pub(crate) fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
+    let text = serde_json::to_string_pretty(value).map_err(std::io::Error::other).or_cannot("write", path)?;
+    write_whole(path, format!("{text}\n").as_bytes())
+}
+
+pub(crate) fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+    let mut file = AtomicFile::create(path)?;
+    file.write(bytes)?;
+    file.commit()
+}
+
+/// A file that appears under its name only when it is complete and on the disk.
+/// If it is dropped before `commit`, whatever had that name is untouched.
+pub(crate) struct AtomicFile {
+    writer: BufWriter<File>,
+    checksum: crc32fast::Hasher,
+    partial: PathBuf,
+    path: PathBuf,
+}
+
+impl AtomicFile {
+    pub const SUFFIX: &str = ".partial";
+
+    pub fn create(path: &Path) -> Result<Self> {
+        let special = fs::metadata(path).is_ok_and(|existing| !existing.is_file());
+        ensure!(!special, Io, "cannot write {}: it exists and is not a regular file", path.display());
+        let folder = folder_of(path);
+        fs::create_dir_all(folder).or_cannot("create", folder)?;
+        let mut partial = path.as_os_str().to_owned();
+        partial.push(Self::SUFFIX);
+        let writer = BufWriter::new(File::create(&partial).or_cannot("write", path)?);
+        Ok(Self { writer, checksum: crc32fast::Hasher::new(), partial: partial.into(), path: path.to_owned() })
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.checksum.update(bytes);
+        self.writer.write_all(bytes).or_cannot("write", &self.path)
+    }
+
+    /// The CRC-32 of everything written so far.
+    pub fn checksum(&self) -> u32 {
+        self.checksum.clone().finalize()
+    }
+
+    pub fn commit(mut self) -> Result<()> {
+        self.writer.flush().and_then(|()| self.writer.get_ref().sync_all()).or_cannot("write", &self.path)?;
+        fs::rename(&self.partial, &self.path).or_cannot("write", &self.path)?;
+        // The rename lasts once the folder is synced. Windows and some network file systems cannot do that.
+        let _ = File::open(folder_of(&self.path)).and_then(|folder| folder.sync_all());
+        Ok(())
+    }
+}
+
+impl Drop for AtomicFile {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.partial);
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// The file that marks a folder as a run, and is locked while a process writes to it.
+pub(crate) const RUN_LOCK: &str = ".tilegrad-run";

@@ -1,0 +1,83 @@
+//! Writes GGUF version 3, which llama.cpp reads.
+
+use super::files::AtomicFile;
+use crate::Result;
+use std::path::Path;
+
+const ALIGNMENT: usize = 32;
+
+pub(crate) enum Value {
+    U32(u32),
+    F32(f32),
+    Bool(bool),
+    Text(String),
+    Texts(Vec<String>),
+    Integers(Vec<i32>),
+}
+
+fn put_text(to: &mut Vec<u8>, text: &str) {
+    to.extend((text.len() as u64).to_le_bytes());
+    to.extend(text.as_bytes());
+}
+
+impl Value {
+    /// Appends the number of the type, then the value.
+    fn put(&self, to: &mut Vec<u8>) {
+        let array_of = |item_type: u32, len: usize| {
+            [&9u32.to_le_bytes()[..], &item_type.to_le_bytes(), &(len as u64).to_le_bytes()].concat()
+        };
+        match self {
+            Self::U32(value) => to.extend([4, *value].map(u32::to_le_bytes).as_flattened()),
+            Self::F32(value) => to.extend([6, value.to_bits()].map(u32::to_le_bytes).as_flattened()),
+            Self::Bool(value) => to.extend([7, 0, 0, 0, u8::from(*value)]),
+            Self::Text(text) => {
+                to.extend(8u32.to_le_bytes());
+                put_text(to, text);
+            }
+            Self::Texts(texts) => {
+                to.extend(array_of(8, texts.len()));
+                texts.iter().for_each(|text| put_text(to, text));
+            }
+            Self::Integers(values) => {
+                to.extend(array_of(5, values.len()));
+                to.extend(values.iter().flat_map(|value| value.to_le_bytes()));
+            }
+        }
+    }
+}
+
+pub(crate) struct Writer(AtomicFile);
+
+impl Writer {
+    /// Starts a file of f32 tensors, whose shapes are given slowest dimension first.
+    pub fn create(path: &Path, keys: &[(&str, Value)], tensors: &[(String, Vec<usize>)]) -> Result<Self> {
+        let mut header = b"GGUF\x03\0\0\0".to_vec();
+        header.extend([tensors.len(), keys.len()].map(|count| (count as u64).to_le_bytes()).as_flattened());
+        for (key, value) in keys {
+            put_text(&mut header, key);
+            value.put(&mut header);
+        }
+        let mut offset = 0;
+        for (name, shape) in tensors {
+            put_text(&mut header, name);
+            header.extend((shape.len() as u32).to_le_bytes());
+            header.extend(shape.iter().rev().flat_map(|&size| (size as u64).to_le_bytes()));
+            header.extend(0u32.to_le_bytes()); // F32
+            header.extend((offset as u64).to_le_bytes());
+            offset += (4 * shape.iter().product::<usize>()).next_multiple_of(ALIGNMENT);
+        }
+        let mut writer = Self(AtomicFile::create(path)?);
+        writer.write_aligned(&header)?;
+        Ok(writer)
+    }
+
+    /// Writes the next tensor.
+    pub fn write_aligned(&mut self, bytes: &[u8]) -> Result<()> {
+        self.0.write(bytes)?;
+        self.0.write(&[0; ALIGNMENT][..bytes.len().wrapping_neg() % ALIGNMENT])
+    }
+
+    pub fn commit(self) -> Result<()> {
+        self.0.commit()
+    }
+}

@@ -1,0 +1,167 @@
+//! The Hugging Face hub, and the cache that every tool shares for it.
+
+use crate::error::{ensure, error};
+use crate::{Progress, Result};
+use std::path::PathBuf;
+
+/// A model's repository, on its `main` branch.
+pub(crate) struct Repository {
+    id: String,
+    /// The root of the cache.
+    cache: PathBuf,
+    progress: Progress,
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.trim().is_empty())
+}
+
+fn switched_on(name: &str) -> bool {
+    variable(name).is_some_and(|value| matches!(value.to_ascii_lowercase().as_str(), "1" | "on" | "yes" | "true"))
+}
+
+fn path_variable(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(std::env::var_os(name).filter(|value| !value.is_empty())?);
+    Some(path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest))).unwrap_or(path))
+}
+
+/// Where this user's caches are.
+pub(crate) fn user_cache() -> Option<PathBuf> {
+    path_variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")))
+}
+
+fn hf_home() -> Option<PathBuf> {
+    path_variable("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")))
+}
+
+/// Whether `text` can be one part of a path or an address, with no way out of it.
+pub(crate) fn is_plain_name(text: &str) -> bool {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    (1..=128).contains(&text.len()) && text.chars().all(plain) && !text.starts_with('.')
+}
+
+/// The repository that `name` stands for, if it has the form of one.
+pub(crate) fn repository_id(name: &str) -> Option<&str> {
+    match name {
+        "gpt2" => Some("openai-community/gpt2"),
+        "gpt2-medium" => Some("openai-community/gpt2-medium"),
+        "gpt2-large" => Some("openai-community/gpt2-large"),
+        "gpt2-xl" => Some("openai-community/gpt2-xl"),
+        "distilgpt2" => Some("distilbert/distilgpt2"),
+        _ => name.split_once('/').filter(|(owner, model)| is_plain_name(owner) && is_plain_name(model)).map(|_| name),
+    }
+}
+
+/// Fails if downloads are switched off or not built in.
+pub(crate) fn ensure_online(what: &str) -> Result<()> {
+    ensure!(
+        cfg!(feature = "hub"),
+        Offline,
+        "{what} is not in the cache, and this build cannot download (feature `hub`)"
+    );
+    ensure!(
+        !switched_on("HF_HUB_OFFLINE"),
+        Offline,
+        "{what} is not in the cache, and HF_HUB_OFFLINE forbids downloading it"
+    );
+    Ok(())
+}
+
+impl Repository {
+    pub fn new(id: &str, progress: &Progress) -> Result<Self> {
+        let cache = path_variable("HF_HUB_CACHE").or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"));
+        let cache = cache.or_else(|| Some(hf_home()?.join("hub")));
+        let cache = cache.ok_or_else(|| error!(Io, "there is no home folder for the model cache; set HF_HOME"))?;
+        Ok(Self { id: id.to_owned(), cache, progress: progress.clone() })
+    }
+
+    fn folder_name(&self) -> String {
+        format!("models--{}", self.id.replace('/', "--"))
+    }
+
+    fn folder(&self) -> PathBuf {
+        self.cache.join(self.folder_name())
+    }
+
+    /// The commit that the cache holds for `main`. All files come from that one, so they match one another.
+    fn commit(&self) -> Option<String> {
+        let commit = std::fs::read_to_string(self.folder().join("refs/main")).ok()?;
+        Some(commit.trim().to_owned()).filter(|commit| is_plain_name(commit))
+    }
+
+    /// The first of `names` that the cache has or, failing that, the hub. A cached file costs no request.
+    pub fn first_of(&self, names: &[&str]) -> Result<Option<PathBuf>> {
+        let snapshot = self.commit().map(|commit| self.folder().join("snapshots").join(commit));
+        let cached =
+            snapshot.and_then(|snapshot| names.iter().map(|name| snapshot.join(name)).find(|path| path.is_file()));
+        if cached.is_some() {
+            return Ok(cached);
+        }
+        ensure_online(&format!("{} of {}", names[0], self.id))?;
+        #[cfg(feature = "hub")]
+        for name in names {
+            if let Some(path) = self.fetch(name)? {
+                return Ok(Some(path));
+            }
+        }
+        Ok(None)
+    }
+}
+
+#[cfg(feature = "hub")]
+impl Repository {
+    fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
+        use super::download::{Client, Expected};
+        use crate::error::IoContext;
+        use std::fs;
+
+        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
+        let stored_token =
+            || fs::read_to_string(path_variable("HF_TOKEN_PATH").or_else(|| Some(hf_home()?.join("token")))?).ok();
+        let token =
+            variable("HF_TOKEN").or_else(stored_token).filter(|_| !switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"));
+        let revision = self.commit().unwrap_or_else(|| "main".to_owned());
+        let url = |revision: &str| format!("{}/{}/resolve/{revision}/{name}", endpoint.trim_end_matches('/'), self.id);
+        let client = Client::new(&endpoint, token.as_deref().map(str::trim), &self.progress);
+
+        // A mirror may serve branches alone, so a commit that it does not know is asked for as `main`.
+        let (mut address, mut found) = (url(&revision), client.describe(&url(&revision)));
+        if revision != "main"
+            && !matches!(found, Ok(Some(_)))
+            && !found.as_ref().is_err_and(|e| e.kind() == crate::ErrorKind::Offline)
+        {
+            (address, found) = (url("main"), client.describe(&url("main")));
+        }
+        let Some(file) = found.map_err(|error| error.within(format_args!("cannot download {}", self.id)))? else {
+            return Ok(None);
+        };
+        let (Some(commit), Some(etag)) =
+            (file.commit.filter(|c| is_plain_name(c)), file.etag.filter(|e| is_plain_name(e)))
+        else {
+            return Err(error!(
+                Io,
+                "{endpoint} did not name the commit and ETag of {name}; is HF_ENDPOINT a Hugging Face hub?"
+            ));
+        };
+
+        let (blob, link) =
+            (self.folder().join("blobs").join(&etag), self.folder().join("snapshots").join(&commit).join(name));
+        let lock = self.cache.join(".locks").join(self.folder_name()).join(format!("{etag}.lock"));
+        // The ETag of a large file is its SHA-256.
+        let expected = Expected { size: file.size, sha256: (etag.len() == 64).then_some(etag.as_str()) };
+        let _lock = client.download(&address, &blob, &lock, expected, &format!("Downloading {name}"))?;
+        if !link.is_file() {
+            link.parent().map_or(Ok(()), fs::create_dir_all).or_cannot("create", &link)?;
+            let _ = fs::remove_file(&link); // a link whose blob was deleted
+            #[cfg(unix)]
+            let linked = std::os::unix::fs::symlink(format!("../../blobs/{etag}"), &link);
+            #[cfg(not(unix))]
+            let linked = fs::hard_link(&blob, &link);
+            linked.or_else(|_| fs::rename(&blob, &link)).or_cannot("write", &link)?;
+        }
+        if commit != revision {
+            super::files::write_whole(&self.folder().join("refs/main"), commit.as_bytes())?;
+        }
+        Ok(Some(link))
+    }
+}

@@ -1,0 +1,11 @@
+//! Other people's file formats, and the hub.
+
+pub(crate) mod checkpoint;
+#[cfg(feature = "hub")]
+pub(crate) mod download;
+pub(crate) mod files;
+pub(crate) mod gguf;
+pub(crate) mod gpt2_config;
+pub(crate) mod hub;
+pub(crate) mod llmc;
+pub(crate) mod tensor_file;

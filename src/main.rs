@@ -1,0 +1,5 @@
+//! The `tilegrad` command.
+
+fn main() -> std::process::ExitCode {
+    tilegrad::cli::main()
+}

@@ -1,0 +1,101 @@
+//! How slow work outside a training step reports: downloads, tokenising, tuning.
+
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// Something worth telling the user.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Update<'a> {
+    /// A sentence about a choice made on the user's behalf.
+    Notice(&'a str),
+    /// A task has got this far. It ends with `done == total`.
+    #[non_exhaustive]
+    Task {
+        /// What is being done.
+        name: &'a str,
+        /// Units finished.
+        done: u64,
+        /// Units in all; `u64::MAX` while unknown.
+        total: u64,
+        /// Whether the units are bytes.
+        bytes: bool,
+    },
+}
+
+/// Where [`Update`]s go. The default draws bars and writes notices on standard error.
+#[derive(Clone)]
+pub struct Progress(Arc<dyn Fn(Update) + Send + Sync>);
+
+impl Progress {
+    /// Hands each update to `report`.
+    pub fn new(report: impl Fn(Update) + Send + Sync + 'static) -> Self {
+        Self(Arc::new(report))
+    }
+
+    /// Reports nothing.
+    pub fn silent() -> Self {
+        Self::new(|_| {})
+    }
+
+    pub(crate) fn notice(&self, text: &str) {
+        self.0(Update::Notice(text));
+    }
+
+    pub(crate) fn task(&self, name: &str, done: u64, total: u64, bytes: bool) {
+        self.0(Update::Task { name, done, total, bytes });
+    }
+}
+
+impl Default for Progress {
+    fn default() -> Self {
+        let current = Mutex::new(None::<ProgressBar>);
+        Self::new(move |update| {
+            let mut current = current.lock().unwrap_or_else(PoisonError::into_inner);
+            match update {
+                Update::Notice(text) => current.clone().unwrap_or_else(ProgressBar::hidden).suspend(|| to_stderr(text)),
+                Update::Task { name, done, total, .. } if done >= total => {
+                    current.take_if(|bar| bar.message() == name).inspect(ProgressBar::finish_and_clear);
+                }
+                Update::Task { name, done, total, bytes } => {
+                    current.take_if(|bar| bar.message() != name);
+                    current.get_or_insert_with(|| start_bar(name, total, bytes)).set_position(done);
+                }
+            }
+        })
+    }
+}
+
+/// A closed standard error is no reason to stop, as it is for `eprintln!`.
+pub(crate) fn to_stderr(line: &str) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stderr(), "{line}");
+}
+
+/// A model may write anything, and a terminal would obey its control characters.
+pub(crate) fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
+}
+
+fn start_bar(name: &str, total: u64, bytes: bool) -> ProgressBar {
+    let template = match (total, bytes) {
+        (u64::MAX, _) => "{msg} {spinner} {bytes}",
+        (_, true) => "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left",
+        (_, false) => "{msg} {wide_bar} {pos}/{len}",
+    };
+    let style = ProgressStyle::with_template(template).expect("the templates are valid");
+    let bar = ProgressBar::new(total).with_style(style).with_message(name.to_owned());
+    // With no terminal there is no bar, so say once what a long wait is for.
+    if bar.is_hidden() && !bytes {
+        to_stderr(name);
+    } else if bar.is_hidden() && (10 << 20..u64::MAX).contains(&total) {
+        to_stderr(&format!("{name} ({})", HumanBytes(total)));
+    }
+    bar
+}
+
+impl std::fmt::Debug for Progress {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Progress")
+    }
+}

@@ -1,0 +1,91 @@
+//! What a trainer reports. The terminal and `metrics.jsonl` are two readers of the same events.
+
+use super::Plan;
+
+/// Something that happened in a run. It displays as a line for people, and serialises as one for programs.
+#[derive(Clone, Debug, serde::Serialize)]
+#[serde(tag = "event", rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Event {
+    /// Comes first.
+    Plan(Plan),
+    /// One update of the weights.
+    #[non_exhaustive]
+    Step {
+        /// Counted from 1.
+        step: u64,
+        /// The mean loss of the step's tokens, before the update.
+        loss: f64,
+        /// Before clipping.
+        grad_norm: f64,
+        /// The learning rate used.
+        lr: f64,
+        /// The time taken.
+        step_ms: f64,
+        /// The step's tokens over its time.
+        tokens_per_second: f64,
+        /// [`Plan::flop_per_step`] over its time.
+        gflops: f64,
+    },
+    /// A validation.
+    #[non_exhaustive]
+    Eval {
+        /// Updates made before it.
+        step: u64,
+        /// The mean loss on held-out tokens.
+        loss: f64,
+        /// Tokens predicted.
+        tokens: u64,
+    },
+    /// Text from the model as it is now.
+    #[non_exhaustive]
+    Sample {
+        /// Updates made before it.
+        step: u64,
+        /// What the model wrote.
+        text: String,
+    },
+    /// A file is safely on the disk.
+    #[non_exhaustive]
+    Checkpoint {
+        /// Updates that it holds.
+        step: u64,
+        /// The file.
+        path: String,
+        /// Whether it is the best so far, rather than the latest.
+        best: bool,
+    },
+    /// Comes last, unless there is an error.
+    #[non_exhaustive]
+    Done {
+        /// Updates made.
+        step: u64,
+        /// Since the trainer was made.
+        seconds: f64,
+        /// Whether it was stopped before its last step.
+        interrupted: bool,
+    },
+}
+
+impl std::fmt::Display for Event {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Plan(plan) => plan.fmt(f),
+            Self::Step { step, loss, grad_norm, lr, step_ms, tokens_per_second, gflops } => write!(
+                f,
+                "step {step:>4}  loss {loss:.4}  norm {grad_norm:5.2}  lr {lr:.1e}  {step_ms:.0} ms  {tokens_per_second:.0} tokens/s  {gflops:.0} GFLOP/s"
+            ),
+            Self::Eval { step, loss, tokens } => {
+                write!(f, "step {step:>4}  validation loss {loss:.4} on {tokens} tokens")
+            }
+            Self::Sample { step, text } => {
+                write!(f, "step {step:>4}  sample:")?;
+                crate::progress::printable(text.trim()).lines().try_for_each(|line| write!(f, "\n  | {line}"))
+            }
+            Self::Checkpoint { step, path, .. } => write!(f, "step {step:>4}  saved {path}"),
+            Self::Done { step, seconds, interrupted } => {
+                write!(f, "{} after step {step}, in {seconds:.1} s", if *interrupted { "stopped" } else { "finished" })
+            }
+        }
+    }
+}

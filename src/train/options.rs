@@ -1,0 +1,203 @@
+//! What a user may set, and the learning rate's schedule.
+
+use crate::Result;
+use crate::error::ensure;
+use serde::{Deserialize, Serialize};
+
+/// How the learning rate moves from its peak to its minimum, after the warm-up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Schedule {
+    /// It stays at the peak.
+    Constant,
+    /// In a straight line.
+    Linear,
+    /// Along half a cosine.
+    Cosine,
+}
+
+/// How to train. Start from the default and set what you need: each field is the flag of the same name.
+/// What is left as `None` is chosen to suit the model and the data.
+#[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct TrainOptions {
+    /// Optimiser steps (default: one epoch, or up to three for 100 steps; from scratch, at least 1000)
+    #[arg(long, value_name = "N", conflicts_with = "epochs")]
+    pub steps: Option<u64>,
+    /// Passes over the training data, instead of steps
+    #[arg(long, value_name = "N")]
+    pub epochs: Option<f64>,
+    /// Sequences in one batch (default: 4; from scratch, 12)
+    #[arg(long, value_name = "B")]
+    pub batch_size: Option<usize>,
+    /// Tokens in one sequence (default: 64, or the context if that is less; from scratch, the context)
+    #[arg(long, value_name = "T")]
+    pub seq_len: Option<usize>,
+    /// Batches whose gradients are summed for each step
+    #[arg(long, value_name = "N", default_value_t = Self::default().grad_accum)]
+    pub grad_accum: usize,
+    /// Peak learning rate (default: 1e-4; from scratch, 1e-3, or 6e-4 from width 768)
+    #[arg(long, value_name = "RATE")]
+    pub lr: Option<f64>,
+    /// Learning rate at the last step (default: a tenth of the peak)
+    #[arg(long, value_name = "RATE")]
+    pub min_lr: Option<f64>,
+    /// Steps over which the rate rises to its peak (default: 0; from scratch with a falling rate, a tenth of the steps up to 100)
+    #[arg(long, value_name = "N")]
+    pub warmup: Option<u64>,
+    /// How the rate falls (default: constant; cosine from scratch or with a minimum rate)
+    #[arg(long)]
+    pub schedule: Option<Schedule>,
+    /// AdamW's decay of the gradient's mean
+    #[arg(long, value_name = "B1", default_value_t = Self::default().beta1)]
+    pub beta1: f64,
+    /// AdamW's decay of the gradient's square
+    #[arg(long, value_name = "B2", default_value_t = Self::default().beta2)]
+    pub beta2: f64,
+    /// Decay of tensors of two or more dimensions
+    #[arg(long, value_name = "W", default_value_t = Self::default().weight_decay)]
+    pub weight_decay: f64,
+    /// The largest gradient norm; 0 is off
+    #[arg(long, value_name = "NORM", default_value_t = Self::default().grad_clip)]
+    pub grad_clip: f64,
+    /// The share of embeddings, attention weights and branch outputs to drop
+    #[arg(long, value_name = "P", default_value_t = Self::default().dropout)]
+    pub dropout: f64,
+    /// The share of the data, from its end, held out for validation; 0 is none
+    #[arg(long, value_name = "F", default_value_t = Self::default().val_fraction)]
+    pub val_fraction: f64,
+    /// Steps between validations, besides the first and last; 0 is none between (default: an eighth of the steps, at least 50)
+    #[arg(long, value_name = "N")]
+    pub eval_every: Option<u64>,
+    /// Batches in a validation, spread over its data (default: a fortieth of the run's batches, from 8 to 200)
+    #[arg(long, value_name = "N")]
+    pub eval_batches: Option<u64>,
+    /// Steps between samples, besides the last; 0 is none at all (default: as for validation)
+    #[arg(long, value_name = "N")]
+    pub sample_every: Option<u64>,
+    /// Steps between checkpoints, besides the last; 0 is none between (default: every five minutes)
+    #[arg(long, value_name = "N")]
+    pub save_every: Option<u64>,
+    /// Seeds the starting weights, the order of the data, dropout and samples
+    #[arg(long, value_name = "N", default_value_t = Self::default().seed)]
+    pub seed: u64,
+    /// Run each block twice instead of keeping its activations: far less memory for a third more time
+    #[arg(long)]
+    pub recompute: bool,
+    /// Repeat the first batch-size × seq-len + 1 tokens, with no validation
+    #[arg(long)]
+    pub overfit_batch: bool,
+}
+
+impl Default for TrainOptions {
+    fn default() -> Self {
+        Self {
+            steps: None,
+            epochs: None,
+            batch_size: None,
+            seq_len: None,
+            grad_accum: 1,
+            lr: None,
+            min_lr: None,
+            warmup: None,
+            schedule: None,
+            beta1: 0.9,
+            beta2: 0.95,
+            weight_decay: 0.0,
+            grad_clip: 1.0,
+            dropout: 0.0,
+            val_fraction: 0.1,
+            eval_every: None,
+            eval_batches: None,
+            sample_every: None,
+            save_every: None,
+            seed: 0,
+            recompute: false,
+            overfit_batch: false,
+        }
+    }
+}
+
+/// The most sequences or batches that one setting may ask for. Their products then fit in 64 bits.
+const MAX_COUNT: usize = 1 << 20;
+const MAX_STEPS: u64 = 1 << 40;
+
+impl TrainOptions {
+    /// Checks what can be checked without the model or the data.
+    pub(crate) fn check(&self) -> Result<()> {
+        ensure!(self.steps.is_none() || self.epochs.is_none(), Usage, "give --steps or --epochs, not both");
+        ensure!(
+            self.steps.is_none_or(|steps| (1..=MAX_STEPS).contains(&steps)),
+            Usage,
+            "--steps must be from 1 to {MAX_STEPS}"
+        );
+        ensure!(
+            self.epochs.is_none_or(|epochs| epochs > 0.0 && epochs <= 1e6),
+            Usage,
+            "--epochs must be above 0 and at most a million"
+        );
+        ensure!(
+            self.eval_batches != Some(0),
+            Usage,
+            "--eval-batches must be at least 1; --val-fraction 0 turns validation off"
+        );
+        for (flag, count) in
+            [("batch-size", self.batch_size), ("seq-len", self.seq_len), ("grad-accum", Some(self.grad_accum))]
+        {
+            ensure!(
+                count.is_none_or(|count| (1..=MAX_COUNT).contains(&count)),
+                Usage,
+                "--{flag} must be from 1 to {MAX_COUNT}"
+            );
+        }
+        let rates = [
+            ("lr", self.lr),
+            ("min-lr", self.min_lr),
+            ("weight-decay", Some(self.weight_decay)),
+            ("grad-clip", Some(self.grad_clip)),
+        ];
+        for (flag, value) in rates {
+            ensure!(
+                value.is_none_or(|value| value >= 0.0 && (value as f32).is_finite()),
+                Usage,
+                "--{flag} must be a finite number, 0 or more"
+            );
+        }
+        for (flag, value) in [
+            ("beta1", self.beta1),
+            ("beta2", self.beta2),
+            ("dropout", self.dropout),
+            ("val-fraction", self.val_fraction),
+        ] {
+            ensure!((0.0..1.0).contains(&value), Usage, "--{flag} must be at least 0 and below 1, not {value}");
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Rates {
+    pub schedule: Schedule,
+    pub peak: f64,
+    pub least: f64,
+    pub warmup: u64,
+    pub steps: u64,
+}
+
+impl Rates {
+    /// The rate of `step`, counted from 1. The step after the warm-up has the peak, and the last has the minimum.
+    pub fn at(&self, step: u64) -> f64 {
+        if step <= self.warmup {
+            return self.peak * step as f64 / self.warmup as f64;
+        }
+        let progress = (step - self.warmup - 1) as f64 / self.steps.saturating_sub(self.warmup + 1).max(1) as f64;
+        let share = match self.schedule {
+            Schedule::Constant => return self.peak,
+            Schedule::Linear => 1.0 - progress,
+            Schedule::Cosine => 0.5 * (1.0 + (std::f64::consts::PI * progress).cos()),
+        };
+        self.least + share * (self.peak - self.least)
+    }
+}
