@@ -89,6 +89,10 @@ impl Repository {
         Some(commit.trim().to_owned()).filter(|commit| is_plain_name(commit))
     }
 
+    fn absence_mark(&self, name: &str) -> Option<PathBuf> {
+        Some(self.folder().join(".no_exist").join(self.commit()?).join(name))
+    }
+
     /// The first of `names` that the cache has or, failing that, the hub. A cached file costs no request.
     pub fn first_of(&self, names: &[&str]) -> Result<Option<PathBuf>> {
         let snapshot = self.commit().map(|commit| self.folder().join("snapshots").join(commit));
@@ -97,12 +101,17 @@ impl Repository {
         if cached.is_some() {
             return Ok(cached);
         }
+        // The hub's own client keeps the same marks for files that a commit lacks.
+        if names.iter().all(|name| self.absence_mark(name).is_some_and(|mark| mark.exists())) {
+            return Ok(None);
+        }
         ensure_online(&format!("{} of {}", names[0], self.id))?;
         #[cfg(feature = "hub")]
         for name in names {
             if let Some(path) = self.fetch(name)? {
                 return Ok(Some(path));
             }
+            self.absence_mark(name).map_or(Ok(()), |mark| super::files::write_whole(&mark, b""))?;
         }
         Ok(None)
     }

@@ -1,0 +1,104 @@
+//! Downloads, against a server of our own on this machine.
+
+use crate::common::{Folder, Outcome, assert_contains, fixture, test_data, token_file};
+use sha2::{Digest, Sha256};
+use std::io::{BufRead, BufReader, Write};
+use std::sync::{Arc, Mutex};
+
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+struct Server {
+    address: String,
+    /// The head of each request, in lower case.
+    requests: Arc<Mutex<Vec<String>>>,
+}
+
+/// `answer` gets a request's head and how many like it came before, and returns the response's bytes.
+fn serve(answer: impl Fn(&str, usize) -> Vec<u8> + Send + 'static) -> Server {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let server = Server { address: format!("http://{}", listener.local_addr().unwrap()), requests: Arc::default() };
+    let requests = server.requests.clone();
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let head = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n").to_lowercase();
+            let mut requests = requests.lock().unwrap();
+            let _ = stream.write_all(&answer(&head, requests.iter().filter(|other| other.lines().next() == head.lines().next()).count()));
+            requests.push(head);
+        }
+    });
+    server
+}
+
+fn response(status: u16, headers: &str, body: &[u8]) -> Vec<u8> {
+    [format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n", body.len()).as_bytes(), body].concat()
+}
+
+fn weights() -> Vec<u8> {
+    std::fs::read(fixture("gpt2/model.safetensors")).unwrap()
+}
+
+/// Answers as the hub does: a small file directly, and a large one by a redirect to storage elsewhere.
+fn hub(storage: &Server) -> Server {
+    let (storage, config) = (storage.address.clone(), std::fs::read(fixture("gpt2/config.json")).unwrap());
+    let large = format!("x-linked-etag: \"{:x}\"\r\nx-linked-size: {}\r\n", Sha256::digest(weights()), weights().len());
+    serve(move |head, earlier| match head.split(' ').nth(1).unwrap() {
+        path if !path.starts_with("/team/model/") => response(401, "", b""),
+        path if path.ends_with("/config.json") && earlier == 0 => response(503, "", b""),
+        path if path.ends_with("/config.json") => response(200, &format!("x-repo-commit: {COMMIT}\r\netag: W/\"abc\"\r\n"), &config),
+        path if path.ends_with("/model.safetensors") => response(302, &format!("x-repo-commit: {COMMIT}\r\n{large}location: {storage}/blob\r\n"), b""),
+        _ => response(404, "", b""),
+    })
+}
+
+fn evaluate(folder: &Folder, hub: &Server, model: &str, offline: &str) -> Outcome {
+    folder.write("tokens.bin", token_file(&[1, 2, 3]));
+    let mut command = folder.command(&format!("eval --model {model} --data tokens.bin --json --device cpu"));
+    Outcome::of(command.env("HF_HUB_OFFLINE", offline).env("HF_ENDPOINT", &hub.address).env("HF_TOKEN", "secret").env("NO_PROXY", "127.0.0.1"))
+}
+
+#[test]
+fn a_broken_download_continues_into_the_standard_cache() {
+    let storage = serve(|head, _| match head.split_once("range: bytes=") {
+        None => response(200, "", &weights())[..50_000].to_vec(),
+        Some((_, range)) => {
+            let from: usize = range.split('-').next().unwrap().parse().unwrap();
+            response(206, &format!("content-range: bytes {from}-{}/{}\r\n", weights().len() - 1, weights().len()), &weights()[from..])
+        }
+    });
+    let (hub, folder) = (hub(&storage), Folder::new());
+    evaluate(&folder, &hub, "team/model", "1").fails(1, &["HF_HUB_OFFLINE"]);
+    assert!(hub.requests.lock().unwrap().is_empty());
+    let online = evaluate(&folder, &hub, "team/model", "0").json();
+    assert_eq!(folder.read(".hf/hub/models--team--model/refs/main"), COMMIT.as_bytes());
+    assert!(folder.read(&format!(".hf/hub/models--team--model/snapshots/{COMMIT}/model.safetensors")) == weights());
+    assert!(hub.requests.lock().unwrap().drain(..).all(|head| head.contains("authorization: bearer secret")));
+    assert!(storage.requests.lock().unwrap().iter().all(|head| !head.contains("secret")), "the token stays with the hub");
+    assert_eq!(evaluate(&folder, &hub, "team/model", "1").json(), online);
+    assert!(hub.requests.lock().unwrap().is_empty());
+    evaluate(&folder, &hub, "team/private", "0").fails(1, &["401", "HF_TOKEN"]);
+}
+
+#[test]
+fn a_corrupt_download_is_never_kept() {
+    let storage = serve(|_, _| response(200, "", &[&weights()[1..], &[0]].concat()));
+    let (hub, folder) = (hub(&storage), Folder::new());
+    evaluate(&folder, &hub, "team/model", "0").fails(1, &["SHA-256"]);
+    assert_eq!(std::fs::read_dir(folder.path(".hf/hub/models--team--model/blobs")).unwrap().count(), 1, "only config.json");
+}
+
+fn fetch_shakespeare(text: Vec<u8>) -> Outcome {
+    let (server, folder) = (serve(move |_, _| response(200, "", &text)), Folder::new());
+    let mut command = folder.command("tokenize --model tiny --data tinyshakespeare --out tokens.bin --json");
+    Outcome::of(command.env("HF_HUB_OFFLINE", "0").env("TILEGRAD_TINYSHAKESPEARE_URL", &server.address).env("NO_PROXY", "127.0.0.1"))
+}
+
+#[test]
+fn other_text_is_not_taken_for_tiny_shakespeare() {
+    assert_contains(&fetch_shakespeare(vec![b'x'; 1_115_394]).fails(1, &[]).stderr, &["SHA-256"]);
+}
+
+#[test]
+#[ignore = "needs TILEGRAD_TEST_DATA"]
+fn tiny_shakespeare_passes_its_hash() {
+    assert_eq!(fetch_shakespeare(std::fs::read(test_data("text/tinyshakespeare.txt")).unwrap()).json()["tokens"], 1_115_394);
+}

@@ -1,0 +1,14 @@
+//! End-to-end tests, through the public API and the binary. They are one program, so that it links once.
+
+mod checkpoints;
+mod command_line;
+mod common;
+mod damaged_files;
+mod data;
+mod generation;
+#[cfg(feature = "hub")]
+mod hub;
+mod models;
+mod pretrained;
+mod pytorch;
+mod training;
