@@ -91,7 +91,11 @@ pub(super) fn free_system_memory() -> Option<u64> {
 }
 
 impl Backend for Cpu {
-    fn allocate(&self, shapes: &[Shape]) -> Result<Vec<Tensor>> {
+    fn check(&self, _: Shape, _: bool) -> Result<()> {
+        Ok(())
+    }
+
+    fn allocate(&self, shapes: &[Shape], _: bool) -> Result<Vec<Tensor>> {
         let tensor = |&(rows, cols): &Shape| {
             Ok(Tensor::new((rows, cols), Storage::Cpu(Buffer::zeroed(rows.saturating_mul(cols))?)))
         };

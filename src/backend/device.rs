@@ -3,7 +3,7 @@
 use super::Backend;
 use super::cpu::Cpu;
 use crate::error::{ensure, error};
-use crate::{Progress, Result};
+use crate::{ErrorKind, Progress, Result};
 use std::sync::Arc;
 use tilegrad_native::Kernel;
 
@@ -38,6 +38,11 @@ pub struct DeviceOptions {
     pub kind: DeviceKind,
     /// A kernel by name, instead of the fastest. `tilegrad doctor` lists them.
     pub kernel: Option<String>,
+    /// One of several GPUs, by its number or part of its name. `tilegrad doctor` lists them.
+    pub adapter: Option<String>,
+    /// For tests: `default` holds a GPU to WebGPU's default limits, and `tiny` cuts all work as small as it can.
+    #[doc(hidden)]
+    pub gpu_limits: Option<String>,
     /// CPU threads. The default is one for each core that the process may use.
     pub threads: Option<usize>,
     /// The most bytes that a job may plan for. The default is what the device has free, where it can tell.
@@ -55,15 +60,83 @@ pub struct Device {
     memory_limit: Option<u64>,
     /// For the CPU: its kernel and number of threads.
     pub(crate) cpu: Option<(Kernel, usize)>,
+    #[cfg(feature = "gpu")]
+    pub(crate) gpu: Option<Arc<super::gpu::Gpu>>,
 }
 
 impl Device {
     /// Opens the device that `options` describe.
     pub async fn open(options: &DeviceOptions) -> Result<Self> {
+        #[cfg(feature = "gpu")]
+        let names_a_gpu_kernel = options.kernel.as_deref().is_some_and(super::gpu::is_kernel_name);
+        #[cfg(not(feature = "gpu"))]
+        let names_a_gpu_kernel = false;
+        let wants_a_gpu = names_a_gpu_kernel || options.adapter.is_some();
         match options.kind {
-            DeviceKind::Gpu => Err(error!(Device, "this build has no GPU support; use --device cpu")),
-            DeviceKind::Auto | DeviceKind::Cpu => Self::open_cpu(options),
+            DeviceKind::Cpu => Self::open_cpu(options),
+            DeviceKind::Auto if options.kernel.is_some() && !wants_a_gpu => Self::open_cpu(options),
+            DeviceKind::Auto if !wants_a_gpu => Self::open_gpu(options).await.or_else(|error| {
+                options.progress.notice(&format!("Using the CPU: {error}."));
+                Self::open_cpu(options)
+            }),
+            DeviceKind::Auto | DeviceKind::Gpu => Self::open_gpu(options).await.map_err(|error| match error.kind() {
+                ErrorKind::Device if options.kind == DeviceKind::Gpu => error!(Device, "{error}; use --device cpu"),
+                _ => error,
+            }),
         }
+    }
+
+    #[cfg(feature = "gpu")]
+    async fn open_gpu(options: &DeviceOptions) -> Result<Self> {
+        let adapter = super::gpu::Adapter::find(options.adapter.as_deref()).await?;
+        if adapter.is_software() {
+            let name = adapter.name();
+            ensure!(
+                options.kind == DeviceKind::Gpu,
+                Device,
+                "{name} is a software GPU, which only --device gpu accepts"
+            );
+            options
+                .progress
+                .notice(&format!("{name} is a software GPU: its results are right, but the CPU is faster."));
+        }
+        Self::with_adapter(&adapter, options).await
+    }
+
+    #[cfg(not(feature = "gpu"))]
+    async fn open_gpu(_: &DeviceOptions) -> Result<Self> {
+        Err(error!(Device, "this build has no GPU support (feature `gpu`)"))
+    }
+
+    #[cfg(feature = "gpu")]
+    pub(crate) async fn with_adapter(adapter: &super::gpu::Adapter, options: &DeviceOptions) -> Result<Self> {
+        let (gpu, kernel) = adapter.open(options).await?;
+        let (gpu, name) = (Arc::new(gpu), adapter.name() + if adapter.is_software() { " (software)" } else { "" });
+        Ok(Self { backend: gpu.clone(), name, kernel, memory_limit: options.memory_limit, cpu: None, gpu: Some(gpu) })
+    }
+
+    /// The GPU that `options` select, once with each of `kernels` that it has. None, if `options` allow for that.
+    pub(crate) async fn gpu_with_each(kernels: &[&str], options: &DeviceOptions) -> Result<Vec<Self>> {
+        #[allow(unused_mut)]
+        let mut devices = Vec::new();
+        #[cfg(feature = "gpu")]
+        match super::gpu::Adapter::find(options.adapter.as_deref()).await {
+            _ if options.kind == DeviceKind::Cpu => {}
+            Ok(adapter) if options.kind == DeviceKind::Gpu || !adapter.is_software() => {
+                for kernel in
+                    kernels.iter().map(|&kernel| kernel.to_owned()).filter(|kernel| adapter.kernels().contains(kernel))
+                {
+                    devices.push(
+                        Self::with_adapter(&adapter, &DeviceOptions { kernel: Some(kernel), ..options.clone() })
+                            .await?,
+                    );
+                }
+            }
+            Err(error) if options.kind == DeviceKind::Gpu || options.adapter.is_some() => return Err(error),
+            _ => {}
+        }
+        let _ = (kernels, options);
+        Ok(devices)
     }
 
     /// The CPU, with its fastest kernel and all its cores.
@@ -84,6 +157,8 @@ impl Device {
             kernel: kernel.name().to_owned(),
             memory_limit: None,
             cpu: Some((kernel, threads)),
+            #[cfg(feature = "gpu")]
+            gpu: None,
         })
     }
 

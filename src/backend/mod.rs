@@ -5,6 +5,8 @@
 
 mod cpu;
 mod device;
+#[cfg(feature = "gpu")]
+pub(crate) mod gpu;
 mod tensor;
 
 pub(crate) use device::thread_count;
@@ -34,6 +36,8 @@ pub(crate) enum Form {
 }
 
 impl Form {
+    pub const ALL: [Self; 3] = [Self::Forward, Self::InputGradient, Self::WeightGradient];
+
     /// The shapes of a and b in a product of these sizes.
     pub fn operand_shapes(self, [m, n, k]: [usize; 3]) -> [Shape; 2] {
         match self {
@@ -131,8 +135,11 @@ pub(crate) struct Trained<'a> {
 }
 
 pub(crate) trait Backend: Send + Sync {
-    /// Zeroed tensors, for [`Memory::group`].
-    fn allocate(&self, shapes: &[Shape]) -> Result<Vec<Tensor>>;
+    /// Fails if the device cannot hold such a tensor, alone or in a [`Memory::group`].
+    fn check(&self, shape: Shape, grouped: bool) -> Result<()>;
+
+    /// Zeroed tensors that have passed that check.
+    fn allocate(&self, shapes: &[Shape], grouped: bool) -> Result<Vec<Tensor>>;
 
     /// Bytes that could still be allocated, where the device can tell.
     fn free_memory(&self) -> Option<u64>;

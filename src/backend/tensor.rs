@@ -20,6 +20,8 @@ pub(super) enum Storage {
     /// Counted by a plan, and never used.
     Planned,
     Cpu(Buffer),
+    #[cfg(feature = "gpu")]
+    Gpu(Vec<super::gpu::Shard>),
 }
 
 impl Tensor {
@@ -97,21 +99,33 @@ impl<'a> Memory<'a> {
         Ok(memory.bytes)
     }
 
-    /// Zeroed tensors that are only ever all read or all written by one operation, so may share a buffer.
-    pub fn group(&mut self, shapes: &[Shape]) -> Result<Vec<Tensor>> {
+    fn take(&mut self, shapes: &[Shape], grouped: bool) -> Result<Vec<Tensor>> {
         for &(rows, cols) in shapes {
+            self.backend.check((rows, cols), grouped)?;
             self.bytes = self.bytes.saturating_add((rows as u64).saturating_mul(cols as u64).saturating_mul(4));
         }
         if self.allocate {
-            self.backend.allocate(shapes)
+            self.backend.allocate(shapes, grouped)
         } else {
             Ok(shapes.iter().map(|&shape| Tensor::new(shape, Storage::Planned)).collect())
         }
     }
 
-    /// One zeroed tensor.
-    pub fn tensor(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
+    /// Zeroed parameters, or what is shaped like them. No operation both reads and writes within one group, so a
+    /// device may put them in one buffer. It may also cut one up: they serve as tables, as a product's b and as
+    /// a weight gradient, but never as activations.
+    pub fn group(&mut self, shapes: &[Shape]) -> Result<Vec<Tensor>> {
+        self.take(shapes, true)
+    }
+
+    /// A group of one.
+    pub fn parameter(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
         Ok(self.group(&[(rows, cols)])?.remove(0))
+    }
+
+    /// One zeroed activation.
+    pub fn tensor(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
+        Ok(self.take(&[(rows, cols)], false)?.remove(0))
     }
 
     pub fn ids(&mut self, count: usize) -> Result<Ids> {

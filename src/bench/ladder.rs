@@ -1,6 +1,6 @@
 //! One GPT-2 product, from three loops up to the fastest kernel. docs/matmul.md explains each rung.
 
-use super::{random_tensor, time};
+use super::{randomised, time};
 use crate::backend::{Form, Memory, Output, Product};
 use crate::error::ensure;
 use crate::{Device, Result};
@@ -28,11 +28,9 @@ pub(crate) async fn climb(
     mut report: impl FnMut(Rung) -> Result<()>,
 ) -> Result<()> {
     let ([m, n, k], (kernel, threads)) = (SHAPE, cpu.cpu.expect("the caller opened a CPU"));
-    let operands = |device: &Device| {
-        Ok::<_, crate::Error>((
-            random_tensor(&*device.backend, m, k, 1.0, 1)?,
-            random_tensor(&*device.backend, n, k, 1.0, 2)?,
-        ))
+    let operands = |device: &Device| -> Result<_> {
+        let (backend, memory) = (&*device.backend, &mut Memory::allocating(&*device.backend));
+        Ok((randomised(backend, memory.tensor(m, k)?, 1.0, 1)?, randomised(backend, memory.parameter(n, k)?, 1.0, 2)?))
     };
     let (x, weight) = operands(cpu)?;
     let (x, weight) = (cpu.backend.read_all(&x).await?, cpu.backend.read_all(&weight).await?);

@@ -1,7 +1,7 @@
 //! The output head and loss with both gradients, at sizes whose logits would not fit.
 
 use super::limits::{peak_gflops, peak_resident_mib};
-use super::{random_ids, random_tensor};
+use super::{random_ids, randomised};
 use crate::backend::{HeadLoss, LossWorkspace, Memory, Output};
 use crate::error::ensure;
 use crate::{Device, Result};
@@ -47,12 +47,14 @@ pub(crate) async fn run(
         HumanBytes(needed)
     );
 
-    let scale = (width as f32).powf(-0.25);
-    let (hidden, head) =
-        (random_tensor(backend, tokens, width, scale, 1)?, random_tensor(backend, vocab, width, scale, 2)?);
     let memory = &mut Memory::allocating(backend);
+    let scale = (width as f32).powf(-0.25);
+    let (hidden, head) = (
+        randomised(backend, memory.tensor(tokens, width)?, scale, 1)?,
+        randomised(backend, memory.parameter(vocab, width)?, scale, 2)?,
+    );
     let (mut d_hidden, mut d_head, mut total) =
-        (memory.tensor(tokens, width)?, memory.tensor(vocab, width)?, memory.tensor(1, 1)?);
+        (memory.tensor(tokens, width)?, memory.parameter(vocab, width)?, memory.tensor(1, 1)?);
     let (mut targets, mut weights, mut workspace) =
         (memory.ids(tokens)?, memory.tensor(tokens, 1)?, LossWorkspace::new(memory, tokens, vocab, budget)?);
     targets.write(backend, &random_ids(tokens, vocab, 3))?;

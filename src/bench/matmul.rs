@@ -1,6 +1,6 @@
 //! One product, timed with its packing.
 
-use super::{random_tensor, time};
+use super::{randomised, time};
 use crate::backend::{Activation, Form, Memory, Output, Product, Then};
 use crate::error::{ensure, error};
 use crate::{Device, Result};
@@ -51,9 +51,13 @@ pub(crate) async fn gflops(
         "{m}x{n}x{k} needs {}, more than is free",
         indicatif::HumanBytes(bytes)
     );
+    let memory = &mut Memory::allocating(backend);
     let [a, b] = form.operand_shapes([m, n, k]);
-    let (a, b) = (random_tensor(backend, a.0, a.1, 1.0, 1)?, random_tensor(backend, b.0, b.1, 1.0, 2)?);
-    let (bias, mut c) = (random_tensor(backend, 1, n, 1.0, 3)?, Memory::allocating(backend).tensor(m, n)?);
+    let (a, b) = (
+        randomised(backend, memory.tensor(a.0, a.1)?, 1.0, 1)?,
+        randomised(backend, memory.parameter(b.0, b.1)?, 1.0, 2)?,
+    );
+    let (bias, mut c) = (randomised(backend, memory.tensor(1, n)?, 1.0, 3)?, memory.tensor(m, n)?);
     let multiply = || {
         let plain = Product::new(form, &a, &b);
         let product = if bias_relu {

@@ -13,7 +13,7 @@ pub(crate) mod profile;
 pub(crate) mod train;
 
 use crate::Result;
-use crate::backend::{Backend, Memory, Tensor};
+use crate::backend::{Backend, Tensor};
 use tilegrad_native::plain::noise;
 use web_time::Instant;
 
@@ -42,9 +42,9 @@ async fn time(backend: &dyn Backend, budget: f64, mut operation: impl FnMut() ->
     Ok(median(times))
 }
 
-/// A tensor of values between `-scale` and `scale`, written in parts so that it is never in memory twice.
-fn random_tensor(backend: &dyn Backend, rows: usize, cols: usize, scale: f32, seed: u64) -> Result<Tensor> {
-    let mut tensor = Memory::allocating(backend).tensor(rows, cols)?;
+/// Fills `tensor` with values between `-scale` and `scale`, in parts so that it is never in memory twice.
+fn randomised(backend: &dyn Backend, mut tensor: Tensor, scale: f32, seed: u64) -> Result<Tensor> {
+    let (rows, cols) = (tensor.rows(), tensor.cols());
     let part = ((1 << 18) / cols.max(1)).max(1);
     for first in (0..rows).step_by(part) {
         let mut values = noise(part.min(rows - first) * cols, crate::mix(&[seed, first as u64]));

@@ -67,8 +67,11 @@ fn attention_flop(shape: AttentionShape) -> f64 {
 }
 
 impl Backend for Profiled {
-    fn allocate(&self, shapes: &[Shape]) -> Result<Vec<Tensor>> {
-        self.inner.allocate(shapes)
+    fn check(&self, shape: Shape, grouped: bool) -> Result<()> {
+        self.inner.check(shape, grouped)
+    }
+    fn allocate(&self, shapes: &[Shape], grouped: bool) -> Result<Vec<Tensor>> {
+        self.inner.allocate(shapes, grouped)
     }
     fn free_memory(&self) -> Option<u64> {
         self.inner.free_memory()

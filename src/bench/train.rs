@@ -26,8 +26,20 @@ pub(crate) struct TrainReport {
     /// All buffers on the device.
     pub memory_mib: u64,
     pub peak_rss_mib: Option<u64>,
+    #[serde(flatten)]
+    pub gpu: Option<GpuStep>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub profile: Vec<KernelTime>,
+}
+
+/// What one steady step asks of a GPU's queue.
+#[derive(Clone, Copy, serde::Serialize)]
+pub(crate) struct GpuStep {
+    pub dispatches: u64,
+    pub submissions: u64,
+    /// Buffers, pipelines and bind groups.
+    pub objects_created: u64,
+    pub bytes_read: u64,
 }
 
 /// One operation's part of a step.
@@ -70,7 +82,24 @@ pub(crate) async fn run(
     let mut trainer = Trainer::new(model, data, None, options)?;
 
     let (mut times, mut peaks) = (Vec::new(), Vec::new());
-    while let Some(event) = trainer.next_event().await? {
+    #[allow(unused_mut)]
+    let (mut gpu, mut memory_bytes) = (None, trainer.plan().memory_bytes);
+    loop {
+        #[cfg(feature = "gpu")]
+        let before = device.gpu.as_ref().map(|gpu| gpu.queue.counts());
+        let Some(event) = trainer.next_event().await? else { break };
+        #[cfg(feature = "gpu")]
+        if let (Event::Step { .. }, Some((before, after))) =
+            (&event, before.zip(device.gpu.as_ref().map(|gpu| gpu.queue.counts())))
+        {
+            memory_bytes = after.bytes_held;
+            gpu = Some(GpuStep {
+                dispatches: after.dispatches - before.dispatches,
+                submissions: after.submissions - before.submissions,
+                objects_created: after.objects - before.objects,
+                bytes_read: after.bytes_read - before.bytes_read,
+            });
+        }
         match event {
             Event::Step { step, .. } if step <= WARM_UP => drop(profiled.as_ref().map(|profiled| profiled.take())),
             Event::Step { step_ms, .. } => {
@@ -99,7 +128,8 @@ pub(crate) async fn run(
         tokens_per_second: plan.tokens_per_step() as f64 / step_ms * 1e3,
         gflops: plan.flop_per_step / step_ms / 1e6,
         peak_gflops: peak,
-        memory_mib: plan.memory_bytes >> 20,
+        memory_mib: memory_bytes >> 20,
+        gpu,
         peak_rss_mib: peak_resident_mib(),
         profile: profile.collect(),
     })

@@ -166,6 +166,9 @@ impl Train {
         out.result(&report, format_args!(
             "{parameters} parameters, {batch_size} × {seq_len} tokens\n{step_ms:.1} ms a step, {tokens_per_second:.0} tokens/s, {gflops:.0} GFLOP/s{share}\n{memory_mib} MiB of buffers{resident}"
         ))?;
+        if let Some(train::GpuStep { dispatches, submissions, objects_created, bytes_read }) = report.gpu {
+            out.text(format_args!("each step: {dispatches} dispatches in {submissions} submissions, {bytes_read} bytes read back, {objects_created} objects created"))?;
+        }
         if self.profile {
             let total: f64 = report.profile.iter().map(|kernel| kernel.ms).sum();
             out.text(format_args!(
@@ -206,6 +209,8 @@ impl Ladder {
         let report = |rung: ladder::Rung| {
             out.result(&rung, format_args!("{:28}{:10.1}{:8.1}×", rung.rung, rung.gflops, rung.gain))
         };
-        ladder::climb(&cpu, &[], f64::from(self.millis) / 1e3, report).await
+        let gpus = Device::gpu_with_each(&["naive", "tiled"], &self.device.options()).await?;
+        gpus.first().map_or(Ok(()), |gpu| out.text(format_args!("(the GPU is {})", gpu.name)))?;
+        ladder::climb(&cpu, &gpus, f64::from(self.millis) / 1e3, report).await
     }
 }

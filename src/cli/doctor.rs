@@ -23,11 +23,17 @@ pub(super) struct Doctor {
 impl Doctor {
     pub async fn run(self, out: Out) -> Result<()> {
         describe_machine(out)?;
-        let mut failed = Vec::new();
-        for device in self.devices().await? {
-            if !self.examine(out, &device).await? {
-                failed.push(device.kernel().to_owned());
-            }
+        let (options, mut failed) = (self.device.options(), Vec::new());
+        if options.kernel.is_some() {
+            self.examine(out, &self.device.open().await?, &mut failed).await?;
+        }
+        for &kernel in
+            Kernel::available().iter().filter(|_| options.kernel.is_none() && options.kind != DeviceKind::Gpu)
+        {
+            self.examine(out, &Device::with_cpu_kernel(kernel, options.threads)?, &mut failed).await?;
+        }
+        if options.kernel.is_none() && options.kind != DeviceKind::Cpu {
+            self.examine_gpus(out, &mut failed).await?;
         }
         ensure!(
             failed.is_empty(),
@@ -38,15 +44,53 @@ impl Doctor {
         out.text("\nEvery kernel matches its plain twin.")
     }
 
-    async fn devices(&self) -> Result<Vec<Device>> {
-        if self.device.kernel.is_some() || self.device.device == DeviceKind::Gpu {
-            return Ok(vec![self.device.open().await?]);
-        }
-        Kernel::available().iter().map(|&kernel| Device::with_cpu_kernel(kernel, self.device.threads)).collect()
+    #[cfg(not(feature = "gpu"))]
+    async fn examine_gpus(&self, out: Out, _: &mut [String]) -> Result<()> {
+        ensure!(self.device.device != DeviceKind::Gpu, Device, "this build has no GPU support (feature `gpu`)");
+        out.text("\nThis build has no GPU support.")
     }
 
-    async fn examine(&self, out: Out, device: &Device) -> Result<bool> {
-        let checks = conformance::run(&*device.backend).await?;
+    /// Lists them all, and examines each kernel of those that could be chosen.
+    #[cfg(feature = "gpu")]
+    async fn examine_gpus(&self, out: Out, failed: &mut Vec<String>) -> Result<()> {
+        use crate::backend::gpu::Adapter;
+        let (options, mut adapters) = (self.device.options(), Adapter::all().await);
+        out.text(if adapters.is_empty() { "\nNo GPU was found." } else { "" })?;
+        for (number, adapter) in adapters.iter().enumerate() {
+            let (name, driver, software, kernels) =
+                (adapter.name(), adapter.driver(), adapter.is_software(), adapter.kernels());
+            let note = if software {
+                "\n  a software GPU: examined only with --device gpu, and its speed says nothing of a real one's"
+            } else {
+                ""
+            };
+            let line = format!("GPU {number}: {name}, {driver}\n  kernels: {}{note}", kernels.join(", "));
+            out.result(
+                &json!({ "adapter": number, "name": name, "driver": driver, "software": software, "kernels": kernels }),
+                line,
+            )?;
+        }
+        if options.adapter.is_some() || options.kind == DeviceKind::Gpu {
+            adapters = vec![Adapter::find(options.adapter.as_deref()).await?];
+        }
+        for adapter in adapters.iter().filter(|adapter| !adapter.is_software() || options.kind == DeviceKind::Gpu) {
+            for kernel in adapter.kernels() {
+                let options = crate::DeviceOptions { kernel: Some(kernel.clone()), ..options.clone() };
+                match async { self.examine(out, &Device::with_adapter(adapter, &options).await?, failed).await }.await {
+                    Err(error) if error.kind() == crate::ErrorKind::Device => {
+                        let report = json!({ "device": "gpu", "device_name": adapter.name(), "kernel": kernel, "passed": false, "error": error.to_string() });
+                        out.result(&report, format_args!("\n{}, {kernel} kernel\n  FAILED: {error}", adapter.name()))?;
+                        failed.push(kernel);
+                    }
+                    result => result?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn examine(&self, out: Out, device: &Device, failed: &mut Vec<String>) -> Result<()> {
+        let checks = conformance::run(device).await?;
         let passed = checks.iter().all(conformance::Check::passed);
         let (cases, worst) =
             checks.iter().fold((0, 0.0f64), |(cases, worst), check| (cases + check.cases, worst.max(check.error)));
@@ -70,7 +114,8 @@ impl Doctor {
             );
             (report["gflops"], report["peak_gflops"]) = (gflops.into(), peak.into());
         }
-        out.result(&report, lines).map(|()| passed)
+        failed.extend((!passed).then(|| device.kernel().to_owned()));
+        out.result(&report, lines)
     }
 }
 

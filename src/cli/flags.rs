@@ -15,6 +15,11 @@ pub(super) struct DeviceFlags {
     /// A kernel instead of the fastest; `tilegrad doctor` lists them
     #[arg(long, value_name = "NAME")]
     pub kernel: Option<String>,
+    /// One of several GPUs, by its number or part of its name
+    #[arg(long, value_name = "GPU")]
+    pub adapter: Option<String>,
+    #[arg(long, hide = true)]
+    gpu_limits: Option<String>,
     /// CPU threads (default: one for each core)
     #[arg(long, value_name = "N")]
     pub threads: Option<usize>,
@@ -26,9 +31,12 @@ pub(super) struct DeviceFlags {
 impl DeviceFlags {
     pub fn options(&self) -> DeviceOptions {
         let memory_limit = self.max_memory.map(|mib| mib.saturating_mul(1 << 20));
+        let [kernel, adapter, gpu_limits] = [&self.kernel, &self.adapter, &self.gpu_limits].map(Option::clone);
         DeviceOptions {
             kind: self.device,
-            kernel: self.kernel.clone(),
+            kernel,
+            adapter,
+            gpu_limits,
             threads: self.threads,
             memory_limit,
             ..DeviceOptions::default()

@@ -13,12 +13,13 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 /// What may change when a run is resumed. The rest would make it another run.
-const ON_RESUME: [&str; 18] = [
+const ON_RESUME: [&str; 19] = [
     "resume",
     "dry_run",
     "json",
     "device",
     "adapter",
+    "gpu_limits",
     "kernel",
     "threads",
     "max_memory",

@@ -4,7 +4,8 @@ use crate::common::{Folder, Outcome, SMALL, read_tensors};
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 
-const RUN: &str = "--data tales --dropout 0.1 --grad-accum 2 --weight-decay 0.1 --eval-every 10 --eval-batches 1 --json";
+const RUN: &str =
+    "--data tales --dropout 0.1 --grad-accum 2 --weight-decay 0.1 --eval-every 10 --eval-batches 1 --json";
 
 /// The step and loss of each `step` line in the metrics.
 fn recorded(folder: &Folder, run: &str) -> Vec<(f64, f64)> {
@@ -41,7 +42,13 @@ fn a_signal_saves_and_the_resumed_run_is_the_same_bit_for_bit() {
     for signal in ["INT", "TERM"] {
         let child = start(&folder, &train(signal), 9);
         folder.run(&format!("train --resume {signal} --device cpu")).fails(1, &["another process"]);
-        assert!(std::process::Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())]).status().unwrap().success());
+        assert!(
+            std::process::Command::new("sh")
+                .args(["-c", &format!("kill -{signal} {}", child.id())])
+                .status()
+                .unwrap()
+                .success()
+        );
         Outcome::from(child.wait_with_output().unwrap()).fails(130, &[&format!("tilegrad train --resume {signal}")]);
         let saved = recorded(&folder, signal).len() as f64;
         let resumed = folder.run(&format!("train --resume {signal} --threads 3 --device cpu --json")).succeeds();
@@ -57,14 +64,21 @@ fn fifty_kills_at_seeded_moments_lose_nothing() {
     folder.run(&train("whole", 0)).succeeds();
     for (kill, moment) in tilegrad_native::plain::noise(50, 7).into_iter().enumerate() {
         // It saves after every step, which is most of its time.
-        let mut child = start(&folder, &if kill == 0 { train("killed", 1) } else { "train --resume killed --json --device cpu".into() }, 1 + kill % 7);
+        let mut child = start(
+            &folder,
+            &if kill == 0 { train("killed", 1) } else { "train --resume killed --json --device cpu".into() },
+            1 + kill % 7,
+        );
         std::thread::sleep(std::time::Duration::from_secs_f32(moment.abs() * 0.004));
         child.kill().unwrap();
         assert!(!child.wait().unwrap().success());
         mid_save += usize::from(folder.path("killed/latest.safetensors.partial").exists());
     }
     assert!(mid_save > 0, "no kill came during a save");
-    assert!(folder.run("train --resume killed --save-every 0 --json --device cpu").succeeds().series("step", "step")[0] > 25.0);
+    assert!(
+        folder.run("train --resume killed --save-every 0 --json --device cpu").succeeds().series("step", "step")[0]
+            > 25.0
+    );
     assert_same_run(&folder, "killed", "whole");
 }
 
@@ -77,7 +91,11 @@ fn a_full_disk_leaves_the_last_checkpoint_whole() {
     folder.run(&train("run", 4)).succeeds();
     // Writes fail past 32 KiB or less, which is within the checkpoint.
     let mut limited = std::process::Command::new("sh");
-    limited.args(["-c", "ulimit -f 32; exec \"$0\" train --resume run --steps 9 --device cpu", env!("CARGO_BIN_EXE_tilegrad")]);
+    limited.args([
+        "-c",
+        "ulimit -f 32; exec \"$0\" train --resume run --steps 9 --device cpu",
+        env!("CARGO_BIN_EXE_tilegrad"),
+    ]);
     Outcome::of(limited.current_dir(folder.path(""))).fails(1, &["cannot write", ".safetensors"]);
     assert_eq!(folder.run("train --resume run --json --device cpu").succeeds().series("step", "step")[0], 5.0);
     assert_same_run(&folder, "run", "whole");
@@ -88,12 +106,18 @@ fn the_best_checkpoint_is_kept_beside_the_latest() {
     let folder = Folder::new();
     // What helps at first, that there are only two letters, is outweighed once their order is learned.
     folder.write("train", "ab".repeat(500));
-    folder.write("val", "aabb".repeat(8) + "a");
-    let run = folder.run(&format!("train {SMALL} --data train --val-data val --steps 150 --lr 1e-2 --eval-every 5 --out run --json")).succeeds();
+    folder.write("val", "a".repeat(33));
+    let run = folder
+        .run(&format!(
+            "train {SMALL} --data train --val-data val --steps 150 --lr 1e-2 --eval-every 2 --out run --json"
+        ))
+        .succeeds();
     let losses = run.series("eval", "loss");
     let (best, last) = (losses.iter().copied().fold(f64::MAX, f64::min), losses[losses.len() - 1]);
     assert!(best < last - 0.1);
-    let loss = |model| folder.run(&format!("eval --model {model} --data val --json --device cpu")).json()["loss"].as_f64().unwrap();
+    let loss = |model| {
+        folder.run(&format!("eval --model {model} --data val --json --device cpu")).json()["loss"].as_f64().unwrap()
+    };
     crate::common::assert_within(&[loss("run/best.safetensors"), loss("run")], &[best, last], 1e-5);
 }
 

@@ -22,8 +22,14 @@ fn a_folder_of_notes_trains_with_no_other_flag_and_reports_each_event() {
     assert_numbers(&lines[0], &["parameters", "tokens", "memory_bytes", "steps"]);
     assert_numbers(&lines[2], &["step", "loss", "grad_norm", "lr", "step_ms", "tokens_per_second"]);
     assert_eq!(folder.read("run/metrics.jsonl"), run.stdout.as_bytes());
-    assert_numbers(&folder.run("eval --model run --data notes --seq-len 8 --json").json(), &["loss", "perplexity", "tokens"]);
-    assert_numbers(&folder.run("generate --model run --prompt The --top-k 5 --top-p 0.9 --seed 1 --json").json(), &["tokens_per_second"]);
+    assert_numbers(
+        &folder.run("eval --model run --data notes --seq-len 8 --json").json(),
+        &["loss", "perplexity", "tokens"],
+    );
+    assert_numbers(
+        &folder.run("generate --model run --prompt The --top-k 5 --top-p 0.9 --seed 1 --json").json(),
+        &["tokens_per_second"],
+    );
 }
 
 #[test]
@@ -41,7 +47,8 @@ fn a_run_that_does_not_fit_is_refused_with_settings_that_do() {
     let folder = Folder::new();
     let train = "train --model mini --data tales --max-memory 300 --dry-run --device cpu";
     let refusal = folder.run(&format!("{train} --batch-size 64")).fails(1, &["this run needs", "300.00 MiB is free"]);
-    let plan = folder.run(&format!("{train} --json {}", refusal.stderr.split_once("it would fit with").unwrap().1)).json();
+    let plan =
+        folder.run(&format!("{train} --json {}", refusal.stderr.split_once("it would fit with").unwrap().1)).json();
     assert_eq!(plan["batch_size"].as_u64().unwrap() * plan["grad_accum"].as_u64().unwrap(), 64);
     // Sizes whose products pass 32 bits.
     folder.run("train --layers 1000 --width 1000000 --heads 1 --data tales --device cpu").fails(1, &["smaller model"]);
@@ -50,8 +57,20 @@ fn a_run_that_does_not_fit_is_refused_with_settings_that_do() {
 #[test]
 fn bad_flags_exit_with_2_and_name_the_flag() {
     let folder = Folder::new();
-    for flag in ["--steps 0", "--lr nan", "--dropout 1", "--batch-size 0", "--threads 0", "--heads 5", "--beta2 2", "--schedule steep", "--colour"] {
-        folder.run(&format!("train --model tiny --data tales --device cpu {flag}")).fails(2, &[flag.split(' ').next().unwrap()]);
+    for flag in [
+        "--steps 0",
+        "--lr nan",
+        "--dropout 1",
+        "--batch-size 0",
+        "--threads 0",
+        "--heads 5",
+        "--beta2 2",
+        "--schedule steep",
+        "--colour",
+    ] {
+        folder
+            .run(&format!("train --model tiny --data tales --device cpu {flag}"))
+            .fails(2, &[flag.split(' ').next().unwrap()]);
     }
     folder.run("generate --model tiny --top-p 0 --device cpu").fails(2, &["--top-p"]);
     folder.run("generate --model tiny --kernel abacus").fails(2, &["abacus", "portable"]);
@@ -68,7 +87,10 @@ fn benchmarks_report_their_figures() {
     let train = folder.run("bench train --model tiny --steps 1 --profile --device cpu --json").json();
     assert_numbers(&train, &["step_ms", "gflops", "peak_gflops"]);
     assert_numbers(&train["profile"][0], &["calls", "ms", "floor_ms"]);
-    assert_numbers(&folder.run("bench loss --tokens 70 --width 9 --vocab 300 --device cpu --json").json(), &["loss", "seconds"]);
+    assert_numbers(
+        &folder.run("bench loss --tokens 70 --width 9 --vocab 300 --device cpu --json").json(),
+        &["loss", "seconds"],
+    );
     let ladder = folder.run("bench ladder --millis 1 --threads 2 --device cpu --json").succeeds().lines();
     assert!(ladder.len() >= 5 && ladder[0]["gain"] == 1.0);
 }

@@ -5,7 +5,9 @@ use serde_json::Value;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use tilegrad::{Dataset, Device, DeviceKind, DeviceOptions, Event, Model, ModelOptions, TrainOptions, Trainer, block_on};
+use tilegrad::{
+    Dataset, Device, DeviceKind, DeviceOptions, Event, Model, ModelOptions, TrainOptions, Trainer, block_on,
+};
 
 /// Flags for a model that takes a millisecond a step.
 pub const SMALL: &str = "--layers 1 --heads 2 --width 16 --batch-size 2 --seq-len 16 --sample-every 0 --device cpu";
@@ -47,7 +49,8 @@ pub fn trainer_on_tales(model: Model, options: TrainOptions) -> Trainer {
 
 /// The loss, gradient norm and learning rate of each remaining step.
 pub fn steps(trainer: &mut Trainer) -> Vec<[f64; 3]> {
-    let step = |event| if let Event::Step { loss, grad_norm, lr, .. } = event { Some([loss, grad_norm, lr]) } else { None };
+    let step =
+        |event| if let Event::Step { loss, grad_norm, lr, .. } = event { Some([loss, grad_norm, lr]) } else { None };
     trainer.map(Result::unwrap).filter_map(step).collect()
 }
 
@@ -61,7 +64,9 @@ pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 pub fn read_tensors(path: impl AsRef<Path>) -> Tensors {
     let bytes = std::fs::read(path).unwrap();
     let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
-    file.iter().map(|(name, view)| (name.to_owned(), (view.shape().to_vec(), bytemuck::pod_collect_to_vec(view.data())))).collect()
+    file.iter()
+        .map(|(name, view)| (name.to_owned(), (view.shape().to_vec(), bytemuck::pod_collect_to_vec(view.data()))))
+        .collect()
 }
 
 pub fn write_tensors(path: impl AsRef<Path>, tensors: &Tensors, dtype: safetensors::Dtype) {
@@ -71,7 +76,9 @@ pub fn write_tensors(path: impl AsRef<Path>, tensors: &Tensors, dtype: safetenso
         _ => value.to_le_bytes().to_vec(),
     };
     let bytes: Vec<Vec<u8>> = tensors.values().map(|(_, values)| values.iter().flat_map(encode).collect()).collect();
-    let views = tensors.iter().zip(&bytes).map(|((name, (shape, _)), bytes)| (name, safetensors::tensor::TensorView::new(dtype, shape.clone(), bytes).unwrap()));
+    let views = tensors.iter().zip(&bytes).map(|((name, (shape, _)), bytes)| {
+        (name, safetensors::tensor::TensorView::new(dtype, shape.clone(), bytes).unwrap())
+    });
     safetensors::serialize_to_file(views, None, path.as_ref()).unwrap();
 }
 
@@ -130,7 +137,9 @@ impl Folder {
 
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = self.online(arguments);
-        std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("HF_")).for_each(|(name, _)| _ = command.env_remove(name));
+        std::env::vars_os()
+            .filter(|(name, _)| name.to_string_lossy().starts_with("HF_"))
+            .for_each(|(name, _)| _ = command.env_remove(name));
         command.env("HF_HOME", self.path(".hf")).env("XDG_CACHE_HOME", self.path(".cache")).env("HF_HUB_OFFLINE", "1");
         command
     }

@@ -73,10 +73,19 @@ fn data_files() {
     options.progress = Progress::silent();
     let text = "{\"text\":\"Grüße, 東京 1\",\"n\":[2]}\r\n".repeat(9);
     let utf16: Vec<_> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let files = [("a.txt", text.clone().into()), ("b.jsonl", text.clone().into()), ("c.gz", crate::data::gzip(text.as_bytes())), ("d.txt", utf16), ("e.bin", token_file(&[7; 50]))];
+    let files = [
+        ("a.txt", text.clone().into()),
+        ("b.jsonl", text.clone().into()),
+        ("c.gz", crate::data::gzip(text.as_bytes())),
+        ("d.txt", utf16),
+        ("e.bin", token_file(&[7; 50])),
+    ];
     for (name, bytes) in files {
         let path = folder.write(name, bytes);
-        survives(&folder, name, || Dataset::load(&[&path], Some(&tokenizer), &options).is_ok_and(|data| data.tokens(0..u64::MAX).count() as u64 == data.len()));
+        survives(&folder, name, || {
+            Dataset::load(&[&path], Some(&tokenizer), &options)
+                .is_ok_and(|data| data.tokens(0..u64::MAX).count() as u64 == data.len())
+        });
     }
 }
 

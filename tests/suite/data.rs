@@ -5,15 +5,22 @@ use std::io::Write;
 use std::sync::{Arc, Mutex};
 use tilegrad::{DataOptions, Dataset, Progress, Tokenizer, Update};
 
-const TEXT: &str = "Où est passé l'été ? Il était déjà là, près de la fenêtre.\n\nÇa dépend, répondit-elle à côté de lui.\n";
+const TEXT: &str =
+    "Où est passé l'été ? Il était déjà là, près de la fenêtre.\n\nÇa dépend, répondit-elle à côté de lui.\n";
 
 /// The text that the byte tokenizer saw, and the notices.
 fn read(folder: &Folder, names: &[&str], change: impl FnOnce(&mut DataOptions)) -> tilegrad::Result<(String, String)> {
-    let (mut options, notices, tokenizer) = (DataOptions::default(), Arc::new(Mutex::new(String::new())), Tokenizer::bytes());
+    let (mut options, notices, tokenizer) =
+        (DataOptions::default(), Arc::new(Mutex::new(String::new())), Tokenizer::bytes());
     let log = notices.clone();
-    options.progress = Progress::new(move |update| if let Update::Notice(text) = update { log.lock().unwrap().push_str(text) });
+    options.progress = Progress::new(move |update| {
+        if let Update::Notice(text) = update {
+            log.lock().unwrap().push_str(text)
+        }
+    });
     change(&mut options);
-    let data = Dataset::load(&names.iter().map(|name| folder.path(name)).collect::<Vec<_>>(), Some(&tokenizer), &options)?;
+    let data =
+        Dataset::load(&names.iter().map(|name| folder.path(name)).collect::<Vec<_>>(), Some(&tokenizer), &options)?;
     let text = tokenizer.decode(&data.tokens(0..data.len()).collect::<Vec<_>>())?;
     Ok((text, notices.lock().unwrap().clone()))
 }
@@ -55,9 +62,15 @@ fn a_named_encoding_overrides_the_guess_and_damage_is_located() {
     let folder = Folder::new();
     folder.write("short.txt", [0xc4, 0xe0]);
     assert_eq!(read(&folder, &["short.txt"], |o| o.encoding = Some("windows-1251".into())).unwrap().0, "Да");
-    assert_contains(&read(&folder, &["short.txt"], |o| o.encoding = Some("runes".into())).unwrap_err().to_string(), &["runes"]);
+    assert_contains(
+        &read(&folder, &["short.txt"], |o| o.encoding = Some("runes".into())).unwrap_err().to_string(),
+        &["runes"],
+    );
     folder.write("damaged.txt", [TEXT.as_bytes(), &[0xff], TEXT.as_bytes()].concat());
-    assert_contains(&read(&folder, &["damaged.txt"], |_| {}).unwrap_err().to_string(), &["damaged.txt, line 4", &format!("byte {}", TEXT.len())]);
+    assert_contains(
+        &read(&folder, &["damaged.txt"], |_| {}).unwrap_err().to_string(),
+        &["damaged.txt, line 4", &format!("byte {}", TEXT.len())],
+    );
 }
 
 #[test]
@@ -72,7 +85,10 @@ fn a_folder_is_read_in_order_with_end_tokens_between_and_binary_files_named() {
     let (text, notices) = read(&folder, &["notes"], |_| {}).unwrap();
     assert_eq!(text, ["first", "second", "third", "fourth"].join("<|endoftext|>"));
     assert_contains(&notices, &["Skipping", "photo.png"]);
-    assert_contains(&read(&folder, &["notes/photo.png"], |_| {}).unwrap_err().to_string(), &["photo.png", "neither text nor"]);
+    assert_contains(
+        &read(&folder, &["notes/photo.png"], |_| {}).unwrap_err().to_string(),
+        &["photo.png", "neither text nor"],
+    );
 }
 
 #[test]
@@ -80,7 +96,10 @@ fn json_lines_name_their_field_and_their_broken_line() {
     let folder = Folder::new();
     folder.write("a.jsonl", "{\"body\":\"x\"}\n");
     assert_eq!(read(&folder, &["a.jsonl"], |o| o.text_field = Some("body".into())).unwrap().0, "x");
-    assert_contains(&read(&folder, &["a.jsonl"], |_| {}).unwrap_err().to_string(), &["a.jsonl, line 1", "`body`", "--text-field"]);
+    assert_contains(
+        &read(&folder, &["a.jsonl"], |_| {}).unwrap_err().to_string(),
+        &["a.jsonl, line 1", "`body`", "--text-field"],
+    );
     folder.write("b.jsonl", "{\"text\":\"x\"}\n\n{\"text\":\"y\n");
     assert_contains(&read(&folder, &["b.jsonl"], |_| {}).unwrap_err().to_string(), &["b.jsonl, line 3", "not JSON"]);
 }
@@ -121,7 +140,10 @@ fn nanogpts_characters_come_with_its_tokens_and_suit_no_other_model() {
     let meta = std::collections::BTreeMap::from([("itos", std::collections::BTreeMap::from([(0, 'x'), (1, 'y')]))]);
     folder.write("data/meta.pkl", serde_pickle::to_vec(&meta, Default::default()).unwrap());
     folder.run(&format!("train {SMALL} --data data/train.bin --steps 60 --lr 1e-2 --out run")).succeeds();
-    assert_eq!(folder.run("generate --model run --prompt xyx --max-tokens 3 --temperature 0 --json --device cpu").json()["text"], "yxy");
+    assert_eq!(
+        folder.run("generate --model run --prompt xyx --max-tokens 3 --temperature 0 --json --device cpu").json()["text"],
+        "yxy"
+    );
     folder.run("eval --model tiny --data data/train.bin --device cpu").fails(1, &["nanoGPT's characters"]);
 }
 
@@ -141,7 +163,8 @@ fn a_learned_tokenizer_is_stored_and_streams_as_it_encodes_whole() {
 #[test]
 #[ignore = "needs TILEGRAD_TEST_DATA"]
 fn real_books_in_latin1_and_marked_utf8() {
-    let (german, french) = (test_data("text/verwandlung-de-latin1-crlf.txt"), test_data("text/entre-nous-fr-utf8-bom-crlf.txt"));
+    let (german, french) =
+        (test_data("text/verwandlung-de-latin1-crlf.txt"), test_data("text/entre-nous-fr-utf8-bom-crlf.txt"));
     let latin1: String = std::fs::read(&german).unwrap().into_iter().map(char::from).collect();
     for (path, expected) in [(&german, latin1), (&french, std::fs::read_to_string(&french).unwrap()[3..].to_owned())] {
         assert!(read(&Folder::new(), &[path], |_| {}).unwrap().0 == expected.replace("\r\n", "\n"), "{path}");

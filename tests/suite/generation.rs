@@ -29,7 +29,10 @@ fn streams_whole_characters_past_the_context_and_stops_at_the_end_token() {
 
 #[test]
 fn a_prompt_longer_than_the_context_is_continued_from_its_end() {
-    assert_eq!(pieces(&MODEL, &(format!("{LINE}<|endoftext|>").repeat(9) + "Zoë sees"), |_| {}).concat(), " 😊 in 東京.");
+    assert_eq!(
+        pieces(&MODEL, &(format!("{LINE}<|endoftext|>").repeat(9) + "Zoë sees"), |_| {}).concat(),
+        " 😊 in 東京."
+    );
 }
 
 #[test]
@@ -55,7 +58,8 @@ fn rows_that_pad_the_vocabulary_are_never_drawn() {
     table.resize(64 * 16, 0.0);
     write_tensors(folder.path("padded/model.safetensors"), &tensors, safetensors::Dtype::F32);
     folder.edit_json("padded/config.json", |config| config["vocab_size"] = 64.into());
-    let result = folder.run("generate --model padded --prompt a --temperature 9 --max-tokens 50 --json --device cpu").json();
+    let result =
+        folder.run("generate --model padded --prompt a --temperature 9 --max-tokens 50 --json --device cpu").json();
     assert_eq!(result["text"].as_str().unwrap().len(), 50);
     folder.run("generate --model run --prompt aé --device cpu").fails(1, &["'é'", "not in this model's training text"]);
 }

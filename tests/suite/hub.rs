@@ -20,9 +20,18 @@ fn serve(answer: impl Fn(&str, usize) -> Vec<u8> + Send + 'static) -> Server {
     let requests = server.requests.clone();
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
-            let head = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n").to_lowercase();
+            let head = BufReader::new(&stream)
+                .lines()
+                .map_while(Result::ok)
+                .take_while(|line| !line.is_empty())
+                .collect::<Vec<_>>()
+                .join("\n")
+                .to_lowercase();
             let mut requests = requests.lock().unwrap();
-            let _ = stream.write_all(&answer(&head, requests.iter().filter(|other| other.lines().next() == head.lines().next()).count()));
+            let _ = stream.write_all(&answer(
+                &head,
+                requests.iter().filter(|other| other.lines().next() == head.lines().next()).count(),
+            ));
             requests.push(head);
         }
     });
@@ -30,7 +39,12 @@ fn serve(answer: impl Fn(&str, usize) -> Vec<u8> + Send + 'static) -> Server {
 }
 
 fn response(status: u16, headers: &str, body: &[u8]) -> Vec<u8> {
-    [format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n", body.len()).as_bytes(), body].concat()
+    [
+        format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n", body.len())
+            .as_bytes(),
+        body,
+    ]
+    .concat()
 }
 
 fn weights() -> Vec<u8> {
@@ -44,8 +58,12 @@ fn hub(storage: &Server) -> Server {
     serve(move |head, earlier| match head.split(' ').nth(1).unwrap() {
         path if !path.starts_with("/team/model/") => response(401, "", b""),
         path if path.ends_with("/config.json") && earlier == 0 => response(503, "", b""),
-        path if path.ends_with("/config.json") => response(200, &format!("x-repo-commit: {COMMIT}\r\netag: W/\"abc\"\r\n"), &config),
-        path if path.ends_with("/model.safetensors") => response(302, &format!("x-repo-commit: {COMMIT}\r\n{large}location: {storage}/blob\r\n"), b""),
+        path if path.ends_with("/config.json") => {
+            response(200, &format!("x-repo-commit: {COMMIT}\r\netag: W/\"abc\"\r\n"), &config)
+        }
+        path if path.ends_with("/model.safetensors") => {
+            response(302, &format!("x-repo-commit: {COMMIT}\r\n{large}location: {storage}/blob\r\n"), b"")
+        }
         _ => response(404, "", b""),
     })
 }
@@ -53,7 +71,13 @@ fn hub(storage: &Server) -> Server {
 fn evaluate(folder: &Folder, hub: &Server, model: &str, offline: &str) -> Outcome {
     folder.write("tokens.bin", token_file(&[1, 2, 3]));
     let mut command = folder.command(&format!("eval --model {model} --data tokens.bin --json --device cpu"));
-    Outcome::of(command.env("HF_HUB_OFFLINE", offline).env("HF_ENDPOINT", &hub.address).env("HF_TOKEN", "secret").env("NO_PROXY", "127.0.0.1"))
+    Outcome::of(
+        command
+            .env("HF_HUB_OFFLINE", offline)
+            .env("HF_ENDPOINT", &hub.address)
+            .env("HF_TOKEN", "secret")
+            .env("NO_PROXY", "127.0.0.1"),
+    )
 }
 
 #[test]
@@ -62,7 +86,11 @@ fn a_broken_download_continues_into_the_standard_cache() {
         None => response(200, "", &weights())[..50_000].to_vec(),
         Some((_, range)) => {
             let from: usize = range.split('-').next().unwrap().parse().unwrap();
-            response(206, &format!("content-range: bytes {from}-{}/{}\r\n", weights().len() - 1, weights().len()), &weights()[from..])
+            response(
+                206,
+                &format!("content-range: bytes {from}-{}/{}\r\n", weights().len() - 1, weights().len()),
+                &weights()[from..],
+            )
         }
     });
     let (hub, folder) = (hub(&storage), Folder::new());
@@ -72,7 +100,10 @@ fn a_broken_download_continues_into_the_standard_cache() {
     assert_eq!(folder.read(".hf/hub/models--team--model/refs/main"), COMMIT.as_bytes());
     assert!(folder.read(&format!(".hf/hub/models--team--model/snapshots/{COMMIT}/model.safetensors")) == weights());
     assert!(hub.requests.lock().unwrap().drain(..).all(|head| head.contains("authorization: bearer secret")));
-    assert!(storage.requests.lock().unwrap().iter().all(|head| !head.contains("secret")), "the token stays with the hub");
+    assert!(
+        storage.requests.lock().unwrap().iter().all(|head| !head.contains("secret")),
+        "the token stays with the hub"
+    );
     assert_eq!(evaluate(&folder, &hub, "team/model", "1").json(), online);
     assert!(hub.requests.lock().unwrap().is_empty());
     evaluate(&folder, &hub, "team/private", "0").fails(1, &["401", "HF_TOKEN"]);
@@ -83,13 +114,22 @@ fn a_corrupt_download_is_never_kept() {
     let storage = serve(|_, _| response(200, "", &[&weights()[1..], &[0]].concat()));
     let (hub, folder) = (hub(&storage), Folder::new());
     evaluate(&folder, &hub, "team/model", "0").fails(1, &["SHA-256"]);
-    assert_eq!(std::fs::read_dir(folder.path(".hf/hub/models--team--model/blobs")).unwrap().count(), 1, "only config.json");
+    assert_eq!(
+        std::fs::read_dir(folder.path(".hf/hub/models--team--model/blobs")).unwrap().count(),
+        1,
+        "only config.json"
+    );
 }
 
 fn fetch_shakespeare(text: Vec<u8>) -> Outcome {
     let (server, folder) = (serve(move |_, _| response(200, "", &text)), Folder::new());
     let mut command = folder.command("tokenize --model tiny --data tinyshakespeare --out tokens.bin --json");
-    Outcome::of(command.env("HF_HUB_OFFLINE", "0").env("TILEGRAD_TINYSHAKESPEARE_URL", &server.address).env("NO_PROXY", "127.0.0.1"))
+    Outcome::of(
+        command
+            .env("HF_HUB_OFFLINE", "0")
+            .env("TILEGRAD_TINYSHAKESPEARE_URL", &server.address)
+            .env("NO_PROXY", "127.0.0.1"),
+    )
 }
 
 #[test]
@@ -100,5 +140,8 @@ fn other_text_is_not_taken_for_tiny_shakespeare() {
 #[test]
 #[ignore = "needs TILEGRAD_TEST_DATA"]
 fn tiny_shakespeare_passes_its_hash() {
-    assert_eq!(fetch_shakespeare(std::fs::read(test_data("text/tinyshakespeare.txt")).unwrap()).json()["tokens"], 1_115_394);
+    assert_eq!(
+        fetch_shakespeare(std::fs::read(test_data("text/tinyshakespeare.txt")).unwrap()).json()["tokens"],
+        1_115_394
+    );
 }

@@ -6,6 +6,8 @@ mod common;
 mod damaged_files;
 mod data;
 mod generation;
+#[cfg(feature = "gpu")]
+mod gpu;
 #[cfg(feature = "hub")]
 mod hub;
 mod models;

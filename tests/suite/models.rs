@@ -20,7 +20,8 @@ fn start() -> (Folder, Tensors, Vec<Vec<f32>>) {
 #[test]
 fn reads_f16_and_bf16() {
     let (folder, tensors, exact) = start();
-    let roundings: [(_, fn(f32) -> f32); 2] = [(Dtype::F16, |x| half::f16::from_f32(x).to_f32()), (Dtype::BF16, |x| half::bf16::from_f32(x).to_f32())];
+    let roundings: [(_, fn(f32) -> f32); 2] =
+        [(Dtype::F16, |x| half::f16::from_f32(x).to_f32()), (Dtype::BF16, |x| half::bf16::from_f32(x).to_f32())];
     for (dtype, round) in roundings {
         write_tensors(folder.path("model/model.safetensors"), &tensors, dtype);
         assert!(load(&folder, "model").unwrap().concat() == exact.concat().into_iter().map(round).collect::<Vec<_>>());
@@ -30,7 +31,8 @@ fn reads_f16_and_bf16() {
 #[test]
 fn reads_shards_bare_names_masks_and_a_repeated_head() {
     let (folder, tensors, exact) = start();
-    let mut first: Tensors = tensors.iter().map(|(name, tensor)| (name.replace("transformer.", ""), tensor.clone())).collect();
+    let mut first: Tensors =
+        tensors.iter().map(|(name, tensor)| (name.replace("transformer.", ""), tensor.clone())).collect();
     first.insert("h.0.attn.bias".into(), (vec![1, 1, 2, 2], vec![1.0; 4]));
     first.insert("h.0.attn.masked_bias".into(), (vec![], vec![-1e4]));
     first.insert("lm_head.weight".into(), first["wte.weight"].clone());
@@ -82,7 +84,9 @@ fn hugging_face_export_holds_the_tensors_that_transformers_wrote() {
         let folder = Folder::new();
         folder.copy_fixture(name, "model");
         folder.run("export --model model --format hf --out copy").succeeds();
-        assert!(read_tensors(folder.path("copy/model.safetensors")) == read_tensors(folder.path("model/model.safetensors")));
+        assert!(
+            read_tensors(folder.path("copy/model.safetensors")) == read_tensors(folder.path("model/model.safetensors"))
+        );
         folder.write("tokens.bin", crate::common::token_file(&[1, 5, 9, 2, 22, 3]));
         let loss = |model| folder.run(&format!("eval --model {model} --data tokens.bin --json --device cpu")).json();
         assert_eq!(loss("copy"), loss("model"));
@@ -108,9 +112,20 @@ fn llmc_export_has_the_published_layout_and_round_trips() {
 
     // Version 5 is the same in bf16.
     let halves: Vec<_> = words[256..].iter().map(|word| (word >> 16) as u16).collect();
-    folder.write("half.bin", [bytemuck::cast_slice::<_, u8>(&[words[0], 5]), bytemuck::cast_slice(&words[2..256]), bytemuck::cast_slice(&halves)].concat());
+    folder.write(
+        "half.bin",
+        [
+            bytemuck::cast_slice::<_, u8>(&[words[0], 5]),
+            bytemuck::cast_slice(&words[2..256]),
+            bytemuck::cast_slice(&halves),
+        ]
+        .concat(),
+    );
     let cut = |value: f32| f32::from_bits(value.to_bits() & 0xffff_0000);
-    assert!(load(&folder, "half.bin").unwrap().concat() == load(&folder, "run").unwrap().concat().into_iter().map(cut).collect::<Vec<_>>());
+    assert!(
+        load(&folder, "half.bin").unwrap().concat()
+            == load(&folder, "run").unwrap().concat().into_iter().map(cut).collect::<Vec<_>>()
+    );
 }
 
 #[test]

@@ -3,13 +3,16 @@
 use crate::common::{Folder, Outcome, assert_within, test_data};
 
 /// llm.c's test_gpt2.c: beta2 0.999, decay 0.01, no clipping.
-pub const LLMC_CPU_LOSSES: [f64; 10] = [5.270007, 4.059707, 3.375123, 2.800783, 2.315382, 1.849029, 1.394656, 0.999147, 0.624080, 0.376511];
+pub const LLMC_CPU_LOSSES: [f64; 10] =
+    [5.270007, 4.059707, 3.375123, 2.800783, 2.315382, 1.849029, 1.394656, 0.999147, 0.624080, 0.376511];
 /// llm.c's test_gpt2.cu: beta2 0.95, no decay, clipped to 1.
-const LLMC_CUDA_LOSSES: [f64; 10] = [5.270009, 4.060681, 3.320085, 2.717550, 2.181066, 1.653923, 1.168050, 0.736873, 0.401021, 0.187493];
+const LLMC_CUDA_LOSSES: [f64; 10] =
+    [5.270009, 4.060681, 3.320085, 2.717550, 2.181066, 1.653923, 1.168050, 0.736873, 0.401021, 0.187493];
 
 pub fn overfit_gpt2(flags: &str) -> Outcome {
     let command = format!("train --model gpt2 --overfit-batch --batch-size 4 --seq-len 64 --lr 1e-4 --json {flags}");
-    Outcome::of(Folder::new().online(&command).args(["--data", &test_data("tokens/tiny_shakespeare_val.bin")])).succeeds()
+    Outcome::of(Folder::new().online(&command).args(["--data", &test_data("tokens/tiny_shakespeare_val.bin")]))
+        .succeeds()
 }
 
 #[test]
@@ -26,7 +29,8 @@ fn gpt2_gives_both_of_llmcs_loss_series() {
 fn gpt2_continues_the_turing_prompt() {
     let folder = Folder::new();
     let mut command = folder.online("generate --model gpt2 --temperature 0 --max-tokens 8 --json");
-    let result = Outcome::of(command.args(["--prompt", "Alan Turing theorized that computers would one day become"])).json();
+    let result =
+        Outcome::of(command.args(["--prompt", "Alan Turing theorized that computers would one day become"])).json();
     assert_eq!(result["text"], " the most powerful machines on the planet.");
 }
 
@@ -36,7 +40,10 @@ fn tiny_shakespeare_gives_nanogpts_token_counts() {
     let (folder, text) = (Folder::new(), std::fs::read(test_data("text/tinyshakespeare.txt")).unwrap());
     for (part, tokens) in [(&text[..1_003_854], 301_966), (&text[1_003_854..], 36_059)] {
         folder.write("part.txt", part);
-        assert_eq!(Outcome::of(&mut folder.online("tokenize --model gpt2 --data part.txt --out part.bin --json")).json()["tokens"], tokens);
+        assert_eq!(
+            Outcome::of(&mut folder.online("tokenize --model gpt2 --data part.txt --out part.bin --json")).json()["tokens"],
+            tokens
+        );
     }
 }
 
@@ -45,7 +52,8 @@ fn tiny_shakespeare_gives_nanogpts_token_counts() {
 fn nanogpts_cpu_recipe_reaches_its_validation_loss() {
     let recipe = "train --model tiny --tokenizer char --steps 2000 --batch-size 12 --seq-len 64 --lr 1e-3 --min-lr 1e-4 --warmup 100 \
         --beta2 0.99 --weight-decay 0.1 --eval-every 0 --eval-batches 200 --device cpu --json";
-    let run = Outcome::of(Folder::new().command(recipe).args(["--data", &test_data("text/tinyshakespeare.txt")])).succeeds();
+    let run =
+        Outcome::of(Folder::new().command(recipe).args(["--data", &test_data("text/tinyshakespeare.txt")])).succeeds();
     assert_eq!(run.series("plan", "tokens"), [1_003_854.0]);
     assert!(run.series("eval", "loss")[1] <= 1.92, "{:?}", run.series("eval", "loss"));
 }

@@ -28,14 +28,20 @@ fn check(name: &str, device: &Device, recompute: bool) {
         norms.push(grad_norm as f32);
         if step == 1 {
             // The norm, below, shows that there is no gradient besides these.
-            for (parameter, (_, expected)) in expected.iter().filter_map(|(key, value)| Some((key.strip_prefix("gradient.")?, value))) {
+            for (parameter, (_, expected)) in
+                expected.iter().filter_map(|(key, value)| Some((key.strip_prefix("gradient.")?, value)))
+            {
                 let error = relative_error(&block_on(trainer.gradient(parameter)).unwrap(), expected);
                 assert!(error < 1e-4, "the gradient of {parameter} of {name} on {device} is wrong by {error:e}");
             }
         }
     }
     for (actual, series) in [(losses, "losses"), (norms, "norms")] {
-        assert!(relative_error(&actual, &expected[series].1) < 1e-4, "{series} of {name} on {device}: {actual:?}, not {:?}", expected[series].1);
+        assert!(
+            relative_error(&actual, &expected[series].1) < 1e-4,
+            "{series} of {name} on {device}: {actual:?}, not {:?}",
+            expected[series].1
+        );
     }
 }
 

@@ -10,7 +10,8 @@ fn train(threads: usize, change: impl FnOnce(&mut TrainOptions)) -> (Vec<[f64; 3
 
 #[test]
 fn threads_and_recomputation_change_no_bit() {
-    let run = |threads, recompute| train(threads, |o| (o.batch_size, o.dropout, o.recompute) = (Some(40), 0.1, recompute));
+    let run =
+        |threads, recompute| train(threads, |o| (o.batch_size, o.dropout, o.recompute) = (Some(40), 0.1, recompute));
     let first = run(1, false);
     assert!([run(2, false), run(3, false), run(2, true)].iter().all(|other| *other == first));
 }
@@ -23,7 +24,8 @@ fn the_seed_orders_the_data_and_dropout_changes_the_loss() {
 
 #[test]
 fn accumulating_gives_the_gradient_of_the_whole_batch() {
-    let run = |batch_size, grad_accum| train(2, |o| (o.batch_size, o.grad_accum) = (Some(batch_size), grad_accum)).0.concat();
+    let run =
+        |batch_size, grad_accum| train(2, |o| (o.batch_size, o.grad_accum) = (Some(batch_size), grad_accum)).0.concat();
     assert_within(&run(1, 8), &run(8, 1), 2e-5);
     assert_within(&run(2, 4), &run(8, 1), 2e-5);
 }
@@ -36,7 +38,9 @@ fn rates_warm_up_then_follow_the_schedule() {
         (Schedule::Cosine, [4.0, 8.0, 8.0, 6.5, 3.5, 2.0]),
     ];
     for (schedule, expected) in cases {
-        let (steps, _) = train(1, |o| (o.steps, o.warmup, o.lr, o.min_lr, o.schedule) = (Some(6), Some(2), Some(8e-4), Some(2e-4), Some(schedule)));
+        let (steps, _) = train(1, |o| {
+            (o.steps, o.warmup, o.lr, o.min_lr, o.schedule) = (Some(6), Some(2), Some(8e-4), Some(2e-4), Some(schedule))
+        });
         assert_within(&steps.iter().map(|[.., lr]| lr * 1e4).collect::<Vec<_>>(), &expected, 1e-9);
     }
 }
@@ -48,14 +52,18 @@ fn validation_tokens_are_never_trained_on() {
     let options = options(|o| (o.steps, o.val_fraction, o.lr) = (Some(30), 0.1, Some(1e-2)));
     let mut trainer = Trainer::new(small_model(&cpu(None, 1)), data, None, options).unwrap();
     assert_eq!((trainer.plan().tokens, trainer.plan().validation_tokens), (900, 100));
-    let losses: Vec<_> = trainer.by_ref().filter_map(|event| if let Ok(Event::Eval { loss, .. }) = event { Some(loss) } else { None }).collect();
+    let losses: Vec<_> = trainer
+        .by_ref()
+        .filter_map(|event| if let Ok(Event::Eval { loss, .. }) = event { Some(loss) } else { None })
+        .collect();
     assert!(losses[1] > losses[0], "{losses:?}");
 }
 
 #[test]
 fn evaluation_predicts_every_token_after_the_first_once() {
     let (model, tokens) = (small_model(&cpu(None, 2)), (0..53).map(|i| i * 7 % 200).collect::<Vec<_>>());
-    let evaluate = |tokens: &[u32]| block_on(model.evaluate(&Dataset::from_tokens(tokens), 24, &Progress::silent())).unwrap();
+    let evaluate =
+        |tokens: &[u32]| block_on(model.evaluate(&Dataset::from_tokens(tokens), 24, &Progress::silent())).unwrap();
     let (whole, windows) = (evaluate(&tokens), [&tokens[..25], &tokens[24..49], &tokens[48..]].map(evaluate));
     assert_eq!(whole.tokens, 52);
     assert_within(&[whole.loss * 52.0], &[windows.iter().map(|window| window.loss * window.tokens as f64).sum()], 1e-3);
@@ -63,7 +71,8 @@ fn evaluation_predicts_every_token_after_the_first_once() {
 
 #[test]
 fn divergence_stops_the_run_before_it_touches_the_weights() {
-    let mut trainer = trainer_on_tales(small_model(&cpu(None, 1)), options(|o| (o.steps, o.lr) = (Some(50), Some(1e25))));
+    let mut trainer =
+        trainer_on_tales(small_model(&cpu(None, 1)), options(|o| (o.steps, o.lr) = (Some(50), Some(1e25))));
     let (before, error) = loop {
         let before = weights(trainer.model());
         if let Err(error) = trainer.next().expect("it should diverge") {

@@ -25,8 +25,9 @@ impl Check {
     }
 }
 
-pub(crate) async fn run(backend: &dyn Backend) -> Result<Vec<Check>> {
-    let mut suite = Suite { backend, seed: 0, checks: Vec::new() };
+pub(crate) async fn run(device: &crate::Device) -> Result<Vec<Check>> {
+    let mut suite =
+        Suite { backend: &*device.backend, takes_f16: device.kernel().ends_with("f16"), seed: 0, checks: Vec::new() };
     suite.matmul().await?;
     suite.activations().await?;
     suite.attention().await?;
@@ -41,6 +42,8 @@ pub(crate) async fn run(backend: &dyn Backend) -> Result<Vec<Check>> {
 
 struct Suite<'a> {
     backend: &'a dyn Backend,
+    /// Inputs are then values that f16 holds exactly, so that the tolerance need not change.
+    takes_f16: bool,
     seed: u64,
     checks: Vec<Check>,
 }
@@ -80,7 +83,8 @@ impl Suite<'_> {
 
     fn noise(&mut self, count: usize, scale: f32) -> Vec<f32> {
         self.seed += 1;
-        plain::noise(count, self.seed).iter().map(|value| value * scale).collect()
+        let round = |value| if self.takes_f16 { half::f16::from_f32(value).to_f32() } else { value };
+        plain::noise(count, self.seed).iter().map(|value| round(value * scale)).collect()
     }
 
     fn random(&mut self, rows: usize, cols: usize, scale: f32) -> Result<Known> {
@@ -95,6 +99,24 @@ impl Suite<'_> {
             self.known(rows, cols, &vec![f32::NAN; rows * cols])
         }?;
         Ok(Target { tensor: known.tensor, before: accumulate.then_some(known.values) })
+    }
+
+    /// The same values in a group of one, which a device may cut into shards.
+    fn as_parameter(&self, tensor: &mut Tensor, values: Option<&[f64]>) -> Result<()> {
+        let values =
+            values.map_or(vec![f32::NAN; tensor.len()], |values| values.iter().map(|&value| value as f32).collect());
+        *tensor = Memory::allocating(self.backend).parameter(tensor.rows(), tensor.cols())?;
+        self.backend.write(tensor, 0, &values)
+    }
+
+    fn parameter(&mut self, rows: usize, cols: usize, scale: f32) -> Result<Known> {
+        let mut known = self.random(rows, cols, scale)?;
+        self.as_parameter(&mut known.tensor, Some(&known.values)).map(|()| known)
+    }
+
+    fn gradient(&mut self, rows: usize, cols: usize, accumulate: bool) -> Result<Target> {
+        let mut target = self.target(rows, cols, accumulate)?;
+        self.as_parameter(&mut target.tensor, target.before.as_deref()).map(|()| target)
     }
 
     fn blank(&mut self, rows: usize, cols: usize) -> Result<Tensor> {

@@ -21,14 +21,19 @@ impl Suite<'_> {
             [9, 7, 1100],
             [130, 3, 17],
         ];
-        let forms = [Form::Forward, Form::InputGradient, Form::WeightGradient];
-        for (case, (sizes, form)) in shapes.into_iter().flat_map(|sizes| forms.map(|form| (sizes, form))).enumerate() {
+        for (case, (sizes, form)) in
+            shapes.into_iter().flat_map(|sizes| Form::ALL.map(|form| (sizes, form))).enumerate()
+        {
             let ([m, n, k], [a, b]) = (sizes, form.operand_shapes(sizes));
-            let (a, b) = (self.random(a.0, a.1, 1.0)?, self.random(b.0, b.1, 1.0)?);
+            let (a, b) = (self.random(a.0, a.1, 1.0)?, self.parameter(b.0, b.1, 1.0)?);
             let a_at = |i, p| a.values[if form == Form::WeightGradient { p * m + i } else { i * k + p }];
             let b_at = |p, j| b.values[if form == Form::Forward { j * k + p } else { p * n + j }];
             let product = plain::matmul(m, n, k, a_at, b_at);
-            let mut out = self.target(m, n, case % 2 == 1)?;
+            let mut out = if form == Form::WeightGradient {
+                self.gradient(m, n, case % 2 == 1)
+            } else {
+                self.target(m, n, case % 2 == 1)
+            }?;
             self.backend.matmul(out.output(), Product::new(form, &a.tensor, &b.tensor))?;
             self.expect_in("matmul", &out, &product).await?;
 
@@ -67,7 +72,9 @@ impl Suite<'_> {
 
     /// Each value on its own scale, out to where some GPUs' tanh fails.
     pub(super) async fn activations(&mut self) -> Result<()> {
-        let inputs = [0.0, 1e-3, 0.7, 2.5, 5.0, 10.0, 13.5, 44.0, 100.0, 1e4, 1e30].map(|x| [x, -x]).concat();
+        let largest = if self.takes_f16 { 65504.0 } else { 1e30 };
+        let inputs =
+            [0.0, 1.0 / 1024.0, 0.75, 2.5, 5.0, 10.0, 13.5, 44.0, 100.0, 1e4, largest].map(|x| [x, -x]).concat();
         let count = inputs.len();
         let (x, ones, one) =
             (self.known(count, 1, &inputs)?, self.known(count, 1, &vec![1.0; count])?, self.known(1, 1, &[1.0])?);
@@ -138,7 +145,7 @@ impl Suite<'_> {
                 .into_iter()
                 .enumerate()
         {
-            let (hidden, head) = (self.random(tokens, width, spread)?, self.random(vocabulary, width, spread)?);
+            let (hidden, head) = (self.random(tokens, width, spread)?, self.parameter(vocabulary, width, spread)?);
             let weights: Vec<_> = (0..tokens)
                 .map(|i| if chunk == 16 && i < 16 { 0.0 } else { (1 + i % 3) as f32 / (tokens as f32 * spread) })
                 .collect();
@@ -149,7 +156,7 @@ impl Suite<'_> {
             let mut workspace = LossWorkspace::new(&mut Memory::allocating(self.backend), tokens, vocabulary, budget)?;
             for backward in [true, false] {
                 let (mut total, mut d_head) =
-                    (self.target(1, 1, case % 2 == 0)?, self.target(vocabulary, width, case % 2 == 0)?);
+                    (self.target(1, 1, case % 2 == 0)?, self.gradient(vocabulary, width, case % 2 == 0)?);
                 let mut d_hidden = self.blank(tokens, width)?;
                 self.backend.head_loss(HeadLoss {
                     total: total.output(),

@@ -11,9 +11,9 @@ impl Suite<'_> {
             [(1, 1, 1, false), (39, 5, 33, true), (300, 900, 20, false), (7, 101, 260, true)]
         {
             let (table, d_out, (ids, values)) =
-                (self.random(entries, width, 1.0)?, self.random(count, width, 1.0)?, self.ids(count, entries)?);
+                (self.parameter(entries, width, 1.0)?, self.random(count, width, 1.0)?, self.ids(count, entries)?);
             let (mut out, mut d_table) =
-                (self.target(count, width, accumulate)?, self.target(entries, width, accumulate)?);
+                (self.target(count, width, accumulate)?, self.gradient(entries, width, accumulate)?);
             self.backend.embedding(out.output(), &table.tensor, &ids)?;
             self.backend.embedding_backward(d_table.output(), &d_out.tensor, &ids)?;
             self.expect_in("embedding", &out, &plain::embedding(&table.values, &values, width)).await?;

@@ -1,0 +1,215 @@
+//! The GPU's matmul: its designs, and how one product becomes dispatches.
+
+use super::Gpu;
+use super::queue::{Dispatch, words};
+use super::shaders::Shader;
+use super::storage::View;
+use crate::Result;
+use crate::backend::{Activation, Dropout, Form};
+use std::ops::Range;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Design {
+    Naive,
+    Vector,
+    /// `side`² invocations, each with `blocks`² blocks of 4 × 4 sums, staging `depth` of k at a time.
+    Tiled {
+        side: usize,
+        blocks: usize,
+        depth: usize,
+        half: bool,
+    },
+    /// On `side` × `side` cooperative matrices.
+    Cooperative {
+        side: usize,
+        threads: usize,
+        half: bool,
+    },
+}
+
+impl Design {
+    /// The first is the untuned default: a 32 × 32 tile of 4 × 4 sums, as in ONNX Runtime and llama.cpp.
+    pub const TILED: [Self; 6] = [
+        Self::tiled(8, 1, 16),
+        Self::tiled(8, 1, 8),
+        Self::tiled(8, 1, 32),
+        Self::tiled(16, 1, 16),
+        Self::tiled(8, 2, 8),
+        Self::tiled(8, 2, 0),
+    ];
+    pub const TILED_F16: Self = Self::Tiled { side: 8, blocks: 1, depth: 16, half: true };
+
+    const fn tiled(side: usize, blocks: usize, depth: usize) -> Self {
+        Self::Tiled { side, blocks, depth, half: false }
+    }
+
+    pub fn is_half(self) -> bool {
+        matches!(self, Self::Tiled { half: true, .. } | Self::Cooperative { half: true, .. })
+    }
+
+    /// The rows and columns of the result that one workgroup computes.
+    fn tile(self) -> (usize, usize) {
+        match self {
+            Self::Naive => (8, 8),
+            Self::Vector => (1, 4),
+            Self::Tiled { side, blocks, .. } => (4 * side * blocks, 4 * side * blocks),
+            Self::Cooperative { .. } => (64, 64),
+        }
+    }
+
+    /// What `--kernel` takes.
+    pub fn name(self) -> String {
+        match self {
+            Self::Naive => "naive".to_owned(),
+            Self::Vector => "vector".to_owned(),
+            Self::Tiled { half: true, .. } => "tiled-f16".to_owned(),
+            Self::Tiled { depth: 0, .. } => "tiled-direct".to_owned(),
+            Self::Tiled { depth, .. } => format!("tiled-{0}x{0}x{depth}", self.tile().0),
+            Self::Cooperative { half, .. } => if half { "cooperative-f16" } else { "cooperative" }.to_owned(),
+        }
+    }
+}
+
+/// The design for each form of product, with a small result and with a large one.
+pub(super) type Choices = [[Design; 2]; 3];
+
+/// Whether a result has enough 64 × 64 tiles to fill a GPU.
+fn is_large(m: usize, n: usize) -> bool {
+    m * n >= 1 << 19
+}
+
+/// The part of an epilogue that is compiled in: `THEN` and `ACTIVATION` of matmul.wgsl.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Epilogue {
+    pub then: &'static str,
+    pub activation: Option<Activation>,
+}
+
+/// What happens to the sums once all of k is in them.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Finish<'a> {
+    pub epilogue: Epilogue,
+    pub bias: Option<View<'a>>,
+    /// The kept values, the slope's input or the residual.
+    pub other: Option<View<'a>>,
+    pub mask: Option<Dropout>,
+}
+
+/// A product, but for its result and its b, which may each come in shards.
+#[derive(Clone, Copy)]
+pub(super) struct Multiply<'a> {
+    pub form: Form,
+    pub a: View<'a>,
+    pub scale: f32,
+    pub accumulate: bool,
+    pub finish: Finish<'a>,
+    /// Instead of the tuned one.
+    pub design: Option<Design>,
+}
+
+pub(super) fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(size).map(move |start| start..range.end.min(start.saturating_add(size)))
+}
+
+/// The mask's three arguments; with none, they keep every value.
+pub(super) fn mask_or_none(mask: Option<Dropout>) -> Dropout {
+    mask.unwrap_or(Dropout { key: 0, threshold: 0, scale: 1.0 })
+}
+
+impl<'a> Multiply<'a> {
+    pub fn new(form: Form, a: View<'a>, accumulate: bool) -> Self {
+        Self { form, a, scale: 1.0, accumulate, finish: Finish::default(), design: None }
+    }
+
+    /// Cuts the product at the shards' borders, then into pieces short enough for one submission.
+    pub fn run<'v>(
+        self,
+        gpu: &Gpu,
+        out: impl Iterator<Item = (usize, View<'v>)>,
+        b: impl Iterator<Item = (usize, View<'v>)> + Clone,
+    ) -> Result<()> {
+        let (limits, form) = (gpu.queue.limits, self.form);
+        let k = if form == Form::WeightGradient { self.a.rows } else { self.a.cols };
+        for ((first_row, out), (first_of_b, b)) in out.flat_map(|out| b.clone().map(move |b| (out, b))) {
+            let (of_b, rows) = (first_of_b..first_of_b + b.rows, first_row..first_row + out.rows);
+            let (cols, depths) = if form == Form::Forward { (of_b, 0..k) } else { (0..out.cols, of_b) };
+            let tuned = gpu.choices[form as usize][usize::from(is_large(rows.len(), cols.len()))];
+            let decoding = form == Form::Forward && rows.len() <= 4 && tuned != Design::Naive;
+            let design = self.design.unwrap_or(if decoding { Design::Vector } else { tuned });
+            for depth in pieces(depths, limits.depth) {
+                let cost =
+                    2.0 * depth.len() as f64 * if matches!(design, Design::Naive | Design::Vector) { 8.0 } else { 1.0 };
+                let share = |len: usize, across: usize| {
+                    let parts = (cost * len as f64 * across as f64 / limits.submission_cost).ceil() as usize;
+                    len.div_ceil(parts.max(1)).max(1).next_multiple_of(64)
+                };
+                let (height, width) = if rows.len() > cols.len() {
+                    (share(rows.len(), cols.len()), usize::MAX)
+                } else {
+                    (usize::MAX, share(cols.len(), rows.len()))
+                };
+                for (rows, cols) in pieces(rows.clone(), height)
+                    .flat_map(|rows| pieces(cols.clone(), width).map(move |cols| (rows.clone(), cols)))
+                {
+                    let within = |range: &Range<usize>, first| range.start - first..range.end - first;
+                    let a = if form == Form::WeightGradient {
+                        self.a.block(depth.clone(), rows.clone())
+                    } else {
+                        self.a.block(rows.clone(), depth.clone())
+                    };
+                    let b = if form == Form::Forward {
+                        b.block(within(&cols, first_of_b), depth.clone())
+                    } else {
+                        b.block(within(&depth, first_of_b), cols.clone())
+                    };
+                    let mut finish = if depth.end == k { self.finish } else { Finish::default() };
+                    finish.bias = finish.bias.map(|bias| bias.block(0..1, cols.clone()));
+                    finish.other = finish.other.map(|other| other.block(rows.clone(), cols.clone()));
+                    let piece = Multiply { a, accumulate: self.accumulate || depth.start > 0, finish, ..self };
+                    piece.dispatch(gpu, design, out.block(within(&rows, first_row), cols), b, depth.len(), cost)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn dispatch(self, gpu: &Gpu, design: Design, out: View, b: View, k: usize, cost_of_each: f64) -> Result<()> {
+        let Self { form, a, scale, accumulate, finish: Finish { epilogue, bias, other, mask }, .. } = self;
+        // What a kernel does not use is bound all the same.
+        let (has_bias, bias, other, mask) = (bias.is_some(), bias.unwrap_or(a), other.unwrap_or(a), mask_or_none(mask));
+        let buffers = [out, other, bias, a, b].map(|view| view.buffer);
+        let (writes, reads) = buffers.split_at(if epilogue.then == "keep" { 2 } else { 1 });
+        gpu.queue.dispatch(Dispatch {
+            shader: Shader::Matmul {
+                design,
+                form,
+                aligned: design != Design::Naive && a.is_aligned() && b.is_aligned(),
+                epilogue,
+            },
+            writes,
+            reads,
+            arguments: words![
+                out.rows,
+                out.cols,
+                k,
+                scale,
+                accumulate,
+                has_bias,
+                out.at,
+                out.stride,
+                a.at,
+                a.stride,
+                b.at,
+                b.stride,
+                bias.at,
+                other.at,
+                other.stride,
+                mask.key,
+                mask.threshold,
+                mask.scale,
+            ],
+            groups: out.rows.div_ceil(design.tile().0) * out.cols.div_ceil(design.tile().1),
+            cost: cost_of_each * out.len() as f64,
+        })
+    }
+}

@@ -1,0 +1,401 @@
+//! Each `Backend` operation, as dispatches of the kernels in wgsl/.
+
+use super::matmul::{Epilogue, Finish, Multiply, mask_or_none, pieces};
+use super::queue::{Buffer, Dispatch, words};
+use super::shaders::Shader;
+use super::storage::{self, Run, View};
+use super::{Gpu, PARTIAL_SUMS};
+use crate::Result;
+use crate::backend::{
+    AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Product, Shape, Tensor, Then,
+    Trained,
+};
+use crate::error::{ensure, error};
+use std::iter::once;
+
+/// Moving one value takes about as long as this many of a matmul's operations.
+const VALUE_COST: f64 = 100.0;
+/// Tokens whose ids the embedding's backward pass compares with one another.
+const EMBEDDING_TOKENS: usize = 512;
+
+impl Gpu {
+    /// Runs a kernel whose time goes to moving `values` values.
+    fn run(
+        &self,
+        (file, pass): (&'static str, &'static str),
+        [writes, reads]: [&[&Buffer]; 2],
+        arguments: &[u32],
+        groups: usize,
+        values: usize,
+    ) -> Result<()> {
+        self.queue.dispatch(Dispatch {
+            shader: Shader::Plain(file, pass),
+            writes,
+            reads,
+            arguments,
+            groups,
+            cost: VALUE_COST * values as f64,
+        })
+    }
+
+    /// `out` is contiguous.
+    fn copy(&self, out: View, x: View, mask: Option<Dropout>) -> Result<()> {
+        let mask = mask_or_none(mask);
+        let arguments = words![x.len(), x.cols, out.at, x.at, x.stride, mask.key, mask.threshold, mask.scale];
+        self.run(("copy", ""), [&[out.buffer], &[x.buffer]], arguments, x.len().div_ceil(256), 2 * x.len())
+    }
+
+    /// Sums the first `count` values of a buffer.
+    fn total(&self, out: Output, values: &Buffer, count: usize) -> Result<()> {
+        self.run(
+            ("sum", ""),
+            [&[out.tensor.buffer()], &[values]],
+            words![count, count, 0u32, 0u32, false, out.accumulate],
+            1,
+            count,
+        )
+    }
+
+    fn run_attention(
+        &self,
+        pass: &'static str,
+        [writes, reads]: [&[&Buffer]; 2],
+        shape: AttentionShape,
+        q: View,
+        kv: View,
+    ) -> Result<()> {
+        let AttentionShape { batch, len, past, heads, kv_heads, head_size, scale, dropout } = shape;
+        // Three or four tiles of heads, and the scores, must fit in workgroup memory.
+        let (quads, staged) = (head_size.div_ceil(4), if pass == "forward" { 3 } else { 4 });
+        let tile = [16, 12, 8, 4, 2]
+            .into_iter()
+            .find(|tile| (staged * (quads + 1) + tile) * tile * 16 <= self.queue.limits.workgroup_bytes);
+        let tile = tile.ok_or_else(|| {
+            error!(Device, "heads of {head_size} values are too large for this GPU; use --device cpu")
+        })?;
+        let (owners, turns) = if pass == "keys" { (kv_heads, heads / kv_heads) } else { (heads, 1) };
+        let iterations = turns * (past + len).div_ceil(tile) * (2 * quads + 3 * tile + 3 * quads.div_ceil(tile) + 8);
+        ensure!(
+            iterations <= self.queue.limits.iterations,
+            Device,
+            "a software GPU cannot attend over {} tokens; use --device cpu",
+            past + len
+        );
+
+        let (mask, cost) = (mask_or_none(dropout), 16.0 * (turns * tile * head_size) as f64 * (past + len) as f64);
+        for groups in
+            pieces(0..batch * owners * len.div_ceil(tile), ((self.queue.limits.submission_cost / cost) as usize).max(1))
+        {
+            let arguments = words![
+                groups.start,
+                groups.end,
+                len,
+                past,
+                heads,
+                kv_heads,
+                scale,
+                q.stride,
+                kv.at,
+                kv.stride,
+                mask.key,
+                mask.threshold,
+                mask.scale
+            ];
+            let shader = Shader::Attention { pass, head: head_size, tile };
+            self.queue.dispatch(Dispatch {
+                shader,
+                writes,
+                reads,
+                arguments,
+                groups: groups.len(),
+                cost: cost * groups.len() as f64,
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn keys_and_values(qkv: &Tensor, shape: AttentionShape) -> View<'_> {
+    qkv.whole().block(0..qkv.rows(), shape.query_width()..qkv.cols())
+}
+
+impl Backend for Gpu {
+    fn check(&self, shape: Shape, grouped: bool) -> Result<()> {
+        storage::check(&self.queue, shape, grouped)
+    }
+
+    fn allocate(&self, shapes: &[Shape], grouped: bool) -> Result<Vec<Tensor>> {
+        storage::allocate(&self.queue, shapes, grouped)
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        self.shares_memory.then(crate::backend::cpu::free_system_memory).flatten()
+    }
+
+    fn loss_chunk(&self, tokens: usize, vocabulary: usize, budget: usize) -> Shape {
+        let (stride, tokens) = (vocabulary.next_multiple_of(64), tokens.max(1));
+        let most = ((budget / 4).min(self.queue.limits.shard_words) / stride).max(1);
+        // Whole tiles of tokens, where there is room for one.
+        let most = if (64..tokens).contains(&most) { most / 64 * 64 } else { most };
+        (most.min(tokens), stride)
+    }
+
+    fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()> {
+        storage::parts(to, first_row, values.len())
+            .try_for_each(|(part, buffer, at)| self.queue.write(buffer, at, bytemuck::cast_slice(&values[part])))
+    }
+
+    fn read<'a>(&'a self, to: &'a mut [f32], from: &'a Tensor, first_row: usize) -> Pending<'a> {
+        Box::pin(async move {
+            for (part, buffer, at) in storage::parts(from, first_row, to.len()) {
+                self.queue.read(bytemuck::cast_slice_mut(&mut to[part]), buffer, at).await?;
+            }
+            Ok(())
+        })
+    }
+
+    fn finish(&self) -> Pending<'_> {
+        Box::pin(self.queue.finish())
+    }
+
+    fn enqueue(&self, operations: &mut (dyn FnMut() -> Result<()> + Send)) -> Result<()> {
+        operations()
+    }
+
+    fn embedding(&self, out: Output, table: &Tensor, ids: &Ids) -> Result<()> {
+        let (accumulate, out) = (out.accumulate, out.tensor.whole());
+        table.shards().try_for_each(|(first, table)| {
+            let arguments = words![0u32, out.rows, out.cols, first, table.rows, table.at, accumulate];
+            self.run(
+                ("embedding", "forward"),
+                [&[out.buffer], &[table.buffer, ids.0.buffer()]],
+                arguments,
+                out.len().div_ceil(256),
+                2 * out.len(),
+            )
+        })
+    }
+
+    fn embedding_backward(&self, d_table: Output, d_out: &Tensor, ids: &Ids) -> Result<()> {
+        for (first, shard) in d_table.tensor.shards() {
+            if !d_table.accumulate {
+                self.run(
+                    ("copy", "clear"),
+                    [&[shard.buffer], &[]],
+                    words![shard.len(), 0u32, shard.at],
+                    shard.len().div_ceil(256),
+                    shard.len(),
+                )?;
+            }
+            for tokens in pieces(0..d_out.rows(), EMBEDDING_TOKENS.min(self.queue.limits.depth)) {
+                let (arguments, values) = (
+                    words![tokens.start, tokens.len(), shard.cols, first, shard.rows, shard.at],
+                    tokens.len() * shard.cols,
+                );
+                self.run(
+                    ("embedding", "backward"),
+                    [&[shard.buffer], &[d_out.buffer(), ids.0.buffer()]],
+                    arguments,
+                    values.div_ceil(256),
+                    32 * values,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    fn norm(&self, out: &mut Tensor, stats: &mut Tensor, x: &Tensor, norm: Norm) -> Result<()> {
+        let (weight, bias) = (norm.weight.whole(), norm.bias.unwrap_or(norm.weight).whole());
+        let arguments = words![x.rows(), x.cols(), norm.bias.is_some(), norm.epsilon, weight.at, bias.at];
+        self.run(
+            ("norm", "forward"),
+            [&[out.buffer(), stats.buffer()], &[bias.buffer, x.buffer(), weight.buffer]],
+            arguments,
+            x.rows(),
+            2 * x.len(),
+        )
+    }
+
+    fn norm_backward_input(&self, d_x: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor, norm: Norm) -> Result<()> {
+        let weight = norm.weight.whole();
+        let arguments = words![x.rows(), x.cols(), norm.bias.is_some(), norm.epsilon, weight.at, 0u32, d_x.accumulate];
+        self.run(
+            ("norm", "backward"),
+            [&[d_x.tensor.buffer()], &[stats.buffer(), d_out.buffer(), x.buffer(), weight.buffer]],
+            arguments,
+            x.rows(),
+            4 * x.len(),
+        )
+    }
+
+    fn norm_backward_weight(&self, d_weight: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor) -> Result<()> {
+        let out = d_weight.tensor.whole();
+        let arguments = words![x.rows(), x.cols(), out.at, d_weight.accumulate];
+        self.run(
+            ("column_sums", "norm"),
+            [&[out.buffer], &[d_out.buffer(), x.buffer(), stats.buffer()]],
+            arguments,
+            x.cols().div_ceil(16),
+            2 * x.len(),
+        )
+    }
+
+    fn matmul(&self, out: Output, product: Product) -> Result<()> {
+        let (then, activation, other, mask) = match &product.then {
+            Then::Nothing => ("", None, None, None),
+            Then::Activate(activation, None) => ("activate", Some(*activation), None, None),
+            Then::Activate(activation, Some(kept)) => ("keep", Some(*activation), Some(kept.whole()), None),
+            Then::Slope(activation, input) => ("slope", Some(*activation), Some(input.whole()), None),
+            Then::AddTo(residual, mask) => ("add", None, Some(residual.whole()), *mask),
+        };
+        let finish =
+            Finish { epilogue: Epilogue { then, activation }, bias: product.bias.map(Tensor::whole), other, mask };
+        let multiply =
+            Multiply { scale: product.scale, finish, ..Multiply::new(product.form, product.a.whole(), out.accumulate) };
+        multiply.run(self, out.tensor.shards(), product.b.shards())
+    }
+
+    fn column_sums(&self, out: Output, matrix: &Tensor) -> Result<()> {
+        let sums = out.tensor.whole();
+        let arguments = words![matrix.rows(), matrix.cols(), sums.at, out.accumulate];
+        self.run(
+            ("column_sums", ""),
+            [&[sums.buffer], &[matrix.buffer()]],
+            arguments,
+            matrix.cols().div_ceil(16),
+            matrix.len(),
+        )
+    }
+
+    fn attention(
+        &self,
+        out: &mut Tensor,
+        log_sums: &mut Tensor,
+        qkv: &Tensor,
+        cache: Option<&mut Tensor>,
+        shape: AttentionShape,
+    ) -> Result<()> {
+        let (new, cache) = (keys_and_values(qkv, shape), cache.as_deref().map(Tensor::whole));
+        cache.map_or(Ok(()), |cache| {
+            self.copy(cache.block(shape.past..shape.past + shape.len, 0..cache.cols), new, None)
+        })?;
+        let kv = cache.unwrap_or(new);
+        self.run_attention(
+            "forward",
+            [&[out.buffer(), log_sums.buffer()], &[qkv.buffer(), kv.buffer]],
+            shape,
+            qkv.whole(),
+            kv,
+        )
+    }
+
+    fn attention_backward(
+        &self,
+        d_qkv: &mut Tensor,
+        d_out: &Tensor,
+        out: &Tensor,
+        log_sums: &Tensor,
+        qkv: &Tensor,
+        shape: AttentionShape,
+    ) -> Result<()> {
+        let reads = [d_out, out, log_sums, qkv].map(Tensor::buffer);
+        ["queries", "keys"].into_iter().try_for_each(|pass| {
+            self.run_attention(pass, [&[d_qkv.buffer()], &reads], shape, qkv.whole(), keys_and_values(qkv, shape))
+        })
+    }
+
+    fn dropout(&self, out: &mut Tensor, x: &Tensor, mask: Dropout) -> Result<()> {
+        self.copy(out.whole(), x.whole(), Some(mask))
+    }
+
+    fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()> {
+        let arguments = words![values.rows(), values.cols(), values.cols(), factor, 0u32, true];
+        self.run(("softmax", ""), [&[values.buffer()], &[]], arguments, values.rows(), 4 * values.len())
+    }
+
+    fn head_loss(&self, loss: HeadLoss) -> Result<()> {
+        let HeadLoss { total, d_hidden, d_head, workspace, hidden, head, targets, weights } = loss;
+        let (losses, backward) = (workspace.losses.buffer(), d_hidden.is_some() || d_head.is_some());
+        for chunk in pieces(0..hidden.rows(), workspace.logits.rows()) {
+            let logits = workspace.logits.whole().block(0..chunk.len(), 0..head.rows());
+            let rows_of = |tensor| Tensor::whole(tensor).block(chunk.clone(), 0..hidden.cols());
+            Multiply::new(Form::Forward, rows_of(hidden), false).run(self, once((0, logits)), head.shards())?;
+            let arguments = words![logits.rows, logits.cols, logits.stride, 1f32, chunk.start, backward];
+            self.run(
+                ("softmax", "loss"),
+                [&[logits.buffer, losses], &[targets.0.buffer(), weights.buffer()]],
+                arguments,
+                chunk.len(),
+                4 * logits.len(),
+            )?;
+            if let Some(d_hidden) = d_hidden.as_deref() {
+                Multiply::new(Form::InputGradient, logits, false).run(
+                    self,
+                    once((0, rows_of(d_hidden))),
+                    head.shards(),
+                )?;
+            }
+            if let Some(d_head) = &d_head {
+                let accumulate = d_head.accumulate || chunk.start > 0;
+                Multiply::new(Form::WeightGradient, logits, accumulate).run(
+                    self,
+                    d_head.tensor.shards(),
+                    once((0, rows_of(hidden))),
+                )?;
+            }
+        }
+        self.total(total, losses, hidden.rows())
+    }
+
+    fn sum_of_squares(&self, out: &mut Tensor, tensors: &mut dyn Iterator<Item = &Tensor>) -> Result<()> {
+        let runs = storage::runs(tensors.map(|tensor| ([tensor], false)));
+        let all: u64 = runs.iter().map(|run| run.words as u64).sum();
+        ensure!(runs.len() <= PARTIAL_SUMS / 2, Device, "the model has too many tensors for this GPU's limits");
+        let (span, mut sums) = (all.div_ceil(PARTIAL_SUMS as u64 / 2).max(1 << 14) as usize, 0);
+        for Run { starts: [start], words, .. } in runs {
+            self.run(
+                ("sum", ""),
+                [&[&self.partial_sums], &[start.buffer]],
+                words![words, span, start.at, sums, true, false],
+                words.div_ceil(span),
+                words,
+            )?;
+            sums += words.div_ceil(span);
+        }
+        self.total(Output::overwrite(out), &self.partial_sums, sums)
+    }
+
+    fn adamw(&self, parameters: &mut dyn Iterator<Item = Trained>, update: &AdamW) -> Result<()> {
+        let tensors = parameters.map(|p| ([&*p.values, p.gradient, &*p.first_moment, &*p.second_moment], p.decays));
+        let ([keep, rate, root_correction], AdamW { beta1, beta2, .. }) = (update.factors(), *update);
+        let [beta1, rest1, beta2, rest2, epsilon, gradient_scale] =
+            [beta1, 1.0 - beta1, beta2, 1.0 - beta2, update.epsilon, update.gradient_scale].map(|x| x as f32);
+        storage::runs(tensors).into_iter().try_for_each(
+            |Run { starts: [values, gradient, first, second], words, tag: decays }| {
+                let arguments = words![
+                    words / 4,
+                    values.at / 4,
+                    gradient.at / 4,
+                    first.at / 4,
+                    second.at / 4,
+                    if decays { keep } else { 1.0 },
+                    rate,
+                    root_correction,
+                    beta1,
+                    rest1,
+                    beta2,
+                    rest2,
+                    epsilon,
+                    gradient_scale,
+                ];
+                self.run(
+                    ("adamw", ""),
+                    [&[values.buffer, first.buffer, second.buffer], &[gradient.buffer]],
+                    arguments,
+                    words.div_ceil(1024),
+                    4 * words,
+                )
+            },
+        )
+    }
+}

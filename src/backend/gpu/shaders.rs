@@ -1,0 +1,125 @@
+//! The WGSL of each kernel's variants.
+
+use super::matmul::{Design, Epilogue};
+use crate::Result;
+use crate::backend::Form;
+use crate::error::error;
+use minijinja::{Environment, context};
+use std::sync::LazyLock;
+
+/// One compiled variant of a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Shader {
+    /// A file of wgsl/, and its `PASS`.
+    Plain(&'static str, &'static str),
+    Attention {
+        pass: &'static str,
+        head: usize,
+        tile: usize,
+    },
+    /// `aligned` operands start, and have rows that start, on multiples of four values.
+    Matmul {
+        design: Design,
+        form: Form,
+        aligned: bool,
+        epilogue: Epilogue,
+    },
+}
+
+static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
+    macro_rules! files {
+        ($($name:literal)*) => { [$(($name, include_str!(concat!("../../../wgsl/", $name, ".wgsl")))),*] };
+    }
+    let files = files!(
+        "activation" "adamw" "attention" "column_sums" "common" "copy" "counter" "embedding" "matmul" "matmul_cooperative"
+        "matmul_naive" "matmul_tiled" "matmul_vector" "norm" "reduce" "softmax" "sum"
+    );
+    let mut templates = Environment::new();
+    templates.set_syntax(
+        minijinja::syntax::SyntaxConfig::builder().line_statement_prefix("#").build().expect("the syntax is valid"),
+    );
+    templates.set_keep_trailing_newline(true);
+    for (name, source) in files {
+        templates.add_template(name, source).expect("the tests compile every kernel");
+    }
+    templates
+});
+
+impl Shader {
+    pub fn source(self) -> Result<String> {
+        let mut enables = String::new();
+        let (file, variables) = match self {
+            Self::Plain(file, pass) => (file, context!(PASS => pass)),
+            Self::Attention { pass, head, tile } => ("attention", context!(PASS => pass, HEAD => head, TILE => tile)),
+            Self::Matmul { design, form, aligned, epilogue } => {
+                let (file, sizes) = match design {
+                    Design::Naive => ("matmul_naive", context!()),
+                    Design::Vector => ("matmul_vector", context!()),
+                    Design::Tiled { side, blocks, depth, .. } => {
+                        ("matmul_tiled", context!(SIDE => side, BLOCKS => blocks, DEPTH => depth))
+                    }
+                    Design::Cooperative { side, threads, .. } => {
+                        enables += "enable wgpu_cooperative_matrix;\n";
+                        ("matmul_cooperative", context!(SIDE => side, THREADS => threads))
+                    }
+                };
+                enables += if design.is_half() { "enable f16;\n" } else { "" };
+                let variables = context!(
+                    A_ALONG_K => form != Form::WeightGradient,
+                    B_ALONG_K => form == Form::Forward,
+                    ALIGNED => aligned,
+                    HALF => design.is_half(),
+                    THEN => epilogue.then,
+                    ACTIVATION => epilogue.activation.map(|activation| format!("{activation:?}")),
+                    ..sizes
+                );
+                (file, variables)
+            }
+        };
+        let render = |file| TEMPLATES.get_template(file).and_then(|template| template.render(&variables));
+        let parts = render("common").and_then(|common| Ok([enables, common, render(file)?]));
+        parts.map(|parts| parts.concat()).map_err(|cause| error!(Device, "cannot make the kernel {self:?}: {cause}"))
+    }
+
+    /// Every kernel in every design, with each layout and epilogue among them.
+    #[cfg(any(test, target_arch = "wasm32"))]
+    pub fn variants() -> Vec<Self> {
+        use crate::backend::Activation::{GeluErf, GeluTanh, Relu};
+        let plain = [
+            ("adamw", ""),
+            ("column_sums", ""),
+            ("column_sums", "norm"),
+            ("copy", ""),
+            ("copy", "clear"),
+            ("counter", ""),
+            ("embedding", "forward"),
+            ("embedding", "backward"),
+            ("norm", "forward"),
+            ("norm", "backward"),
+            ("softmax", ""),
+            ("softmax", "loss"),
+            ("sum", ""),
+        ];
+        let mut variants = plain.map(|(file, pass)| Self::Plain(file, pass)).to_vec();
+        for (head, tile) in [(11, 16), (64, 12), (256, 2)] {
+            variants.extend(["forward", "queries", "keys"].map(|pass| Self::Attention { pass, head, tile }));
+        }
+        let cooperative = [(8, false), (8, true), (16, false), (16, true)].map(|(side, half)| Design::Cooperative {
+            side,
+            threads: 128,
+            half,
+        });
+        let epilogues =
+            [("", None), ("add", None), ("activate", Some(Relu)), ("keep", Some(GeluTanh)), ("slope", Some(GeluErf))];
+        let mut epilogues = epilogues.map(|(then, activation)| Epilogue { then, activation }).into_iter().cycle();
+        for design in
+            [Design::Naive, Design::Vector, Design::TILED_F16].into_iter().chain(Design::TILED).chain(cooperative)
+        {
+            for form in Form::ALL.into_iter().filter(|&form| design != Design::Vector || form == Form::Forward) {
+                let layouts = [false, design != Design::Naive].into_iter().zip(&mut epilogues);
+                variants.extend(layouts.map(|(aligned, epilogue)| Self::Matmul { design, form, aligned, epilogue }));
+            }
+        }
+        variants
+    }
+}
