@@ -3,7 +3,7 @@
 use crate::simd::{Simd, Vector};
 
 /// A function applied to each value. Each is accurate to about 1e-6, and finite for every finite input.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Activation {
     /// `max(x, 0)`.
@@ -12,6 +12,8 @@ pub enum Activation {
     GeluTanh,
     /// GELU by the error function, as in BERT and nanoGPT.
     GeluErf,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
 }
 
 /// Beyond this GELU is exactly x or 0 in f32; clamping keeps x³ finite.
@@ -24,6 +26,7 @@ impl Activation {
     pub(crate) fn value<S: Simd>(self, s: S, x: S::V) -> S::V {
         match self {
             Self::Relu => x.max(s.splat(0.0)),
+            Self::Sigmoid => s.splat(1.0) / (s.splat(1.0) + s.exp((s.splat(0.0) - x).min(s.splat(60.0)))),
             Self::GeluTanh => x.max(s.splat(-GELU_FLAT)) * tanh_gate(s, clamp(s, x)),
             Self::GeluErf => x.max(s.splat(-GELU_FLAT)) * normal(s, clamp(s, x)).0,
         }
@@ -31,8 +34,12 @@ impl Activation {
 
     #[inline(always)]
     pub(crate) fn slope<S: Simd>(self, s: S, x: S::V) -> S::V {
-        let (zero, one, x) = (s.splat(0.0), s.splat(1.0), clamp(s, x));
+        let (zero, one, x) = (s.splat(0.0), s.splat(1.0), if self == Self::Sigmoid { x } else { clamp(s, x) });
         match self {
+            Self::Sigmoid => {
+                let value = self.value(s, x);
+                value * (one - value)
+            }
             Self::Relu => zero.if_less(x, one, zero),
             Self::GeluTanh => {
                 let gate = tanh_gate(s, x);

@@ -2,7 +2,7 @@
 
 use crate::Kernel;
 use crate::error::{Result, same};
-use crate::parallel::PIECE;
+use crate::parallel::{PIECE, Region};
 use crate::simd::{Simd, Vector, vectorize};
 use rayon::prelude::*;
 
@@ -51,6 +51,7 @@ pub fn adamw(
     let AdamW { beta1, beta2, epsilon, gradient_scale, .. } = *update;
     let [beta1, rest1, beta2, rest2, epsilon, gradient_scale] =
         [beta1, 1.0 - beta1, beta2, 1.0 - beta2, epsilon, gradient_scale].map(|x| x as f32);
+    let _region = Region::of(values.len().div_ceil(PIECE));
     let moments = first.par_chunks_mut(PIECE).zip(second.par_chunks_mut(PIECE));
     values.par_chunks_mut(PIECE).zip(gradient.par_chunks(PIECE)).zip(moments).for_each(
         |((values, gradient), (first, second))| {

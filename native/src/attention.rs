@@ -2,6 +2,7 @@
 
 use crate::dropout::Dropout;
 use crate::error::{Result, same};
+use crate::parallel::Region;
 use crate::simd::{Simd, vectorize};
 use crate::softmax::{exponentiate, largest, scale};
 use crate::view::pieces;
@@ -99,6 +100,7 @@ pub fn attention(
     let log_sums = MatMut::new(log_sums, batch * heads, len)?;
 
     let tiles = len.div_ceil(QUERY_TILE);
+    let _region = Region::of(batch * heads * tiles);
     (0..batch * heads * tiles).into_par_iter().with_max_len(1).try_for_each(|index| {
         let (sequence, head, tile) = (index / tiles / heads, index / tiles % heads, index % tiles);
         let queries = tile * QUERY_TILE..len.min((tile + 1) * QUERY_TILE);
@@ -165,6 +167,7 @@ pub fn attention_backward(
     let qkv = MatRef::new(qkv, tokens, width + shape.kv_width())?;
     let d_qkv = MatMut::new(d_qkv, tokens, qkv.cols())?;
 
+    let _region = Region::of(batch * kv_heads);
     // One task owns all three gradients of a key head, so no sum depends on the order of the tasks.
     (0..batch * kv_heads).into_par_iter().with_max_len(1).try_for_each(|index| {
         let (sequence, kv_head) = (index / kv_heads, index % kv_heads);

@@ -2,7 +2,7 @@
 
 use crate::Kernel;
 use crate::error::{Result, same};
-use crate::parallel::PIECE;
+use crate::parallel::{PIECE, Region};
 use crate::simd::vectorize;
 use rayon::prelude::*;
 
@@ -43,6 +43,7 @@ impl Dropout {
 /// Writes `x`, masked. This is also its own backward pass.
 pub fn dropout(kernel: Kernel, mask: Dropout, out: &mut [f32], x: &[f32]) -> Result<()> {
     same("the length of dropout's output", out.len(), x.len())?;
+    let _region = Region::of(x.len().div_ceil(PIECE));
     out.par_chunks_mut(PIECE).zip(x.par_chunks(PIECE)).enumerate().for_each(|(index, (out, x))| {
         out.copy_from_slice(x);
         mask.apply(kernel, out, index * PIECE);

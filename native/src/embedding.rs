@@ -1,9 +1,11 @@
 //! Looks rows up in a table: tokens and positions alike. The table is [entries, width].
 
-use crate::Kernel;
 use crate::error::{Result, in_vocabulary, same};
-use crate::parallel::rows_per_piece;
+use crate::numbers::decode_row;
+use crate::parallel::{Region, rows_per_piece};
 use crate::simd::vectorize;
+use crate::view::pieces;
+use crate::{Kernel, MatRef};
 use rayon::prelude::*;
 
 fn check(rows: usize, table: usize, ids: &[u32], width: usize) -> Result<()> {
@@ -18,18 +20,19 @@ fn add(kernel: Kernel, to: &mut [f32], from: &[f32]) {
 }
 
 /// Writes row `ids[i]` of `table` to row i of `out`, or adds it.
-pub fn embedding(
-    kernel: Kernel,
-    out: &mut [f32],
-    table: &[f32],
-    ids: &[u32],
-    width: usize,
-    accumulate: bool,
-) -> Result<()> {
-    check(out.len(), table.len(), ids, width)?;
+pub fn embedding(kernel: Kernel, out: &mut [f32], table: MatRef, ids: &[u32], accumulate: bool) -> Result<()> {
+    let width = table.cols();
+    check(out.len(), table.rows() * width, ids, width)?;
+    let _region = Region::of(ids.len().div_ceil(rows_per_piece(width)));
     out.par_chunks_mut(width.max(1)).zip(ids).with_min_len(rows_per_piece(width)).for_each(|(out, &id)| {
-        let entry = &table[id as usize * width..][..width];
-        if accumulate { add(kernel, out, entry) } else { out.copy_from_slice(entry) }
+        if !accumulate {
+            return decode_row(kernel, out, table, id as usize);
+        }
+        let mut entry = [0.0; 256];
+        for cols in pieces(0..width, entry.len()) {
+            decode_row(kernel, &mut entry[..cols.len()], table.block(0, 0..table.rows(), cols.clone()), id as usize);
+            add(kernel, &mut out[cols], &entry);
+        }
     });
     Ok(())
 }
@@ -47,6 +50,7 @@ pub fn embedding_backward(
     let width = width.max(1);
     // Each task owns a range of entries and scans every id, so repeated ids add up in their order.
     let entries = (d_table.len() / width / 64).max(rows_per_piece(width));
+    let _region = Region::of(d_table.len().div_ceil(entries * width));
     d_table.par_chunks_mut(entries * width).enumerate().for_each(|(index, d_entries)| {
         if !accumulate {
             d_entries.fill(0.0);

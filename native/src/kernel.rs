@@ -2,7 +2,9 @@
 
 use crate::arch::{self, Isa};
 use crate::error::{Error, Result};
+use crate::matmul::dot::{BlockDot, portable_block_dot};
 use crate::matmul::micro::Micro;
+use crate::numbers::Number;
 use std::sync::OnceLock;
 
 /// An instruction set that this processor has been found to run. There is no other way to get one.
@@ -21,6 +23,9 @@ pub struct Kernel {
     pub(crate) f32: &'static Micro,
     pub(crate) bf16: Option<&'static Micro>,
     pub(crate) unit: Option<MatrixUnit>,
+    pub(crate) block_dot: BlockDot,
+    /// Whether every product first rounds both operands to bf16.
+    pub(crate) rounds_to_bf16: bool,
 }
 
 /// A coprocessor that takes the large matrix products. A cluster of cores shares one.
@@ -34,7 +39,7 @@ pub(crate) struct MatrixUnit {
 
 impl Kernel {
     pub(crate) fn new(name: &'static str, isa: Isa, f32: &'static Micro) -> Self {
-        Self { name, isa, f32, bf16: None, unit: None }
+        Self { name, isa, f32, bf16: None, unit: None, block_dot: portable_block_dot, rounds_to_bf16: false }
     }
 
     /// Every kernel that runs here, slowest first. `portable` is always the first.
@@ -72,6 +77,16 @@ impl Kernel {
 pub fn vector_kernel(kernel: Kernel) -> Kernel {
     let vectors = Kernel::available().iter().rfind(|other| other.unit.is_none());
     vectors.copied().filter(|_| kernel.unit.is_some()).unwrap_or(kernel)
+}
+
+/// `kernel`, with both operands of every product rounded to bf16 on the way in. Sums stay f32.
+pub fn rounding_to_bf16(kernel: Kernel) -> Kernel {
+    Kernel { rounds_to_bf16: true, ..kernel }
+}
+
+/// Whether `kernel` has instructions that multiply bf16.
+pub fn multiplies_bf16(kernel: Kernel) -> bool {
+    crate::matmul::pick_micro(kernel, Number::Bf16, Number::Bf16).input == Number::Bf16
 }
 
 impl PartialEq for Kernel {

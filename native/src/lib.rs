@@ -36,11 +36,14 @@ pub mod ladder;
 mod loss;
 mod matmul;
 mod norm;
+mod numbers;
 mod parallel;
 mod peak;
 mod reduce;
+mod rotary;
 mod simd;
 mod softmax;
+mod swiglu;
 mod view;
 
 pub use activation::Activation;
@@ -63,12 +66,16 @@ pub mod internal {
     pub use crate::buffer::{Buffer, reserve_scratch};
     pub use crate::dropout::{Dropout, dropout};
     pub use crate::embedding::{embedding, embedding_backward};
-    pub use crate::kernel::vector_kernel;
-    pub use crate::matmul::copy_as_f32;
+    pub use crate::kernel::{multiplies_bf16, rounding_to_bf16, vector_kernel};
     pub use crate::norm::{Normed, norm, norm_backward_input, norm_backward_weight};
+    pub use crate::numbers::{BLOCK, Number, decode, encode};
+    pub use crate::parallel::{Shared, record_sharing};
     pub use crate::peak::multiply_add_loop;
     pub use crate::reduce::{column_sums, sum_of_squares};
+    pub use crate::rotary::rotary;
     pub use crate::softmax::softmax;
+    pub use crate::swiglu::{swiglu, swiglu_backward};
+    pub use crate::view::encoded;
 }
 
 #[doc(hidden)]

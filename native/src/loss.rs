@@ -1,7 +1,7 @@
 //! The output head, cross-entropy and both gradients, a chunk of tokens at a time.
 
 use crate::error::{Result, in_vocabulary, same};
-use crate::parallel::rows_per_piece;
+use crate::parallel::{Region, rows_per_piece};
 use crate::simd::vectorize;
 use crate::softmax::{exponentiate, largest, scale};
 use crate::view::pieces;
@@ -119,6 +119,7 @@ impl<'a> HeadLoss<'a> {
     /// Writes the chunk's losses and, if a gradient is wanted, turns its logits into `weight * (softmax - one-hot)`.
     fn cross_entropy(&self, losses: &mut [f32], logits: &mut [f32], chunk: Range<usize>) {
         let (vocabulary, backward) = (self.head.rows(), self.d_hidden.is_some() || self.d_head.is_some());
+        let _region = Region::of(chunk.len().div_ceil(rows_per_piece(vocabulary)));
         let rows = logits.par_chunks_mut(row_stride(vocabulary)).zip(losses).zip(chunk);
         rows.with_min_len(rows_per_piece(vocabulary)).for_each(|((row, loss), token)| {
             let (row, target) = (&mut row[..vocabulary], self.targets[token] as usize);

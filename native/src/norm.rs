@@ -3,7 +3,7 @@
 
 use crate::Kernel;
 use crate::error::{Result, same};
-use crate::parallel::rows_per_piece;
+use crate::parallel::{Region, rows_per_piece};
 use crate::reduce::columns_per_piece;
 use crate::simd::{Simd, Vector, vectorize};
 use rayon::prelude::*;
@@ -26,6 +26,7 @@ pub fn norm(
     check(weight.len(), stats, &[out.len(), x.len()])?;
     same("the length of a norm's bias", bias.unwrap_or(weight).len(), weight.len())?;
     let width = weight.len().max(1);
+    let _region = Region::of(x.len().div_ceil(width * rows_per_piece(width)));
     let rows = out.par_chunks_mut(width).zip(stats.par_chunks_mut(2)).zip(x.par_chunks(width));
     rows.with_min_len(rows_per_piece(width)).for_each(|((out, stats), x)| {
         vectorize!(kernel, |s| {
@@ -75,6 +76,7 @@ pub fn norm_backward_input(
 ) -> Result<()> {
     check(weight.len(), stats, &[d_x.len(), d_out.len(), x.len()])?;
     let width = weight.len().max(1);
+    let _region = Region::of(x.len().div_ceil(width * rows_per_piece(width)));
     d_x.par_chunks_mut(width).enumerate().with_min_len(rows_per_piece(width)).for_each(|(row, d_x)| {
         let (d_out, x, stats) = (&d_out[row * width..][..width], &x[row * width..][..width], &stats[row * 2..][..2]);
         vectorize!(kernel, |s| {
@@ -110,6 +112,7 @@ pub fn norm_backward_weight(
     let width = d_weight.len();
     check(width, stats, &[d_out.len(), x.len()])?;
     let piece = columns_per_piece(stats.len() / 2);
+    let _region = Region::of(width.div_ceil(piece));
     d_weight.par_chunks_mut(piece).enumerate().for_each(|(index, d_weight)| {
         if !accumulate {
             d_weight.fill(0.0);

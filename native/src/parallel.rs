@@ -1,6 +1,8 @@
 //! How work is shared among rayon's threads.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
 
 /// Values in one piece of an element-wise kernel: a few microseconds, enough to repay a hand-off.
 pub(crate) const PIECE: usize = 8192;
@@ -33,5 +35,45 @@ fn on_threads(threads: usize, work: &(dyn Fn() + Sync)) {
         work();
     } else {
         rayon::join(|| on_threads(threads / 2, work), || on_threads(threads - threads / 2, work));
+    }
+}
+
+/// One stretch of work that threads may share, as a profile sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct Shared {
+    /// Independent pieces on offer.
+    pub pieces: usize,
+    /// From its start to the end of the last piece.
+    pub seconds: f64,
+}
+
+static RECORDING: AtomicBool = AtomicBool::new(false);
+static RECORDED: Mutex<Vec<Shared>> = Mutex::new(Vec::new());
+
+/// Runs `work`, and lists the shared stretches that any thread began meanwhile.
+pub fn record_sharing<T>(work: impl FnOnce() -> T) -> (T, Vec<Shared>) {
+    RECORDING.store(true, Relaxed);
+    let result = work();
+    RECORDING.store(false, Relaxed);
+    (result, std::mem::take(&mut *RECORDED.lock().unwrap_or_else(PoisonError::into_inner)))
+}
+
+/// Marks the rest of a scope as shared in so many pieces.
+pub(crate) struct Region(usize, Option<Instant>);
+
+impl Region {
+    pub(crate) fn of(pieces: usize) -> Self {
+        Self(pieces, RECORDING.load(Relaxed).then(Instant::now))
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if let Some(start) = self.1 {
+            RECORDED
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .push(Shared { pieces: self.0, seconds: start.elapsed().as_secs_f64() });
+        }
     }
 }

@@ -2,7 +2,7 @@
 //! Tests and `tilegrad doctor` hold the fast kernels to these. Not public API.
 
 use crate::Activation;
-use crate::internal::{AdamW, AttentionShape};
+use crate::internal::{AdamW, AttentionShape, Number};
 
 pub fn widen(values: &[f32]) -> Vec<f64> {
     values.iter().copied().map(f64::from).collect()
@@ -43,6 +43,10 @@ pub fn activation(activation: Activation, x: f64) -> (f64, f64) {
     use std::f64::consts::PI;
     match activation {
         Activation::Relu => (x.max(0.0), f64::from(x > 0.0)),
+        Activation::Sigmoid => {
+            let value = 1.0 / (1.0 + (-x).exp());
+            (value, value * (1.0 - value))
+        }
         Activation::GeluTanh => {
             let c = (2.0 / PI).sqrt();
             let tanh = (c * (x + 0.044715 * x.powi(3))).tanh();
@@ -61,6 +65,46 @@ pub fn activation(activation: Activation, x: f64) -> (f64, f64) {
             let distribution = if near == x { 0.5 + density(x) * series } else { f64::from(x > 0.0) };
             (x * distribution, distribution + x * density(x))
         }
+    }
+}
+
+/// The output, then the gradients of the gate and of `up`.
+pub fn swiglu(gate: &[f64], up: &[f64], d_out: &[f64]) -> [Vec<f64>; 3] {
+    let mut results = [vec![], vec![], vec![]];
+    for ((&gate, up), d_out) in gate.iter().zip(up).zip(d_out) {
+        let (sigmoid, slope) = activation(Activation::Sigmoid, gate);
+        let values = [gate * sigmoid * up, d_out * up * (sigmoid + gate * slope), d_out * gate * sigmoid];
+        results.iter_mut().zip(values).for_each(|(result, value)| result.push(value));
+    }
+    results
+}
+
+/// Rows of `width`, each head turned by row (i mod len) of `angles` [len, head_size]; a `sign` of -1 turns back.
+pub fn rotary(x: &[f64], width: usize, angles: &[f64], head_size: usize, sign: f64) -> Vec<f64> {
+    let turned = |at: usize| {
+        let (half, angles) = (head_size / 2, &angles[at / width * head_size % angles.len()..]);
+        let (cos, sin) = (angles[at % half], sign * angles[half + at % half]);
+        if at % head_size < half { x[at] * cos - x[at + half] * sin } else { x[at] * cos + x[at - half] * sin }
+    };
+    (0..x.len()).map(turned).collect()
+}
+
+/// What `values` become when they are stored as `number`.
+pub fn stored_as(number: Number, values: &[f32]) -> Vec<f32> {
+    let in_blocks = |block: &[f32]| {
+        let extreme = block.iter().rev().copied().max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap_or(0.0);
+        let step = if number == Number::Q8 { extreme.abs() / 127.0 } else { extreme / -8.0 };
+        let steps = |value: f32| if step == 0.0 { 0.0 } else { value * (1.0 / step) };
+        let integer = |value| {
+            if number == Number::Q8 { steps(value).round() } else { (steps(value) + 8.5).floor().min(15.0) - 8.0 }
+        };
+        block.iter().map(|&value| integer(value) * half::f16::from_f32(step).to_f32()).collect::<Vec<_>>()
+    };
+    match number {
+        Number::F32 => values.to_vec(),
+        Number::F16 => values.iter().map(|&value| half::f16::from_f32(value).to_f32()).collect(),
+        Number::Bf16 => values.iter().map(|&value| half::bf16::from_f32(value).to_f32()).collect(),
+        Number::Q8 | Number::Q4 => values.chunks(32).flat_map(in_blocks).collect(),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::Kernel;
 use crate::error::{Result, same};
-use crate::parallel::PIECE;
+use crate::parallel::{PIECE, Region};
 use crate::simd::{Simd, Vector, vectorize};
 use rayon::prelude::*;
 
@@ -17,9 +17,14 @@ pub(crate) fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
 
 /// The square of a gradient's norm.
 pub fn sum_of_squares(kernel: Kernel, values: &[f32]) -> f64 {
-    if values.len() > 4 * PIECE {
+    let _region = Region::of(values.len().div_ceil(2 * PIECE));
+    sum_by_halves(kernel, values)
+}
+
+fn sum_by_halves(kernel: Kernel, values: &[f32]) -> f64 {
+    if values.len() > 2 * PIECE {
         let (left, right) = values.split_at((values.len() / 2).next_multiple_of(PIECE));
-        let (left, right) = rayon::join(|| sum_of_squares(kernel, left), || sum_of_squares(kernel, right));
+        let (left, right) = rayon::join(|| sum_by_halves(kernel, left), || sum_by_halves(kernel, right));
         return left + right;
     }
     vectorize!(kernel, |s| {
@@ -42,6 +47,7 @@ pub fn column_sums(kernel: Kernel, sums: &mut [f32], matrix: &[f32], accumulate:
     let rows = matrix.len().checked_div(cols).unwrap_or(0);
     same("the length of the matrix to sum", matrix.len(), rows * cols)?;
     let width = columns_per_piece(rows).max((cols / 24).next_multiple_of(16));
+    let _region = Region::of(cols.div_ceil(width));
     sums.par_chunks_mut(width).enumerate().for_each(|(index, sums)| {
         if !accumulate {
             sums.fill(0.0);

@@ -1,25 +1,10 @@
 //! Checked, strided views of matrices.
 
 use crate::error::{Error, Result};
+use crate::numbers::{BLOCK, Number, decode_blocks};
 use half::{bf16, f16};
 use std::marker::PhantomData;
 use std::ops::Range;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Number {
-    F32,
-    F16,
-    Bf16,
-}
-
-impl Number {
-    pub(crate) const fn bytes(self) -> usize {
-        match self {
-            Self::F32 => 4,
-            Self::F16 | Self::Bf16 => 2,
-        }
-    }
-}
 
 /// Unnameable outside this crate, which seals [`Element`].
 pub trait Sealed {
@@ -96,6 +81,8 @@ impl Geometry {
 pub struct MatRef<'a> {
     pub(crate) start: *const u8,
     pub(crate) number: Number,
+    /// For blocks, the index of the first value after `start`, which never moves.
+    first: usize,
     pub(crate) shape: Geometry,
     borrow: PhantomData<&'a [f32]>,
 }
@@ -120,7 +107,7 @@ impl<'a> MatRef<'a> {
         col_stride: usize,
     ) -> Result<Self> {
         let shape = Geometry::new(data.len(), rows, cols, row_stride, col_stride)?;
-        Ok(Self { start: data.as_ptr().cast(), number: T::NUMBER, shape, borrow: PhantomData })
+        Ok(Self { start: data.as_ptr().cast(), number: T::NUMBER, first: 0, shape, borrow: PhantomData })
     }
 
     /// `count` matrices like this one, each `stride` elements after the one before.
@@ -149,7 +136,29 @@ impl<'a> MatRef<'a> {
     #[inline]
     pub(crate) fn block(self, batch: usize, rows: Range<usize>, cols: Range<usize>) -> Self {
         let (offset, shape) = self.shape.block(batch, rows, cols);
-        Self { start: self.start.wrapping_add(offset * self.number.bytes()), shape, ..self }
+        Self { start: self.start.wrapping_add(offset * self.number.bytes()), first: self.first + offset, shape, ..self }
+    }
+
+    /// The blocks that hold some contiguous values of a row, and the index of the first value in them.
+    #[inline]
+    pub(crate) fn blocks(&self, row: usize, cols: Range<usize>) -> (&'a [u8], usize) {
+        assert!(
+            self.number.is_blocked()
+                && row < self.rows()
+                && cols.end <= self.cols()
+                && (self.shape.col_stride == 1 || cols.len() == 1)
+        );
+        let (first, size) =
+            (self.first + row * self.shape.row_stride + cols.start * self.shape.col_stride, self.number.block_bytes());
+        let count = (first % BLOCK + cols.len()).div_ceil(BLOCK);
+        // SAFETY: the values are inside the view, whose slice holds whole blocks.
+        (unsafe { std::slice::from_raw_parts(self.start.add(first / BLOCK * size), count * size) }, first % BLOCK)
+    }
+
+    /// Whether each row is a whole number of blocks.
+    pub(crate) fn has_whole_blocks(&self) -> bool {
+        let row_stride = if self.rows() == 1 { 0 } else { self.shape.row_stride };
+        [self.first, self.cols(), row_stride, self.shape.batch_stride].iter().all(|size| size.is_multiple_of(BLOCK))
     }
 
     #[inline(always)]
@@ -166,6 +175,11 @@ impl<'a> MatRef<'a> {
                 Number::F32 => *address.cast::<f32>(),
                 Number::F16 => (*address.cast::<f16>()).to_f32(),
                 Number::Bf16 => (*address.cast::<bf16>()).to_f32(),
+                Number::Q8 | Number::Q4 => {
+                    let (mut value, (blocks, first)) = ([0.0], self.blocks(row, col..col + 1));
+                    decode_blocks(self.number, &mut value, blocks, first);
+                    value[0]
+                }
             }
         }
     }
@@ -189,6 +203,19 @@ impl<'a> MatRef<'a> {
         // SAFETY: the row is inside the view, and is contiguous f32.
         unsafe { std::slice::from_raw_parts(self.address(row, 0).cast(), self.cols()) }
     }
+}
+
+/// A row-major matrix of `number`, as `encode` stores it, in memory that is aligned as f32 is.
+pub fn encoded(words: &[f32], number: Number, rows: usize, cols: usize) -> Result<MatRef<'_>> {
+    let (bytes, size) = (size_of_val(words), number.block_bytes());
+    let len = if number.is_blocked() { (bytes / size).saturating_mul(BLOCK) } else { bytes / number.bytes() };
+    Ok(MatRef {
+        start: words.as_ptr().cast(),
+        number,
+        first: 0,
+        shape: Geometry::new(len, rows, cols, cols, 1)?,
+        borrow: PhantomData,
+    })
 }
 
 /// An f32 matrix to write, or a batch of them. Each row is contiguous; for a column-major result,

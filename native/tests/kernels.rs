@@ -24,7 +24,7 @@ fn activations_hold_at_extreme_values() {
     let (count, ones) = (inputs.len(), vec![1.0f32; inputs.len()]);
     let [one, x, ones] = [&ones[..1], &inputs, &ones].map(|values| MatRef::new(values, 1, values.len()).unwrap());
     for kernel in kernels() {
-        for activation in [Activation::Relu, Activation::GeluTanh, Activation::GeluErf] {
+        for activation in [Activation::Relu, Activation::GeluTanh, Activation::GeluErf, Activation::Sigmoid] {
             let (mut values, mut slopes) = (nans(count), nans(count));
             Matmul::new(one, x)
                 .kernel(kernel)
@@ -102,7 +102,7 @@ fn embedding() {
         let ids: Vec<_> = (0..count).map(|_| dice.below(entries) as u32).collect();
         let [out, d_table] = at_any_thread_count(|| {
             let (mut out, mut d_table) = (nans(count * width), nans(table.len()));
-            native::embedding(kernel, &mut out, &table, &ids, width, false).unwrap();
+            native::embedding(kernel, &mut out, MatRef::new(&table, entries, width).unwrap(), &ids, false).unwrap();
             native::embedding_backward(kernel, &mut d_table, &d_out, &ids, width, false).unwrap();
             [out, d_table]
         });
@@ -113,8 +113,42 @@ fn embedding() {
             (kernel, count, width),
         );
     });
-    let outside = native::embedding(Kernel::best(), &mut [0.0; 2], &[0.0; 6], &[3], 2, false);
+    let outside =
+        native::embedding(Kernel::best(), &mut [0.0; 2], MatRef::new(&[0.0f32; 6], 3, 2).unwrap(), &[3], false);
     assert_eq!(outside, Err(Error::Token { token: 3, vocabulary: 3 }));
+}
+
+#[test]
+fn swiglu_and_rotary() {
+    each_shape(|kernel, rows, half, dice| {
+        let (head_size, width) = (2 * half.max(1), 4 * half);
+        let [gate, up, d_out] = [(); 3].map(|()| dice.noise(rows * width));
+        let (gate, angles): (Vec<_>, _) = (gate.iter().map(|x| 200.0 * x * x * x).collect(), dice.noise(2 * head_size));
+        let [out, d_gate, d_up, turned, turned_back] = at_any_thread_count(|| {
+            let ([mut out, mut d_gate], mut d_up) = ([gate.len(); 2].map(nans), d_out.clone());
+            native::swiglu(kernel, &mut out, &gate, &up).unwrap();
+            native::swiglu_backward(kernel, &mut d_gate, &mut d_up, &gate, &up).unwrap();
+            let [turned, turned_back] = [false, true].map(|inverse| {
+                let (mut out, angles) = (nans(up.len()), MatRef::new(&angles, 2, head_size).ok());
+                native::rotary(
+                    kernel,
+                    MatMut::new(&mut out, rows, width).unwrap(),
+                    MatRef::new(&up, rows, width).unwrap(),
+                    angles,
+                    inverse,
+                )
+                .unwrap();
+                out
+            });
+            [out, d_gate, d_up, turned, turned_back]
+        });
+        let rotated = [1.0, -1.0].map(|sign| plain::rotary(&widen(&up), width, &widen(&angles), head_size, sign));
+        let expected = plain::swiglu(&widen(&gate), &widen(&up), &widen(&d_out)).into_iter().chain(rotated);
+        [out, d_gate, d_up, turned, turned_back]
+            .iter()
+            .zip(expected)
+            .for_each(|(actual, expected)| assert_close(actual, &expected, (kernel, rows, half)));
+    });
 }
 
 #[test]

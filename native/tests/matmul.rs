@@ -3,6 +3,7 @@
 mod common;
 
 use common::{Dice, assert_close, at_any_thread_count, kernels, nans};
+use tilegrad_native::internal::{self, Number as Stored};
 use tilegrad_native::{Activation, Error, Kernel, MatMut, MatRef, Matmul, PackedMatrix, Position, bf16, f16, plain};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -182,6 +183,82 @@ fn around_every_cache_block_and_across_threads() {
             || cfg!(target_os = "macos")
             || amx_model::instructions_run() > 0
     );
+}
+
+/// `values` as `number`, in memory aligned as f32 is.
+fn encode(kernel: Kernel, number: Stored, values: &[f32]) -> Vec<f32> {
+    let mut bytes = vec![0; number.bytes_of(values.len() as u64) as usize];
+    internal::encode(kernel, number, &mut bytes, values).unwrap();
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+}
+
+#[test]
+fn low_precision_weights_and_rounding_to_bf16() {
+    let shapes = [
+        [1, 3, 32],
+        [1, 70, 96],
+        [4, 33, 1024],
+        [5, 17, 64],
+        [33, 45, 32],
+        [35, 33, 800],
+        [40, 1100, 32],
+        [32, 32, 33],
+        [3, 5, 1],
+        [9, 7, 771],
+    ];
+    let numbers = [Stored::F32, Stored::Bf16, Stored::Q8, Stored::Q4];
+    for (kernel, rounds) in kernels().into_iter().flat_map(|kernel| [(kernel, false), (kernel, true)]) {
+        for ([m, outputs, inputs], number) in shapes.into_iter().flat_map(|sizes| numbers.map(|number| (sizes, number)))
+        {
+            if number.is_blocked() && inputs % 32 != 0 {
+                continue;
+            }
+            let (weight, what) = (plain::noise(outputs * inputs, 1), (kernel, rounds, [m, outputs, inputs], number));
+            let (words, stored) = (encode(kernel, number, &weight), plain::stored_as(number, &weight));
+            let (weight, mut decoded) =
+                (internal::encoded(&words, number, outputs, inputs).unwrap(), nans(stored.len()));
+            internal::decode(kernel, &mut decoded, weight).unwrap();
+            assert!(decoded == stored, "{what:?}");
+
+            // Whole 127ths, with a 1 in each block, survive decoding's own rounding to 8 bits.
+            let input = |count| {
+                plain::noise(count, 2)
+                    .iter()
+                    .enumerate()
+                    .map(|(i, x)| if i % 32 == 0 { 1.0 } else { (x * 127.0).round() / 127.0 })
+                    .collect::<Vec<_>>()
+            };
+            let (x, d_out) = (input(m * inputs), input(m * outputs));
+            let [forward, backward, gradient] = at_any_thread_count(|| {
+                let (x, d_out) = (MatRef::new(&x, m, inputs).unwrap(), MatRef::new(&d_out, m, outputs).unwrap());
+                [(x, weight.t()), (d_out, weight), (d_out.t(), x)].map(|(a, b)| {
+                    let (mut c, kernel) =
+                        (nans(a.rows() * b.cols()), if rounds { internal::rounding_to_bf16(kernel) } else { kernel });
+                    Matmul::new(a, b).kernel(kernel).run(MatMut::new(&mut c, a.rows(), b.cols()).unwrap()).unwrap();
+                    c
+                })
+            });
+            let [x, d_out, weight] = [x, d_out, stored].map(|values| {
+                plain::widen(&plain::stored_as(if rounds { Stored::Bf16 } else { Stored::F32 }, &values))
+            });
+            assert_close(
+                &forward,
+                &plain::matmul(m, outputs, inputs, |i, p| x[i * inputs + p], |p, j| weight[j * inputs + p]),
+                what,
+            );
+            assert_close(
+                &backward,
+                &plain::matmul(m, inputs, outputs, |i, p| d_out[i * outputs + p], |p, j| weight[p * inputs + j]),
+                what,
+            );
+            assert_close(
+                &gradient,
+                &plain::matmul(outputs, inputs, m, |i, p| d_out[p * outputs + i], |p, j| x[p * inputs + j]),
+                what,
+            );
+        }
+    }
 }
 
 #[test]

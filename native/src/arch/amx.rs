@@ -6,7 +6,7 @@
 
 use super::unit::{SIDE, Sums, micro, run_tile};
 use crate::matmul::micro::{Micro, Tile};
-use crate::view::Number;
+use crate::numbers::Number;
 use std::arch::asm;
 
 const LDX: u32 = 0;

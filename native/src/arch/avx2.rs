@@ -2,7 +2,9 @@
 // Every intrinsic below is sound for one reason: `Avx2` and `F32x8` exist only after detection.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
+use crate::matmul::dot::{AHEAD, Bytes};
 use crate::matmul::micro::{Micro, Tile, vector_tile};
+use crate::numbers::Number;
 use crate::simd::{Simd, Vector, operators};
 use half::{bf16, f16};
 use std::arch::x86_64::*;
@@ -134,4 +136,33 @@ impl Vector for F32x8 {
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
     }
+}
+
+/// A [`BlockDot`](crate::matmul::dot::BlockDot). The instruction multiplies unsigned by signed bytes, so each
+/// weight hands its sign to the value that it meets.
+#[target_feature(enable = "avx2,fma,f16c")]
+pub(crate) unsafe fn block_dot(number: Number, blocks: &[u8], vector: &[Bytes]) -> f32 {
+    #[inline(always)]
+    unsafe fn run<const BYTES: usize>(blocks: &[u8], vector: &[Bytes]) -> f32 {
+        unsafe {
+            let mut sum = _mm256_setzero_ps();
+            for (block, x) in blocks.as_chunks::<BYTES>().0.iter().zip(vector) {
+                super::prefetch(block.as_ptr().wrapping_add(2 * AHEAD));
+                let weights = if BYTES == Number::Q8.block_bytes() {
+                    _mm256_loadu_si256(block[2..].as_ptr().cast())
+                } else {
+                    let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(block[2..].as_ptr().cast()));
+                    let halves = _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4));
+                    _mm256_sub_epi8(_mm256_and_si256(halves, _mm256_set1_epi8(15)), _mm256_set1_epi8(8))
+                };
+                let signed = _mm256_sign_epi8(_mm256_loadu_si256(x.integers.as_ptr().cast()), weights);
+                let dots =
+                    _mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), signed), _mm256_set1_epi16(1));
+                let scale = _mm256_cvtph_ps(_mm_set1_epi16(i16::from_le_bytes([block[0], block[1]])));
+                sum = _mm256_fmadd_ps(_mm256_cvtepi32_ps(dots), _mm256_mul_ps(scale, _mm256_set1_ps(x.scale)), sum);
+            }
+            F32x8(sum).sum()
+        }
+    }
+    unsafe { if number == Number::Q8 { run::<34>(blocks, vector) } else { run::<18>(blocks, vector) } }
 }

@@ -3,8 +3,8 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 use crate::matmul::micro::{Micro, Tile, vector_tile};
+use crate::numbers::Number;
 use crate::simd::{Simd, Vector, operators};
-use crate::view::Number;
 use half::{bf16, f16};
 use std::arch::x86_64::*;
 use std::mem::transmute;

@@ -2,9 +2,10 @@
 // Every intrinsic below is sound for one reason: `Neon` and `F32x4` exist only after detection.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
+use crate::matmul::dot::{BlockDot, Bytes, portable_block_dot};
 use crate::matmul::micro::{Micro, Tile, vector_tile};
+use crate::numbers::{Number, scale_of};
 use crate::simd::{Simd, Vector, operators};
-use crate::view::Number;
 use half::{bf16, f16};
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
@@ -18,6 +19,10 @@ pub(crate) struct F32x4(float32x4_t);
 impl Neon {
     pub(crate) fn detect() -> Option<Self> {
         is_aarch64_feature_detected!("neon").then_some(Self(()))
+    }
+
+    pub(crate) fn block_dot(self) -> BlockDot {
+        if is_aarch64_feature_detected!("dotprod") { block_dot } else { portable_block_dot }
     }
 
     pub(crate) fn bf16(self) -> Option<&'static Micro> {
@@ -115,5 +120,29 @@ impl Vector for F32x4 {
     #[inline(always)]
     fn largest(self) -> f32 {
         unsafe { vmaxvq_f32(self.0) }
+    }
+}
+
+/// A [`BlockDot`].
+#[target_feature(enable = "dotprod")]
+unsafe fn block_dot(number: Number, blocks: &[u8], vector: &[Bytes]) -> f32 {
+    unsafe {
+        let mut sum = vdupq_n_f32(0.0);
+        for (block, x) in blocks.chunks_exact(number.block_bytes()).zip(vector) {
+            let first = vld1q_u8(block[2..].as_ptr());
+            let weights = match number {
+                Number::Q8 => [first, vld1q_u8(block[18..].as_ptr())],
+                _ => {
+                    [vandq_u8(first, vdupq_n_u8(15)), vshrq_n_u8::<4>(first)].map(|half| vsubq_u8(half, vdupq_n_u8(8)))
+                }
+            };
+            let mut dots = vdupq_n_s32(0);
+            for (weights, x) in weights.into_iter().zip(x.integers.chunks_exact(16)) {
+                let x = vld1q_s8(x.as_ptr());
+                asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) dots, in(vreg) weights, in(vreg) x, options(pure, nomem, nostack));
+            }
+            sum = vfmaq_n_f32(sum, vcvtq_f32_s32(dots), scale_of(block) * x.scale);
+        }
+        vaddvq_f32(sum)
     }
 }

@@ -5,7 +5,7 @@
 
 use super::unit::{micro, run_tile};
 use crate::matmul::micro::{Micro, Tile};
-use crate::view::Number;
+use crate::numbers::Number;
 use std::arch::asm;
 
 /// With 16-bit inputs a 32-bit lane holds two values adjacent in k, so one loop serves all three.

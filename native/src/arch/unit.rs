@@ -2,7 +2,7 @@
 
 use super::neon::Neon;
 use crate::matmul::micro::{Micro, Tile, store_tile};
-use crate::view::Number;
+use crate::numbers::Number;
 use std::mem::MaybeUninit;
 
 pub(super) const SIDE: usize = 32;

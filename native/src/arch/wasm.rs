@@ -1,7 +1,9 @@
 //! WebAssembly SIMD128: 4 lanes and no fused multiply-add. The tile is 6 × 8, which fits a host with 16 registers.
 //! A module either has these instructions or fails to load, so there is nothing to detect.
 
+use crate::matmul::dot::Bytes;
 use crate::matmul::micro::{Micro, Tile, vector_tile};
+use crate::numbers::{Number, integers_of, scale_of};
 use crate::simd::{Simd, Vector, operators};
 use half::bf16;
 use std::arch::wasm32::*;
@@ -96,4 +98,20 @@ impl Vector for F32x4 {
     fn largest(self) -> f32 {
         self.fold(Self::max)
     }
+}
+
+/// A [`BlockDot`](crate::matmul::dot::BlockDot).
+pub(crate) fn block_dot(number: Number, blocks: &[u8], vector: &[Bytes]) -> f32 {
+    let mut sum = Wasm.splat(0.0);
+    for (block, x) in blocks.chunks_exact(number.block_bytes()).zip(vector) {
+        let (weights, mut dots) = (integers_of(number, block), i32x4_splat(0));
+        for (weights, x) in weights.chunks_exact(8).zip(x.integers.chunks_exact(8)) {
+            // SAFETY: each chunk has the eight bytes that are read.
+            dots = i32x4_add(dots, unsafe {
+                i32x4_dot_i16x8(i16x8_load_extend_i8x8(weights.as_ptr()), i16x8_load_extend_i8x8(x.as_ptr()))
+            });
+        }
+        sum = F32x4(f32x4_convert_i32x4(dots)).mul_add(Wasm.splat(scale_of(block) * x.scale), sum);
+    }
+    sum.sum()
 }

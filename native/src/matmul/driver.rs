@@ -3,14 +3,15 @@
 //! Each task owns a block of C and shares nothing with the others. For each slice of k it packs its
 //! columns of B, which then stay in the second-level cache while every row of A passes over them.
 
-use super::dot::dot_products;
+use super::convert::{self, STAGING};
+use super::dot::{dot_products, outer_product};
 use super::micro::{Micro, Tile};
 use super::pack::{pack, panel_len};
 use super::plan::{Path, Plan};
 use super::{Matmul, Position, Source};
 use crate::arch::prefetch;
 use crate::buffer::with_scratch;
-use crate::parallel::for_each_task;
+use crate::parallel::{Region, for_each_task};
 use crate::simd::MAX_LANES;
 use crate::view::{MatMut, MatRef, pieces};
 use std::ops::Range;
@@ -20,7 +21,10 @@ pub(super) fn run(product: &Matmul, c: MatMut) {
     let plan = Plan::new(product, &c.shape);
     let (m, n) = (c.rows(), c.cols());
     let (row_parts, col_parts) = (m.div_ceil(plan.mc), n.div_ceil(plan.nc));
-    for_each_task(c.shape.batch * row_parts * col_parts, plan.threads, &|index| {
+    let tasks = c.shape.batch * row_parts * col_parts;
+    // A product held to one thread is a piece of someone else's region.
+    let _region = (product.max_threads != Some(1)).then(|| Region::of(tasks));
+    for_each_task(tasks, plan.threads, &|index| {
         let (batch, index) = (index / (row_parts * col_parts), index % (row_parts * col_parts));
         let at = Position { batch, row: index / col_parts * plan.mc, col: index % col_parts * plan.nc };
         // SAFETY: each index is run once, and the blocks of different indices are disjoint.
@@ -61,6 +65,11 @@ impl<'a> Task<'a> {
                 dot_products(product, &mut self.c, a, b, scratch);
                 self.finish(0..self.c.rows());
             }
+            (Path::Outer, Source::View(b)) => {
+                let (a, b) = (self.a_block(0..1), self.b_block(b, 0..1));
+                outer_product(product, &mut self.c, a, b);
+                self.finish(0..self.c.rows());
+            }
             (path, _) => {
                 for depth in pieces(0..k, self.plan.kc) {
                     self.multiply(path, depth, scratch);
@@ -81,13 +90,14 @@ impl<'a> Task<'a> {
     fn multiply(&mut self, path: Path, depth: Range<usize>, scratch: &mut [f32]) {
         let (product, micro) = (self.product, self.plan.micro);
         let (k, cols) = (product.a.cols(), self.c.cols());
+        let (staging, scratch) = scratch.split_at_mut(STAGING);
         let (a_scratch, b_scratch) = scratch.split_at_mut(panel_len(micro, self.plan.kc, micro.a_panel));
         let (pack_a, pack_b) = match path {
             Path::Tiled { pack_a, pack_b } => (pack_a, pack_b),
-            Path::Dot => (true, true),
+            Path::Dot | Path::Outer => (true, true),
         };
         let a_block = self.a_block(depth.clone());
-        let b = self.b_items(pack_b, depth.clone(), b_scratch);
+        let b = self.b_items(pack_b, depth.clone(), b_scratch, staging);
 
         let tiles = self.c.rows().div_ceil(micro.mr) * cols.div_ceil(micro.nr);
         let mut ahead = match product.b {
@@ -99,21 +109,7 @@ impl<'a> Task<'a> {
 
         for panel_rows in pieces(0..self.c.rows(), micro.a_panel) {
             let a_panel = a_block.block(0, panel_rows.clone(), 0..depth.len());
-            let a = if pack_a {
-                pack(product.kernel, micro, a_scratch, a_panel.t(), micro.a_panel);
-                Items {
-                    start: a_scratch.as_ptr().cast(),
-                    step: micro.a_panel * micro.item_bytes(),
-                    stride: micro.item_bytes(),
-                }
-            } else {
-                let (row_stride, col_stride) = (a_panel.shape.row_stride, a_panel.shape.col_stride);
-                Items {
-                    start: a_panel.start,
-                    step: col_stride * micro.item_bytes(),
-                    stride: row_stride * micro.input.bytes(),
-                }
-            };
+            let a = self.a_items(pack_a, a_panel, a_scratch, staging);
             for rows in pieces(panel_rows.clone(), micro.mr) {
                 let mut tile = Tile {
                     rows: rows.len(),
@@ -144,7 +140,26 @@ impl<'a> Task<'a> {
         }
     }
 
-    fn b_items(&self, pack_b: bool, depth: Range<usize>, scratch: &mut [f32]) -> Items {
+    fn a_items(&self, pack_a: bool, a: MatRef, scratch: &mut [f32], staging: &mut [f32]) -> Items {
+        let (kernel, micro, item) = (self.product.kernel, self.plan.micro, self.plan.micro.item_bytes());
+        if !pack_a {
+            return Items {
+                start: a.start,
+                step: a.shape.col_stride * item,
+                stride: a.shape.row_stride * micro.input.bytes(),
+            };
+        }
+        if micro.strided && kernel.rounds_to_bf16 && a.has_f32_rows() {
+            // Only the values change, so the rows need no transposing.
+            let len = a.cols().div_ceil(micro.group);
+            (0..a.rows()).for_each(|i| convert::store(kernel, micro.input, &mut scratch[i * len..][..len], a.row(i)));
+            return Items { start: scratch.as_ptr().cast(), step: item, stride: len * item };
+        }
+        pack(kernel, micro, scratch, a.t(), micro.a_panel, staging);
+        Items { start: scratch.as_ptr().cast(), step: micro.a_panel * item, stride: item }
+    }
+
+    fn b_items(&self, pack_b: bool, depth: Range<usize>, scratch: &mut [f32], staging: &mut [f32]) -> Items {
         let micro: &Micro = self.plan.micro;
         let step = micro.nr * micro.item_bytes();
         match self.product.b {
@@ -158,7 +173,7 @@ impl<'a> Task<'a> {
                 if !pack_b && b.cols().is_multiple_of(MAX_LANES) {
                     return Items { start: b.start, step: b.shape.row_stride * 4, stride: step };
                 }
-                pack(self.product.kernel, micro, scratch, b, micro.nr);
+                pack(self.product.kernel, micro, scratch, b, micro.nr, staging);
                 Items { start: scratch.as_ptr().cast(), step, stride: panel_len(micro, b.rows(), micro.nr) * 4 }
             }
         }
@@ -186,7 +201,7 @@ struct Lookahead {
 impl Lookahead {
     fn new(block: MatRef, tiles: usize) -> Self {
         let block = if block.shape.col_stride == 1 { block } else { block.t() };
-        if block.shape.col_stride != 1 {
+        if block.shape.col_stride != 1 || block.number.is_blocked() {
             return Self::default();
         }
         let run_bytes = block.cols() * block.number.bytes();

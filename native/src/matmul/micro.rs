@@ -1,8 +1,8 @@
 //! The contract between the driver and a micro-kernel, and the micro-kernel of every vector instruction set.
 
-use crate::arch::prefetch;
+use crate::arch::{prefetch, prefetch_nearest};
+use crate::numbers::Number;
 use crate::simd::{Simd, Vector};
-use crate::view::Number;
 
 /// What an instruction set contributes to the matmul.
 #[derive(Clone, Copy)]
@@ -83,12 +83,13 @@ pub(crate) unsafe fn vector_tile<S: Simd, const VECTORS: usize>(
             // SAFETY: the sizes are the tile's own.
             unsafe {
                 match tile.rows {
-                    1 => sized_tile::<S, 1, $n>(s, tile, mul_add),
-                    2 => sized_tile::<S, 2, $n>(s, tile, mul_add),
-                    3 => sized_tile::<S, 3, $n>(s, tile, mul_add),
-                    4 => sized_tile::<S, 4, $n>(s, tile, mul_add),
-                    5 => sized_tile::<S, 5, $n>(s, tile, mul_add),
-                    _ => sized_tile::<S, VECTOR_ROWS, $n>(s, tile, mul_add),
+                    1 => sized_tile::<S, 1, $n, false>(s, tile, mul_add),
+                    2 => sized_tile::<S, 2, $n, false>(s, tile, mul_add),
+                    3 => sized_tile::<S, 3, $n, false>(s, tile, mul_add),
+                    4 => sized_tile::<S, 4, $n, false>(s, tile, mul_add),
+                    5 => sized_tile::<S, 5, $n, false>(s, tile, mul_add),
+                    _ if $n == VECTORS => sized_tile::<S, VECTOR_ROWS, $n, true>(s, tile, mul_add),
+                    _ => sized_tile::<S, VECTOR_ROWS, $n, false>(s, tile, mul_add),
                 }
             }
         };
@@ -103,12 +104,12 @@ pub(crate) unsafe fn vector_tile<S: Simd, const VECTORS: usize>(
 
 #[inline(always)]
 #[allow(clippy::needless_range_loop)] // indexed loops over constants are what unrolls into registers
-unsafe fn sized_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
+unsafe fn sized_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const WHOLE: bool>(
     s: S,
     tile: &Tile,
     mul_add: impl Fn(S::V, S::V, S::V) -> S::V,
 ) {
-    let &Tile { cols, steps, mut a, a_stride, a_step, mut b, b_step, c, c_stride, alpha, beta, .. } = tile;
+    let &Tile { cols, mut steps, mut a, a_stride, a_step, mut b, b_step, c, c_stride, alpha, beta, .. } = tile;
     for i in 0..ROWS {
         for j in (0..VECTORS * S::LANES).step_by(16) {
             prefetch(c.wrapping_add(i * c_stride + j).cast());
@@ -116,19 +117,55 @@ unsafe fn sized_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
     }
 
     let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
-    for _ in 0..steps {
-        let mut b_row = [s.splat(0.0); VECTORS];
-        for j in 0..VECTORS {
-            // SAFETY: B is readable up to a whole number of vectors.
-            b_row[j] = unsafe { s.read(b.cast::<f32>().add(j * S::LANES)) };
-        }
-        for i in 0..ROWS {
-            // SAFETY: row i is one of the tile's.
-            let a_item = s.splat(unsafe { a.add(i * a_stride).cast::<f32>().read_unaligned() });
+    // One step: the items of A at `a(0..ROWS)` times the row of B at `b`.
+    macro_rules! step {
+        ($b:expr, |$i:ident| $a:expr) => {
+            let mut b_row = [s.splat(0.0); VECTORS];
             for j in 0..VECTORS {
-                sums[i][j] = mul_add(a_item, b_row[j], sums[i][j]);
+                // SAFETY: B is readable up to a whole number of vectors.
+                b_row[j] = unsafe { s.read($b.cast::<f32>().add(j * S::LANES)) };
+            }
+            for $i in 0..ROWS {
+                // SAFETY: the row is one of the tile's.
+                let a_item = s.splat(unsafe { $a.cast::<f32>().read_unaligned() });
+                for j in 0..VECTORS {
+                    sums[$i][j] = mul_add(a_item, b_row[j], sums[$i][j]);
+                }
+            }
+        };
+    }
+    // Most cores have no room for address arithmetic beside two multiply-adds a cycle. So a whole tile on packed B
+    // goes four steps at a time, at constant offsets, whether A's rows or its columns are contiguous.
+    let row_bytes = VECTORS * S::LANES * size_of::<f32>();
+    if WHOLE && b_step == row_bytes && (a_step == 4 || a_stride == 4) {
+        let unrolled = steps - steps % 4;
+        let ahead = |b: *const u8| {
+            (0..row_bytes / 16).for_each(|line| prefetch_nearest(b.wrapping_add(8 * row_bytes + 64 * line)))
+        };
+        if a_step == 4 {
+            // Hidden from the compiler, which would otherwise derive each row from the one before, at every step.
+            let rows: [*const u8; ROWS] = std::hint::black_box(std::array::from_fn(|i| a.wrapping_add(i * a_stride)));
+            for p in 0..unrolled / 4 {
+                ahead(b);
+                for u in 0..4 {
+                    step!(b.add(u * row_bytes), |i| rows[i].add(16 * p + 4 * u));
+                }
+                b = b.wrapping_add(4 * row_bytes);
+            }
+            a = a.wrapping_add(4 * unrolled);
+        } else {
+            for _ in 0..unrolled / 4 {
+                ahead(b);
+                for u in 0..4 {
+                    step!(b.add(u * row_bytes), |i| a.add(u * a_step + 4 * i));
+                }
+                (a, b) = (a.wrapping_add(4 * a_step), b.wrapping_add(4 * row_bytes));
             }
         }
+        steps -= unrolled;
+    }
+    for _ in 0..steps {
+        step!(b, |i| a.add(i * a_stride));
         (a, b) = (a.wrapping_add(a_step), b.wrapping_add(b_step));
     }
 

@@ -1,7 +1,8 @@
 //! The one matmul. This file is its checked interface; `plan` decides how a product is cut up,
-//! `driver` walks the blocks, `pack` lays operands out, `micro` multiplies and `epilogue` finishes.
+//! `driver` walks the blocks, `pack` and `convert` lay operands out, `micro` multiplies and `epilogue` finishes.
 
-mod dot;
+mod convert;
+pub(crate) mod dot;
 mod driver;
 mod epilogue;
 pub(crate) mod micro;
@@ -10,11 +11,13 @@ mod packed;
 mod plan;
 
 pub use epilogue::Position;
-pub use pack::copy_as_f32;
+pub(crate) use pack::{SQUARE, Widen, copy_by_squares};
 pub use packed::PackedMatrix;
+pub(crate) use plan::pick_micro;
 
 use crate::error::{Error, Result, same};
-use crate::view::{Geometry, Number};
+use crate::numbers::Number;
+use crate::view::Geometry;
 use crate::{Activation, Kernel, MatMut, MatRef};
 use epilogue::Epilogue;
 

@@ -3,38 +3,52 @@
 //! The source is [k, n]; A is packed as its transpose. A panel is `width` columns: for each step of
 //! `group` rows, its `width` items lie side by side. Padding, in both directions, is zero.
 
+use super::convert;
 use super::micro::Micro;
 use crate::Kernel;
-use crate::error::{Result, same};
+use crate::numbers::Number;
 use crate::simd::{MAX_LANES, Simd, Vector, vectorize};
-use crate::view::{MatMut, MatRef, Number, pieces};
+use crate::view::{MatRef, pieces};
 use half::{bf16, f16};
-use rayon::prelude::*;
 
 /// The f32 slots that one panel takes, rounded so that the next starts on a 128-byte boundary.
 pub(super) fn panel_len(micro: &Micro, depth: usize, width: usize) -> usize {
     (depth.div_ceil(micro.group) * width * micro.item_bytes()).next_multiple_of(128) / 4
 }
 
-/// Packs `source` into consecutive panels at the start of `to`.
-pub(super) fn pack(kernel: Kernel, micro: &Micro, to: &mut [f32], source: MatRef, width: usize) {
+/// Packs `source` into consecutive panels at the start of `to`. Only a conversion touches `staging`.
+pub(super) fn pack(kernel: Kernel, micro: &Micro, to: &mut [f32], source: MatRef, width: usize, staging: &mut [f32]) {
     let len = panel_len(micro, source.rows(), width);
-    let to = &mut to[..len * source.cols().div_ceil(width)];
-    if micro.input != Number::F32 {
-        for (panel, cols) in to.chunks_mut(len).zip(pieces(0..source.cols(), width)) {
-            pack_halves(kernel, micro.group, panel, source.block(0, 0..source.rows(), cols), width);
+    if convert::is_needed(kernel, source.number) {
+        convert::pack_converted(kernel, micro, to, source, width, staging);
+    } else if micro.input == Number::F32 {
+        pack_floats(kernel, to, len, source, width);
+    } else {
+        for (index, cols) in pieces(0..source.cols(), width).enumerate() {
+            pack_halves(
+                kernel,
+                micro.group,
+                &mut to[index * len..][..len],
+                source.block(0, 0..source.rows(), cols),
+                width,
+            );
         }
-        return;
     }
+}
+
+/// Packs any floats into f32 panels of `len` slots.
+pub(super) fn pack_floats(kernel: Kernel, to: &mut [f32], len: usize, source: MatRef, width: usize) {
+    let to = &mut to[..len * source.cols().div_ceil(width)];
     match source.number {
         Number::F32 => vectorize!(kernel, |s| widen::<_, f32>(s, to, len, source, width)),
         Number::F16 => vectorize!(kernel, |s| widen::<_, f16>(s, to, len, source, width)),
         Number::Bf16 => vectorize!(kernel, |s| widen::<_, bf16>(s, to, len, source, width)),
+        Number::Q8 | Number::Q4 => unreachable!("blocks are decoded first"),
     }
 }
 
 /// A number type that loads into f32 lanes.
-pub(super) trait Widen: Copy {
+pub(crate) trait Widen: Copy {
     /// # Safety
     /// `count` values, at most a vector's worth, must be readable at `from`. The other lanes are zero.
     unsafe fn load<S: Simd>(s: S, from: *const u8, count: usize) -> S::V;
@@ -200,25 +214,22 @@ fn pack_halves(kernel: Kernel, group: usize, panel: &mut [f32], source: MatRef, 
     }
 }
 
-/// Copies `source`, of any number type and strides, into `to` as f32: with `source.t()`, a fast transpose.
-pub fn copy_as_f32(kernel: Kernel, to: &mut [f32], source: MatRef) -> Result<()> {
-    const SIDE: usize = 64;
-    let (rows, cols) = (source.rows(), source.cols());
-    same("the length of the copy", to.len(), rows * cols)?;
-    if to.is_empty() {
-        return Ok(());
+/// The most rows that [`copy_by_squares`] takes.
+pub(crate) const SQUARE: usize = 64;
+
+/// Copies a strip whose rows are not contiguous into `to`, as f32, through the packer's transposition.
+pub(crate) fn copy_by_squares(kernel: Kernel, to: &mut [f32], source: MatRef) {
+    if source.number.is_blocked() {
+        return to
+            .chunks_mut(source.cols())
+            .enumerate()
+            .for_each(|(row, to)| crate::numbers::decode_row(kernel, to, source, row));
     }
-    to.par_chunks_mut(SIDE * cols).enumerate().try_for_each(|(index, to)| {
-        let height = to.len() / cols;
-        let mut to = MatMut::new(to, height, cols)?;
-        let mut square = [0.0; SIDE * SIDE];
-        for cols in pieces(0..cols, SIDE) {
-            let block = source.block(0, index * SIDE..index * SIDE + height, cols.clone());
-            pack(kernel, kernel.f32, &mut square, block, SIDE);
-            for i in 0..height {
-                to.row(i)[cols.clone()].copy_from_slice(&square[i * SIDE..][..cols.len()]);
-            }
-        }
-        Ok(())
-    })
+    let mut square = [0.0; SQUARE * SQUARE];
+    for cols in pieces(0..source.cols(), SQUARE) {
+        pack_floats(kernel, &mut square, SQUARE * SQUARE, source.block(0, 0..source.rows(), cols.clone()), SQUARE);
+        to.chunks_mut(source.cols())
+            .zip(square.chunks(SQUARE))
+            .for_each(|(to, row)| to[cols.clone()].copy_from_slice(&row[..cols.len()]));
+    }
 }

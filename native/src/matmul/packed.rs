@@ -3,9 +3,9 @@
 use super::micro::Micro;
 use super::pack::{pack, panel_len};
 use super::plan::pick_micro;
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, with_scratch};
 use crate::error::{Result, same};
-use crate::view::Number;
+use crate::numbers::Number;
 use crate::{Kernel, MatRef};
 use rayon::prelude::*;
 
@@ -41,7 +41,8 @@ impl PackedMatrix {
         let mut panels = Buffer::zeroed(len.saturating_mul(cols.div_ceil(micro.nr)))?;
         panels.par_chunks_mut(len.max(1)).enumerate().for_each(|(index, panel)| {
             let first = index * micro.nr;
-            pack(kernel, micro, panel, b.block(0, 0..rows, first..cols.min(first + micro.nr)), micro.nr);
+            let columns = b.block(0, 0..rows, first..cols.min(first + micro.nr));
+            with_scratch(|staging| pack(kernel, micro, panel, columns, micro.nr, staging));
         });
         Ok(Self { panels, panel_len: len, kernel, micro, rows, cols, number: b.number })
     }

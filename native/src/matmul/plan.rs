@@ -3,10 +3,12 @@
 //! The path, the micro-kernel and `kc` fix the order of every sum, and depend on shapes and layouts
 //! alone. The thread count only moves the borders between tasks, which never changes a bit.
 
+use super::convert;
 use super::micro::Micro;
 use super::{Matmul, Source};
 use crate::Kernel;
-use crate::view::{Geometry, Number};
+use crate::numbers::Number;
+use crate::view::Geometry;
 
 /// Up to this many rows or columns, a product of operands that both run along k is a set of dot products.
 pub(super) const DOT_SIDE: usize = 4;
@@ -19,12 +21,14 @@ const TINY_VALUES: usize = 8192;
 /// Below this on any side, starting a matrix unit and padding its tiles costs more than it gains.
 const UNIT_SIDE: usize = 32;
 /// Multiply-adds that repay waking one more thread.
-const WORK_PER_THREAD: usize = 1 << 19;
+const WORK_PER_THREAD: usize = 1 << 18;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Path {
     /// Matrix-vector and the like, with no tiles.
     Dot,
+    /// One column times one row.
+    Outer,
     /// Tiles, with each operand either packed or read where it lies.
     Tiled { pack_a: bool, pack_b: bool },
 }
@@ -40,8 +44,10 @@ pub(super) struct Plan {
 }
 
 /// The micro-kernel that takes both operands as they are, or else the one for f32.
-pub(super) fn pick_micro(kernel: Kernel, a: Number, b: Number) -> &'static Micro {
-    let native = |micro: &&Micro| micro.input == a && micro.input == b;
+pub(crate) fn pick_micro(kernel: Kernel, a: Number, b: Number) -> &'static Micro {
+    let native = |micro: &&Micro| {
+        if kernel.rounds_to_bf16 { micro.input == Number::Bf16 } else { micro.input == a && micro.input == b }
+    };
     match kernel.unit {
         Some(unit) => unit.micros.iter().find(native).unwrap_or(&unit.micros[0]),
         None => kernel.bf16.filter(native).unwrap_or(kernel.f32),
@@ -62,6 +68,7 @@ impl Plan {
 
         let a_in_place = micro.strided
             && a.number == micro.input
+            && !convert::is_needed(kernel, a.number)
             && if a.shape.col_stride == 1 {
                 k.is_multiple_of(micro.group)
             } else {
@@ -70,10 +77,18 @@ impl Plan {
         let mut path = Path::Tiled { pack_a: !a_in_place, pack_b: true };
         let mut kc = micro.kc;
         let mut block_bytes = micro.block_bytes;
-        if let Source::View(b) = product.b {
-            let along_k = (m <= DOT_SIDE && b.shape.row_stride == 1) || (n <= DOT_SIDE && a.shape.col_stride == 1);
-            if along_k && (16..=DOT_DEPTH).contains(&k) {
+        if let (Source::View(b), false) = (product.b, kernel.rounds_to_bf16) {
+            let long = if m <= DOT_SIDE && b.shape.row_stride == 1 {
+                Some(b.t())
+            } else {
+                Some(a).filter(|_| n <= DOT_SIDE && a.shape.col_stride == 1)
+            };
+            if long.is_some_and(|long| !long.number.is_blocked() || long.has_whole_blocks())
+                && (16..=DOT_DEPTH).contains(&k)
+            {
                 path = Path::Dot;
+            } else if k == 1 && b.has_f32_rows() {
+                path = Path::Outer;
             } else if micro.strided && micro.input == Number::F32 && b.has_f32_rows() {
                 let tiny = k.saturating_mul(n) <= TINY_VALUES && m <= 128;
                 if tiny || m <= SKINNY_ROWS {
@@ -95,13 +110,21 @@ impl Plan {
             threads = threads.min(rayon::current_num_threads());
         }
 
-        let widest = (block_bytes / (kc * micro.input.bytes()) / micro.nr).max(1) * micro.nr;
+        let tiled = matches!(path, Path::Tiled { .. });
+        let widest = if tiled { (block_bytes / (kc * micro.input.bytes()) / micro.nr).max(1) * micro.nr } else { n };
         let row_unit = if matches!(path, Path::Tiled { pack_a: true, .. }) { micro.a_panel } else { micro.mr };
         let (mut mc, mut nc) = (m, even_share(n, widest, micro.nr));
         if threads > 1 {
             // Several tasks a thread even out the finish. Short tasks repack B and narrow ones reread A,
             // so halve whichever side is longer.
-            let wanted = threads * if m <= SKINNY_ROWS { 1 } else { 6 };
+            let wanted = threads
+                * if tiled && m <= SKINNY_ROWS {
+                    1
+                } else if tiled {
+                    6
+                } else {
+                    2
+                };
             let (mut row_parts, mut col_parts) = (1, n.div_ceil(nc));
             while c.batch * m.div_ceil(mc) * n.div_ceil(nc) < wanted && (mc > row_unit || nc > micro.nr) {
                 if nc > micro.nr && (nc * 2 >= mc || mc <= row_unit) {

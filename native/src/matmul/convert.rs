@@ -1,0 +1,93 @@
+//! Packing that changes values on the way: from 8- and 4-bit blocks, or rounding to bf16.
+//! A part at a time is staged as f32 in cache, then stored as the micro-kernel takes it.
+
+use super::micro::Micro;
+use super::pack::{pack_floats, panel_len};
+use crate::numbers::{Number, decode_row, rounded_to_bf16};
+use crate::simd::vectorize;
+use crate::view::pieces;
+use crate::{Kernel, MatRef};
+
+/// Values in one part.
+const PART: usize = 16 << 10;
+/// The f32 slots that staging takes: the decoded part, and its panels.
+pub(super) const STAGING: usize = 2 * PART;
+
+/// Whether `source` must come through here.
+pub(super) fn is_needed(kernel: Kernel, source: Number) -> bool {
+    source.is_blocked() || (kernel.rounds_to_bf16 && source != Number::Bf16)
+}
+
+/// As `pack`.
+pub(super) fn pack_converted(
+    kernel: Kernel,
+    micro: &Micro,
+    to: &mut [f32],
+    source: MatRef,
+    width: usize,
+    staging: &mut [f32],
+) {
+    let (len, by_rows) = (panel_len(micro, source.rows(), width), source.shape.col_stride == 1);
+    let (decoded, panels) = staging[..STAGING].split_at_mut(PART);
+    // Parts are long in the direction that memory runs.
+    let (part_depth, part_cols) =
+        if by_rows { (16, PART / 16 / width * width) } else { (PART / width / 32 * 32, width) };
+    for cols in pieces(0..source.cols(), part_cols) {
+        for depth in pieces(0..source.rows(), part_depth) {
+            let mut part = source.block(0, depth.clone(), cols.clone());
+            if part.number.is_blocked() {
+                let rows = if by_rows { part } else { part.t() };
+                (0..rows.rows())
+                    .for_each(|row| decode_row(kernel, &mut decoded[row * rows.cols()..][..rows.cols()], rows, row));
+                let rows = MatRef::new(decoded, rows.rows(), rows.cols()).expect("a part fits");
+                part = if by_rows { rows } else { rows.t() };
+            }
+            pack_floats(kernel, panels, depth.len() * width, part, width);
+            for (index, panel) in panels.chunks(depth.len() * width).take(cols.len().div_ceil(width)).enumerate() {
+                let to = &mut to[(cols.start / width + index) * len + depth.start * width * micro.input.bytes() / 4..];
+                if micro.group == 2 {
+                    store_pairs(kernel, to, panel, width)
+                } else {
+                    store(kernel, micro.input, to, panel)
+                }
+            }
+        }
+    }
+}
+
+/// Stores `values` in order at the start of `to`, as f32 or bf16. An odd last bf16 is followed by a zero.
+pub(super) fn store(kernel: Kernel, number: Number, to: &mut [f32], values: &[f32]) {
+    vectorize!(kernel, |_s| match number {
+        Number::F32 if kernel.rounds_to_bf16 => {
+            for (to, &value) in to.iter_mut().zip(values) {
+                *to = f32::from_bits(rounded_to_bf16(value));
+            }
+        }
+        Number::F32 => to[..values.len()].copy_from_slice(values),
+        _ => {
+            let (pairs, odd) = values.as_chunks::<2>();
+            for (to, &[low, high]) in to.iter_mut().zip(pairs) {
+                *to = pair(low, high);
+            }
+            odd.iter().for_each(|&last| to[pairs.len()] = pair(last, 0.0));
+        }
+    });
+}
+
+/// Stores each two rows of a panel as one, of bf16 pairs.
+fn store_pairs(kernel: Kernel, to: &mut [f32], panel: &[f32], width: usize) {
+    vectorize!(kernel, |_s| for (to, rows) in to.chunks_mut(width).zip(panel.chunks(2 * width)) {
+        let (low, high) = rows.split_at(width);
+        if high.is_empty() {
+            to.iter_mut().zip(low).for_each(|(to, &low)| *to = pair(low, 0.0));
+        }
+        for ((to, &low), &high) in to.iter_mut().zip(low).zip(high) {
+            *to = pair(low, high);
+        }
+    });
+}
+
+#[inline(always)]
+fn pair(low: f32, high: f32) -> f32 {
+    f32::from_bits(rounded_to_bf16(low) >> 16 | rounded_to_bf16(high))
+}
