@@ -40,9 +40,9 @@ pub use backend::{Device, DeviceKind, DeviceOptions};
 pub use data::{DataOptions, Dataset, TALES, Tokenizer};
 pub use error::{Error, ErrorKind, Result};
 pub use generate::{GenerateOptions, Generator};
-pub use model::{ExportFormat, Model, ModelOptions};
+pub use model::{ExportFormat, Model, ModelOptions, WeightType};
 pub use progress::{Progress, Update};
-pub use train::{Evaluation, Event, Plan, Schedule, TrainOptions, Trainer};
+pub use train::{Evaluation, Event, Plan, Precision, Schedule, TrainOptions, Trainer};
 
 /// Waits for one of this crate's futures on the calling thread.
 #[cfg(not(target_arch = "wasm32"))]

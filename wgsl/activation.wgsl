@@ -12,6 +12,9 @@ fn sigmoid(x: vec4f) -> vec4f {
 fn activate(input: vec4f) -> mat2x4f {
 #if ACTIVATION == "Relu"
     return mat2x4f(max(input, vec4f()), select(vec4f(), vec4f(1.0), input > vec4f()));
+#elif ACTIVATION == "Sigmoid"
+    let value = sigmoid(input);
+    return mat2x4f(value, value * (1.0 - value));
 #else
     let x = clamp(input, vec4f(-GELU_FLAT), vec4f(GELU_FLAT));
 #if ACTIVATION == "GeluTanh"

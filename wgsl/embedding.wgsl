@@ -6,7 +6,11 @@ struct Arguments { first_token: u32, tokens: u32, width: u32, first_entry: u32, 
 @group(0) @binding(0) var<uniform> args: Arguments;
 #if PASS == "forward"
 @group(0) @binding(1) var<storage, read_write> out: array<f32>;
-@group(0) @binding(2) var<storage, read> table: array<f32>;
+@group(0) @binding(2) var<storage, read> table: array<{{ "f32" if NUMBER == "F32" else "u32" }}>;
+#if NUMBER != "F32"
+#set WEIGHTS = "table"
+#include "weights"
+#endif
 #else
 @group(0) @binding(1) var<storage, read_write> d_table: array<f32>;
 @group(0) @binding(2) var<storage, read> d_out: array<f32>;
@@ -27,7 +31,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
     }
     let at = args.table_at + entry * args.width + col;
 #if PASS == "forward"
-    var value = table[at];
+    var value = {{ "table[at]" if NUMBER == "F32" else "four_weights(at / 4u * 4u)[at % 4u]" }};
     if args.accumulate != 0u {
         value += out[token * args.width + col];
     }

@@ -16,8 +16,12 @@ struct Arguments {
 #endif
 @group(0) @binding(3) var<storage, read> bias: array<f32>;
 @group(0) @binding(4) var<storage, read> a: array<{{ "vec4f" if ALIGNED else "f32" }}>;
-@group(0) @binding(5) var<storage, read> b: array<{{ "vec4f" if ALIGNED else "f32" }}>;
+@group(0) @binding(5) var<storage, read> b: array<{{ "u32" if NUMBER != "F32" else "vec4f" if ALIGNED else "f32" }}>;
 
+#if NUMBER != "F32"
+#set WEIGHTS = "b"
+#include "weights"
+#endif
 #if ACTIVATION
 #include "activation"
 #endif
@@ -28,7 +32,9 @@ fn load_{{ x }}(row: u32, col: u32) -> vec4f {
     let size = vec2u({{ "args." ~ side ~ ", args.k" if along_k else "args.k, args." ~ side }});
     let start = args.{{ x }}_at + min(row, size.x - 1u) * args.{{ x }}_stride;
     let cols = col + vec4u(0u, 1u, 2u, 3u);
-#if ALIGNED
+#if x == "b" and NUMBER != "F32"
+    let values = four_weights(start + min(col, size.y - 4u));
+#elif ALIGNED
     let values = {{ x }}[(start + min(col, size.y - 1u)) / 4u];
 #else
     let at = start + min(cols, vec4u(size.y - 1u));

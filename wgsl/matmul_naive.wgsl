@@ -11,8 +11,9 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
     var sum = 0.0;
     if row < args.m && col < args.n {
         for (var p = 0u; p < args.k; p++) {
-            sum += a[args.a_at + {{ "row * args.a_stride + p" if A_ALONG_K else "p * args.a_stride + row" }}]
-                * b[args.b_at + {{ "col * args.b_stride + p" if B_ALONG_K else "p * args.b_stride + col" }}];
+            let i = args.a_at + {{ "row * args.a_stride + p" if A_ALONG_K else "p * args.a_stride + row" }};
+            let j = args.b_at + {{ "col * args.b_stride + p" if B_ALONG_K else "p * args.b_stride + col" }};
+            sum += a[i] * {{ "b[j]" if NUMBER == "F32" else "four_weights(j / 4u * 4u)[j % 4u]" }};
         }
     }
     // The epilogue takes four results at a time.

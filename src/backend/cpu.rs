@@ -5,8 +5,10 @@ use super::{
     AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Product, Shape, Tensor, Then,
     Trained,
 };
+use super::{Number, Rotary};
 use crate::Result;
 use crate::error::error;
+use std::sync::Arc;
 use tilegrad_native::internal::{self as native, Buffer};
 use tilegrad_native::{Kernel, MatMut, MatRef, Matmul, Position};
 
@@ -15,14 +17,14 @@ type NativeResult<T> = std::result::Result<T, tilegrad_native::Error>;
 pub(super) struct Cpu {
     kernel: Kernel,
     /// A browser tab has no threads to start.
-    pool: Option<rayon::ThreadPool>,
+    pool: Option<Arc<rayon::ThreadPool>>,
 }
 
 impl Cpu {
     pub fn new(kernel: Kernel, threads: usize) -> Result<Self> {
         let builder =
             rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("tilegrad-{index}"));
-        let pool = (!cfg!(target_arch = "wasm32")).then(|| builder.build()).transpose();
+        let pool = (!cfg!(target_arch = "wasm32")).then(|| builder.build().map(Arc::new)).transpose();
         let pool = pool.map_err(|cause| error!(Device, "cannot start {threads} threads ({cause}); lower --threads"))?;
         pool.iter().for_each(|pool| drop(pool.broadcast(|_| native::reserve_scratch())));
         Ok(Self { kernel, pool })
@@ -42,19 +44,29 @@ impl Cpu {
 }
 
 impl Tensor {
-    fn values(&self) -> &[f32] {
+    /// The whole buffer, whatever it holds.
+    fn words(&self) -> &[f32] {
         let Storage::Cpu(buffer) = &self.storage else { unreachable!("a tensor of another device") };
-        &buffer[..self.len()]
+        buffer
+    }
+
+    fn words_mut(&mut self) -> &mut [f32] {
+        let Storage::Cpu(buffer) = &mut self.storage else { unreachable!("a tensor of another device") };
+        buffer
+    }
+
+    fn values(&self) -> &[f32] {
+        assert_eq!(self.number, Number::F32);
+        &self.words()[..self.len()]
     }
 
     fn values_mut(&mut self) -> &mut [f32] {
-        let len = self.len();
-        let Storage::Cpu(buffer) = &mut self.storage else { unreachable!("a tensor of another device") };
-        &mut buffer[..len]
+        let len = self.values().len();
+        &mut self.words_mut()[..len]
     }
 
     fn view(&self) -> NativeResult<MatRef<'_>> {
-        MatRef::new(self.values(), self.rows(), self.cols())
+        native::encoded(self.words(), self.number, self.rows(), self.cols())
     }
 
     fn view_mut(&mut self) -> NativeResult<MatMut<'_>> {
@@ -91,13 +103,18 @@ pub(super) fn free_system_memory() -> Option<u64> {
 }
 
 impl Backend for Cpu {
+    fn in_bf16(&self) -> Option<Arc<dyn Backend>> {
+        Some(Arc::new(Self { kernel: native::rounding_to_bf16(self.kernel), pool: self.pool.clone() }))
+    }
+
     fn check(&self, _: Shape, _: bool) -> Result<()> {
         Ok(())
     }
 
-    fn allocate(&self, shapes: &[Shape], _: bool) -> Result<Vec<Tensor>> {
+    fn allocate(&self, shapes: &[Shape], number: Number, _: bool) -> Result<Vec<Tensor>> {
         let tensor = |&(rows, cols): &Shape| {
-            Ok(Tensor::new((rows, cols), Storage::Cpu(Buffer::zeroed(rows.saturating_mul(cols))?)))
+            let words = number.bytes_of((rows as u64).saturating_mul(cols as u64)).div_ceil(4);
+            Ok(Tensor::new((rows, cols), number, Storage::Cpu(Buffer::zeroed(words.try_into().unwrap_or(usize::MAX))?)))
         };
         shapes.iter().map(tensor).collect()
     }
@@ -111,14 +128,23 @@ impl Backend for Cpu {
     }
 
     fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()> {
-        let first = first_row * to.cols();
-        to.values_mut()[first..][..values.len()].copy_from_slice(values);
-        Ok(())
+        let (number, first) = (to.number, first_row * to.cols());
+        let [start, len] = [first, values.len()].map(|count| number.bytes_of(count as u64) as usize);
+        let bytes = &mut bytemuck::cast_slice_mut(to.words_mut())[start..][..len];
+        if number == Number::F32 && values.len() < 1 << 16 {
+            bytes.copy_from_slice(bytemuck::cast_slice(values)); // too little to wake the threads for
+            return Ok(());
+        }
+        self.run(|kernel| native::encode(kernel, number, bytes, values))
     }
 
     fn read<'a>(&'a self, to: &'a mut [f32], from: &'a Tensor, first_row: usize) -> Pending<'a> {
-        to.copy_from_slice(&from.values()[first_row * from.cols()..][..to.len()]);
-        self.finish()
+        if from.number == Number::F32 {
+            to.copy_from_slice(&from.values()[first_row * from.cols()..][..to.len()]);
+            return self.finish();
+        }
+        assert_eq!(first_row, 0, "other number types are read whole");
+        Box::pin(std::future::ready(self.run(|kernel| native::decode(kernel, to, from.view()?))))
     }
 
     fn finish(&self) -> Pending<'_> {
@@ -131,14 +157,7 @@ impl Backend for Cpu {
 
     fn embedding(&self, out: Output, table: &Tensor, ids: &Ids) -> Result<()> {
         self.run(|kernel| {
-            native::embedding(
-                kernel,
-                out.tensor.values_mut(),
-                table.values(),
-                ids.values(),
-                table.cols(),
-                out.accumulate,
-            )
+            native::embedding(kernel, out.tensor.values_mut(), table.view()?, ids.values(), out.accumulate)
         })
     }
 
@@ -224,6 +243,16 @@ impl Backend for Cpu {
         self.run(|kernel| native::column_sums(kernel, out.tensor.values_mut(), matrix.values(), out.accumulate))
     }
 
+    fn rotary(&self, out: &mut Tensor, x: &Tensor, Rotary { columns, angles, backward }: Rotary) -> Result<()> {
+        let (rows, out_stride, (out_first, x_first)) =
+            (x.rows(), out.cols(), if backward { (0, columns.start) } else { (columns.start, 0) });
+        self.run(|kernel| {
+            let out = MatMut::strided(&mut out.values_mut()[out_first..], rows, columns.len(), out_stride)?;
+            let x = MatRef::strided(&x.values()[x_first..], rows, columns.len(), x.cols(), 1)?;
+            native::rotary(kernel, out, x, angles.map(Tensor::view).transpose()?, backward)
+        })
+    }
+
     fn attention(
         &self,
         out: &mut Tensor,
@@ -264,8 +293,22 @@ impl Backend for Cpu {
         self.run(|kernel| native::attention_backward(kernel, shape, d_qkv.values_mut(), d_out, out, log_sums, qkv))
     }
 
-    fn dropout(&self, out: &mut Tensor, x: &Tensor, mask: Dropout) -> Result<()> {
-        self.run(|kernel| native::dropout(kernel, mask, out.values_mut(), x.values()))
+    fn swiglu(&self, out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
+        self.run(|kernel| native::swiglu(kernel, out.values_mut(), gate.values(), up.values()))
+    }
+
+    fn swiglu_backward(&self, d_gate: &mut Tensor, d_out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
+        self.run(|kernel| {
+            native::swiglu_backward(kernel, d_gate.values_mut(), d_out.values_mut(), gate.values(), up.values())
+        })
+    }
+
+    fn copy(&self, out: &mut Tensor, x: &Tensor, mask: Option<Dropout>) -> Result<()> {
+        match mask {
+            Some(mask) => self.run(|kernel| native::dropout(kernel, mask, out.values_mut(), x.values())),
+            None if x.number == Number::F32 => self.write(out, 0, x.values()),
+            None => self.run(|kernel| native::decode(kernel, out.values_mut(), x.view()?)),
+        }
     }
 
     fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()> {

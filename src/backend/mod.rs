@@ -13,10 +13,12 @@ pub(crate) use device::thread_count;
 pub use device::{Device, DeviceKind, DeviceOptions};
 pub(crate) use tensor::{Ids, Memory, Output, Shape, Tensor};
 pub(crate) use tilegrad_native::Activation;
-pub(crate) use tilegrad_native::internal::{AdamW, AttentionShape, Dropout};
+pub(crate) use tilegrad_native::internal::{AdamW, AttentionShape, BLOCK, Dropout, Number};
 
 use crate::Result;
+use std::ops::Range;
 use std::pin::Pin;
+use std::sync::Arc;
 
 /// A wait for the device.
 pub(crate) type Pending<'a> = Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>>;
@@ -94,6 +96,16 @@ pub(crate) struct Norm<'a> {
     pub epsilon: f32,
 }
 
+/// The arguments of [`Backend::rotary`].
+#[derive(Clone)]
+pub(crate) struct Rotary<'a> {
+    /// Of the wider tensor, which joins queries, keys and values.
+    pub columns: Range<usize>,
+    /// [len, head_size]: the cosines, then the sines, at each position of a sequence. Values have none.
+    pub angles: Option<&'a Tensor>,
+    pub backward: bool,
+}
+
 /// The buffers of [`Backend::head_loss`].
 pub(crate) struct LossWorkspace {
     /// One chunk of logits.
@@ -135,11 +147,14 @@ pub(crate) struct Trained<'a> {
 }
 
 pub(crate) trait Backend: Send + Sync {
+    /// The same device, rounding the operands of every product to bf16. `None` if it cannot.
+    fn in_bf16(&self) -> Option<Arc<dyn Backend>>;
+
     /// Fails if the device cannot hold such a tensor, alone or in a [`Memory::group`].
     fn check(&self, shape: Shape, grouped: bool) -> Result<()>;
 
     /// Zeroed tensors that have passed that check.
-    fn allocate(&self, shapes: &[Shape], grouped: bool) -> Result<Vec<Tensor>>;
+    fn allocate(&self, shapes: &[Shape], number: Number, grouped: bool) -> Result<Vec<Tensor>>;
 
     /// Bytes that could still be allocated, where the device can tell.
     fn free_memory(&self) -> Option<u64>;
@@ -147,7 +162,7 @@ pub(crate) trait Backend: Send + Sync {
     /// The shape of the chunk of logits that [`Self::head_loss`] needs within `budget` bytes.
     fn loss_chunk(&self, tokens: usize, vocabulary: usize, budget: usize) -> Shape;
 
-    /// Copies whole rows to the device.
+    /// Copies whole rows to the device, rounding them to the tensor's number type.
     fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()>;
 
     /// Copies whole rows back, once all earlier work is done.
@@ -172,6 +187,9 @@ pub(crate) trait Backend: Send + Sync {
     /// The sum of the rows: a bias's gradient.
     fn column_sums(&self, out: Output, matrix: &Tensor) -> Result<()>;
 
+    /// Copies `x` into some columns of `out`, turning each head; or, backward, those columns of `x` into `out`.
+    fn rotary(&self, out: &mut Tensor, x: &Tensor, rotary: Rotary) -> Result<()>;
+
     /// Causal attention. Each row of `qkv` holds all queries, then all keys, then all values.
     /// `log_sums` has N × heads values. With a `cache` [context, kv_width] the batch is one sequence,
     /// whose keys and values are first stored after the `shape.past` already there.
@@ -193,8 +211,13 @@ pub(crate) trait Backend: Send + Sync {
         shape: AttentionShape,
     ) -> Result<()>;
 
-    /// `x`, masked. It is its own backward pass.
-    fn dropout(&self, out: &mut Tensor, x: &Tensor, mask: Dropout) -> Result<()>;
+    /// `gate * sigmoid(gate) * up`.
+    fn swiglu(&self, out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()>;
+    /// `d_out` becomes the gradient of `up`.
+    fn swiglu_backward(&self, d_gate: &mut Tensor, d_out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()>;
+
+    /// With a mask, this is dropout, and its own backward pass.
+    fn copy(&self, out: &mut Tensor, x: &Tensor, mask: Option<Dropout>) -> Result<()>;
 
     /// Turns each row, times `factor`, into probabilities.
     fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()>;

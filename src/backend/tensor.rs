@@ -1,18 +1,22 @@
 //! Buffers on a device, and the plan that both counts and allocates them.
 
-use super::Backend;
+use super::{Backend, Number};
 use crate::Result;
 use tilegrad_native::internal::Buffer;
 
 /// Rows and columns.
 pub(crate) type Shape = (usize, usize);
 
-/// A row-major f32 matrix on a device. A vector is one row.
+/// A row-major matrix on a device. A vector is one row.
+///
+/// Operations take and give f32, except that a table, a product's b and the head may hold any number type,
+/// and [`Backend::copy`] converts to and from bf16 on a device that computes in it.
 pub(crate) struct Tensor {
     rows: usize,
     cols: usize,
     /// The rows that were allocated; `rows` may be set lower.
     capacity: usize,
+    pub(super) number: Number,
     pub(super) storage: Storage,
 }
 
@@ -25,8 +29,8 @@ pub(super) enum Storage {
 }
 
 impl Tensor {
-    pub(super) fn new((rows, cols): Shape, storage: Storage) -> Self {
-        Self { rows, cols, capacity: rows, storage }
+    pub(super) fn new((rows, cols): Shape, number: Number, storage: Storage) -> Self {
+        Self { rows, cols, capacity: rows, number, storage }
     }
 
     pub fn rows(&self) -> usize {
@@ -42,7 +46,7 @@ impl Tensor {
     }
 
     pub fn bytes(&self) -> u64 {
-        4 * self.len() as u64
+        self.number.bytes_of(self.len() as u64)
     }
 
     /// Uses only the first `rows` rows from now on.
@@ -99,33 +103,39 @@ impl<'a> Memory<'a> {
         Ok(memory.bytes)
     }
 
-    fn take(&mut self, shapes: &[Shape], grouped: bool) -> Result<Vec<Tensor>> {
+    fn take(&mut self, shapes: &[Shape], number: Number, grouped: bool) -> Result<Vec<Tensor>> {
         for &(rows, cols) in shapes {
             self.backend.check((rows, cols), grouped)?;
-            self.bytes = self.bytes.saturating_add((rows as u64).saturating_mul(cols as u64).saturating_mul(4));
+            self.bytes = self.bytes.saturating_add(number.bytes_of((rows as u64).saturating_mul(cols as u64)));
         }
         if self.allocate {
-            self.backend.allocate(shapes, grouped)
+            self.backend.allocate(shapes, number, grouped)
         } else {
-            Ok(shapes.iter().map(|&shape| Tensor::new(shape, Storage::Planned)).collect())
+            Ok(shapes.iter().map(|&shape| Tensor::new(shape, number, Storage::Planned)).collect())
         }
     }
 
     /// Zeroed parameters, or what is shaped like them. No operation both reads and writes within one group, so a
     /// device may put them in one buffer. It may also cut one up: they serve as tables, as a product's b and as
-    /// a weight gradient, but never as activations.
-    pub fn group(&mut self, shapes: &[Shape]) -> Result<Vec<Tensor>> {
-        self.take(shapes, true)
+    /// a weight gradient, but never as activations. Unless they are f32, their rows are multiples of 32 values.
+    pub fn group(&mut self, shapes: &[Shape], number: Number) -> Result<Vec<Tensor>> {
+        self.take(shapes, number, true)
     }
 
     /// A group of one.
-    pub fn parameter(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
-        Ok(self.group(&[(rows, cols)])?.remove(0))
+    pub fn parameter(&mut self, rows: usize, cols: usize, number: Number) -> Result<Tensor> {
+        Ok(self.group(&[(rows, cols)], number)?.remove(0))
     }
 
     /// One zeroed activation.
     pub fn tensor(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
-        Ok(self.take(&[(rows, cols)], false)?.remove(0))
+        Ok(self.take(&[(rows, cols)], Number::F32, false)?.remove(0))
+    }
+
+    /// One activation for each width.
+    pub fn tensors<const N: usize>(&mut self, rows: usize, widths: [usize; N]) -> Result<[Tensor; N]> {
+        let tensors = widths.iter().map(|&cols| self.tensor(rows, cols)).collect::<Result<Vec<_>>>()?;
+        Ok(tensors.try_into().unwrap_or_else(|_| unreachable!("there is one for each width")))
     }
 
     pub fn ids(&mut self, count: usize) -> Result<Ids> {

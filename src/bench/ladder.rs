@@ -1,7 +1,7 @@
 //! One GPT-2 product, from three loops up to the fastest kernel. docs/matmul.md explains each rung.
 
 use super::{randomised, time};
-use crate::backend::{Form, Memory, Output, Product};
+use crate::backend::{Form, Memory, Number, Output, Product};
 use crate::error::ensure;
 use crate::{Device, Result};
 use tilegrad_native::internal::vector_kernel;
@@ -30,7 +30,10 @@ pub(crate) async fn climb(
     let ([m, n, k], (kernel, threads)) = (SHAPE, cpu.cpu.expect("the caller opened a CPU"));
     let operands = |device: &Device| -> Result<_> {
         let (backend, memory) = (&*device.backend, &mut Memory::allocating(&*device.backend));
-        Ok((randomised(backend, memory.tensor(m, k)?, 1.0, 1)?, randomised(backend, memory.parameter(n, k)?, 1.0, 2)?))
+        Ok((
+            randomised(backend, memory.tensor(m, k)?, 1.0, 1)?,
+            randomised(backend, memory.parameter(n, k, Number::F32)?, 1.0, 2)?,
+        ))
     };
     let (x, weight) = operands(cpu)?;
     let (x, weight) = (cpu.backend.read_all(&x).await?, cpu.backend.read_all(&weight).await?);

@@ -2,7 +2,7 @@
 
 use super::limits::{peak_gflops, peak_resident_mib};
 use super::{random_ids, randomised};
-use crate::backend::{HeadLoss, LossWorkspace, Memory, Output};
+use crate::backend::{HeadLoss, LossWorkspace, Memory, Number, Output};
 use crate::error::ensure;
 use crate::{Device, Result};
 use indicatif::HumanBytes;
@@ -51,10 +51,10 @@ pub(crate) async fn run(
     let scale = (width as f32).powf(-0.25);
     let (hidden, head) = (
         randomised(backend, memory.tensor(tokens, width)?, scale, 1)?,
-        randomised(backend, memory.parameter(vocab, width)?, scale, 2)?,
+        randomised(backend, memory.parameter(vocab, width, Number::F32)?, scale, 2)?,
     );
     let (mut d_hidden, mut d_head, mut total) =
-        (memory.tensor(tokens, width)?, memory.parameter(vocab, width)?, memory.tensor(1, 1)?);
+        (memory.tensor(tokens, width)?, memory.parameter(vocab, width, Number::F32)?, memory.tensor(1, 1)?);
     let (mut targets, mut weights, mut workspace) =
         (memory.ids(tokens)?, memory.tensor(tokens, 1)?, LossWorkspace::new(memory, tokens, vocab, budget)?);
     targets.write(backend, &random_ids(tokens, vocab, 3))?;

@@ -1,9 +1,9 @@
 //! One product, timed with its packing.
 
 use super::{randomised, time};
-use crate::backend::{Activation, Form, Memory, Output, Product, Then};
+use crate::backend::{Activation, Form, Memory, Number, Output, Product, Then};
 use crate::error::{ensure, error};
-use crate::{Device, Result};
+use crate::{Device, Precision, Result};
 
 /// m × n × k: GPT-2's forward products, its weight gradient, long context and decoding; BERT; DLRM; squares.
 pub(crate) const SHAPES: [&str; 18] = [
@@ -40,6 +40,7 @@ pub(crate) async fn gflops(
     device: &Device,
     [m, n, k]: [usize; 3],
     form: Form,
+    precision: Precision,
     bias_relu: bool,
     seconds: f64,
 ) -> Result<f64> {
@@ -52,11 +53,11 @@ pub(crate) async fn gflops(
         indicatif::HumanBytes(bytes)
     );
     let memory = &mut Memory::allocating(backend);
-    let [a, b] = form.operand_shapes([m, n, k]);
-    let (a, b) = (
-        randomised(backend, memory.tensor(a.0, a.1)?, 1.0, 1)?,
-        randomised(backend, memory.parameter(b.0, b.1)?, 1.0, 2)?,
-    );
+    ensure!(precision == Precision::F32 || device.cpu.is_some(), Usage, "only the CPU multiplies bf16");
+    let (number, [a, b]) =
+        (if precision == Precision::F32 { Number::F32 } else { Number::Bf16 }, form.operand_shapes([m, n, k]));
+    let a = if number == Number::F32 { memory.tensor(a.0, a.1) } else { memory.parameter(a.0, a.1, number) }?;
+    let (a, b) = (randomised(backend, a, 1.0, 1)?, randomised(backend, memory.parameter(b.0, b.1, number)?, 1.0, 2)?);
     let (bias, mut c) = (randomised(backend, memory.tensor(1, n)?, 1.0, 3)?, memory.tensor(m, n)?);
     let multiply = || {
         let plain = Product::new(form, &a, &b);

@@ -2,11 +2,15 @@
 
 use crate::Result;
 use crate::backend::{
-    AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Product, Shape, Tensor,
-    Trained,
+    AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Number, Output, Pending, Product, Rotary,
+    Shape, Tensor, Trained,
 };
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
+use tilegrad_native::internal::record_sharing;
+
+/// Threads that the work should be able to keep busy.
+pub(crate) const MANY_THREADS: usize = 16;
 
 /// All the calls of one operation.
 #[derive(Clone, Debug, Default)]
@@ -17,16 +21,20 @@ pub(crate) struct Entry {
     pub flop: f64,
     /// Each operand read or written once.
     pub bytes: f64,
+    /// The fewest pieces that any call offered at once.
+    pub fewest_pieces: Option<usize>,
+    /// The time spent with fewer than [`MANY_THREADS`] pieces on offer.
+    pub narrow_seconds: f64,
 }
 
 pub(super) struct Profiled {
     inner: Arc<dyn Backend>,
-    entries: Mutex<Vec<Entry>>,
+    entries: Arc<Mutex<Vec<Entry>>>,
 }
 
 impl Profiled {
     pub fn new(inner: Arc<dyn Backend>) -> Self {
-        Self { inner, entries: Mutex::default() }
+        Self { inner, entries: Arc::default() }
     }
 
     /// The entries since the last call, longest first.
@@ -44,8 +52,8 @@ impl Profiled {
         operation: impl FnOnce(&dyn Backend) -> Result<()>,
     ) -> Result<()> {
         let start = Instant::now();
-        operation(&*self.inner)?;
-        pollster::block_on(self.inner.finish())?;
+        let (result, shared) = record_sharing(|| operation(&*self.inner));
+        result.and_then(|()| pollster::block_on(self.inner.finish()))?;
         let seconds = start.elapsed().as_secs_f64();
         let mut entries = self.entries.lock().unwrap_or_else(PoisonError::into_inner);
         let index = entries.iter().position(|entry| entry.name == name).unwrap_or_else(|| {
@@ -57,6 +65,13 @@ impl Profiled {
         entry.seconds += seconds;
         entry.flop += flop;
         entry.bytes += bytes as f64;
+        entry.fewest_pieces = shared.iter().map(|stretch| stretch.pieces).chain(entry.fewest_pieces).min();
+        entry.narrow_seconds += seconds
+            - shared
+                .iter()
+                .filter(|stretch| stretch.pieces >= MANY_THREADS)
+                .map(|stretch| stretch.seconds)
+                .sum::<f64>();
         Ok(())
     }
 }
@@ -67,11 +82,14 @@ fn attention_flop(shape: AttentionShape) -> f64 {
 }
 
 impl Backend for Profiled {
+    fn in_bf16(&self) -> Option<Arc<dyn Backend>> {
+        Some(Arc::new(Self { inner: self.inner.in_bf16()?, entries: self.entries.clone() }))
+    }
     fn check(&self, shape: Shape, grouped: bool) -> Result<()> {
         self.inner.check(shape, grouped)
     }
-    fn allocate(&self, shapes: &[Shape], grouped: bool) -> Result<Vec<Tensor>> {
-        self.inner.allocate(shapes, grouped)
+    fn allocate(&self, shapes: &[Shape], number: Number, grouped: bool) -> Result<Vec<Tensor>> {
+        self.inner.allocate(shapes, number, grouped)
     }
     fn free_memory(&self) -> Option<u64> {
         self.inner.free_memory()
@@ -121,6 +139,9 @@ impl Backend for Profiled {
     fn column_sums(&self, out: Output, matrix: &Tensor) -> Result<()> {
         self.time("bias gradient", 0.0, matrix.bytes(), |inner| inner.column_sums(out, matrix))
     }
+    fn rotary(&self, out: &mut Tensor, x: &Tensor, rotary: Rotary) -> Result<()> {
+        self.time("rotary", 0.0, 2 * out.bytes().min(x.bytes()), |inner| inner.rotary(out, x, rotary))
+    }
     fn attention(
         &self,
         out: &mut Tensor,
@@ -146,8 +167,16 @@ impl Backend for Profiled {
             inner.attention_backward(d_qkv, d_out, out, log_sums, qkv, shape)
         })
     }
-    fn dropout(&self, out: &mut Tensor, x: &Tensor, mask: Dropout) -> Result<()> {
-        self.time("dropout", 0.0, 2 * x.bytes(), |inner| inner.dropout(out, x, mask))
+    fn swiglu(&self, out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
+        self.time("swiglu", 0.0, 3 * up.bytes(), |inner| inner.swiglu(out, gate, up))
+    }
+    fn swiglu_backward(&self, d_gate: &mut Tensor, d_out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
+        self.time("swiglu backward", 0.0, 4 * up.bytes(), |inner| inner.swiglu_backward(d_gate, d_out, gate, up))
+    }
+    fn copy(&self, out: &mut Tensor, x: &Tensor, mask: Option<Dropout>) -> Result<()> {
+        self.time(if mask.is_some() { "dropout" } else { "copy" }, 0.0, out.bytes() + x.bytes(), |inner| {
+            inner.copy(out, x, mask)
+        })
     }
     fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()> {
         self.time("softmax", 0.0, 2 * values.bytes(), |inner| inner.softmax(values, factor))

@@ -3,7 +3,7 @@
 use super::limits::{peak_gflops, peak_resident_mib, read_bandwidth};
 use super::profile::Profiled;
 use super::{median, random_ids};
-use crate::formats::gpt2_config::Gpt2Config;
+use crate::formats::config::Config;
 use crate::model::Blueprint;
 use crate::{Dataset, Device, Event, ModelOptions, Result, TrainOptions, Trainer};
 use std::sync::Arc;
@@ -26,6 +26,10 @@ pub(crate) struct TrainReport {
     /// All buffers on the device.
     pub memory_mib: u64,
     pub peak_rss_mib: Option<u64>,
+    pub notes: Vec<String>,
+    /// With a profile: the part of a mean step that is in no kernel, and runs on one thread.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub between_kernels_ms: Option<f64>,
     #[serde(flatten)]
     pub gpu: Option<GpuStep>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -50,12 +54,17 @@ pub(crate) struct KernelTime {
     pub ms: f64,
     /// The longer of its arithmetic at the peak and its bytes at the memory's read rate.
     pub floor_ms: Option<f64>,
+    /// On the CPU: the fewest pieces that any call offered its threads at once.
+    pub fewest_pieces: Option<usize>,
+    /// On the CPU: the time during which it offered fewer than 16.
+    pub narrow_ms: Option<f64>,
 }
 
 /// Times `options.steps` steps of `model`, or of GPT-2 124M's shape with random weights.
 pub(crate) async fn run(
     device: &Device,
     model: Option<&str>,
+    model_options: &ModelOptions,
     mut options: TrainOptions,
     profile: bool,
 ) -> Result<TrainReport> {
@@ -67,8 +76,8 @@ pub(crate) async fn run(
         device.backend = profiled.clone();
     }
     let blueprint = match model {
-        Some(name) => Blueprint::find(name, &ModelOptions::default())?,
-        None => Blueprint::random(Gpt2Config::standard(50257, 1024, 12, 12, 768), 0),
+        Some(name) => Blueprint::find(name, model_options)?,
+        None => Blueprint::random(Config::gpt2(50257, 1024, 12, 12, 768)).adjusted("d12", model_options)?,
     };
     let (steps, model) = (options.steps.unwrap_or(6), blueprint.build(&device)?);
     let batch_tokens = options.batch_size.unwrap_or(1).saturating_mul(options.seq_len.unwrap_or(1));
@@ -109,16 +118,22 @@ pub(crate) async fn run(
             _ => {}
         }
     }
+    let mean_ms = times.iter().sum::<f64>() / steps as f64;
     let (plan, step_ms, peak) = (trainer.plan(), median(times), (!peaks.is_empty()).then(|| median(peaks)));
     let profile = profiled.iter().flat_map(|profiled| profiled.take()).map(|entry| KernelTime {
         name: entry.name,
         calls: entry.calls / steps,
+        fewest_pieces: entry.fewest_pieces,
+        narrow_ms: device.cpu.map(|_| entry.narrow_seconds * 1e3 / steps as f64),
         ms: entry.seconds * 1e3 / steps as f64,
         floor_ms: peak
             .zip(bandwidth)
             .map(|(peak, bandwidth)| (entry.flop / peak).max(entry.bytes / bandwidth) / 1e6 / steps as f64),
     });
+    let profile: Vec<_> = profile.collect();
     Ok(TrainReport {
+        notes: plan.notes.clone(),
+        between_kernels_ms: profiled.as_ref().map(|_| mean_ms - profile.iter().map(|kernel| kernel.ms).sum::<f64>()),
         device: plan.device_name.clone(),
         kernel: plan.kernel.clone(),
         parameters: plan.parameters,
@@ -131,6 +146,6 @@ pub(crate) async fn run(
         memory_mib: memory_bytes >> 20,
         gpu,
         peak_rss_mib: peak_resident_mib(),
-        profile: profile.collect(),
+        profile,
     })
 }

@@ -1,11 +1,11 @@
 //! `tilegrad bench`.
 
 use super::Out;
-use super::flags::DeviceFlags;
+use super::flags::{DeviceFlags, LoraFlags, ModelFlags};
 use crate::backend::{Form, LOSS_BUDGET};
 use crate::bench::limits::peak_gflops;
-use crate::bench::{ladder, loss, matmul, train};
-use crate::{Device, DeviceKind, DeviceOptions, Result, TrainOptions};
+use crate::bench::{generate, ladder, loss, matmul, train};
+use crate::{Device, DeviceKind, DeviceOptions, Precision, Result, TrainOptions};
 use serde_json::json;
 
 #[derive(clap::Subcommand)]
@@ -16,6 +16,8 @@ pub(super) enum Bench {
     Train(Train),
     /// Time the output head and loss with both gradients, and show its memory
     Loss(Loss),
+    /// Time generation, beside what the memory's bandwidth allows
+    Generate(Generate),
     /// Show where speed comes from: one product, from three loops to the fastest kernel
     Ladder(Ladder),
 }
@@ -38,6 +40,9 @@ pub(super) struct Matmul {
     /// How the operands are stored
     #[arg(long, default_value = "nn")]
     layout: Layout,
+    /// The type of both operands
+    #[arg(long, default_value = "f32")]
+    precision: Precision,
     /// Fuse a bias and ReLU
     #[arg(long)]
     bias_relu: bool,
@@ -62,12 +67,17 @@ pub(super) struct Train {
     /// Steps to time, after two that are not
     #[arg(long, value_name = "N", default_value_t = 6)]
     steps: u64,
+    /// The arithmetic of the forward and backward passes
+    #[arg(long, default_value = "f32")]
+    precision: Precision,
     /// Run each block twice instead of keeping its activations
     #[arg(long)]
     recompute: bool,
     /// Also give each kernel's time and floor; a GPU then waits after every operation
     #[arg(long)]
     profile: bool,
+    #[command(flatten)]
+    lora: LoraFlags,
     #[command(flatten)]
     device: DeviceFlags,
 }
@@ -86,6 +96,17 @@ pub(super) struct Loss {
     /// Memory for one chunk of logits, in MiB
     #[arg(long, value_name = "MIB", default_value_t = (LOSS_BUDGET >> 20) as u16)]
     workspace: u16,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Generate {
+    #[command(flatten)]
+    model: ModelFlags,
+    /// Tokens in each of three timings
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..))]
+    tokens: u16,
     #[command(flatten)]
     device: DeviceFlags,
 }
@@ -113,6 +134,7 @@ impl Bench {
             Self::Matmul(bench) => bench.run(out).await,
             Self::Train(bench) => bench.run(out).await,
             Self::Loss(bench) => bench.run(out).await,
+            Self::Generate(bench) => bench.run(out).await,
             Self::Ladder(bench) => bench.run(out).await,
         }
     }
@@ -134,8 +156,10 @@ impl Matmul {
         };
         out.text(&device)?;
         for (name, shape) in names.into_iter().zip(shapes) {
-            let (gflops, peak) =
-                (matmul::gflops(&device, shape, form, self.bias_relu, seconds).await?, peak_gflops(&device));
+            let (gflops, peak) = (
+                matmul::gflops(&device, shape, form, self.precision, self.bias_relu, seconds).await?,
+                peak_gflops(&device),
+            );
             let mut row = json!({ "shape": name, "kernel": device.kernel(), "gflops": gflops, "peak_gflops": peak });
             let mut line = format!("{name:>16} {gflops:8.1} GFLOP/s{}", share(gflops, peak));
             if let Some(accelerate) = matmul::accelerate_gflops(&device, shape, seconds).await? {
@@ -150,17 +174,18 @@ impl Matmul {
 
 impl Train {
     async fn run(self, out: Out) -> Result<()> {
-        let Self { batch_size, seq_len, steps, recompute, .. } = self;
+        let Self { batch_size, seq_len, steps, recompute, precision, .. } = self;
         let options = TrainOptions {
             batch_size: Some(batch_size),
             seq_len: Some(seq_len),
             steps: Some(steps),
             recompute,
+            precision,
             ..TrainOptions::default()
         };
         let device = self.device.open().await?;
         out.text(&device)?;
-        let report = train::run(&device, self.model.as_deref(), options, self.profile).await?;
+        let report = train::run(&device, self.model.as_deref(), &self.lora.options(), options, self.profile).await?;
         let train::TrainReport { parameters, step_ms, tokens_per_second, gflops, memory_mib, .. } = report;
         let (share, resident) = (share(gflops, report.peak_gflops), resident(report.peak_rss_mib));
         out.result(&report, format_args!(
@@ -169,16 +194,20 @@ impl Train {
         if let Some(train::GpuStep { dispatches, submissions, objects_created, bytes_read }) = report.gpu {
             out.text(format_args!("each step: {dispatches} dispatches in {submissions} submissions, {bytes_read} bytes read back, {objects_created} objects created"))?;
         }
-        if self.profile {
-            let total: f64 = report.profile.iter().map(|kernel| kernel.ms).sum();
+        report.notes.iter().try_for_each(|note| out.text(format_args!("note: {note}")))?;
+        if let Some(between) = report.between_kernels_ms {
+            let total = between + report.profile.iter().map(|kernel| kernel.ms).sum::<f64>();
             out.text(format_args!(
-                "\n{:24}{:>6}{:>10}{:>7}{:>10}{:>9}",
-                "kernel", "calls", "ms", "share", "floor ms", "gap ms"
+                "\n{:24}{:>6}{:>10}{:>7}{:>10}{:>9}{:>8}{:>14}",
+                "kernel", "calls", "ms", "share", "floor ms", "gap ms", "pieces", "ms below 16"
             ))?;
-            for train::KernelTime { name, calls, ms, floor_ms } in &report.profile {
+            for train::KernelTime { name, calls, ms, floor_ms, fewest_pieces, narrow_ms } in &report.profile {
                 let floor = floor_ms.map_or(String::new(), |floor| format!("{floor:10.1}{:9.1}", ms - floor));
-                out.text(format_args!("{name:24}{calls:6}{ms:10.1}{:6.1}%{floor}", 100.0 * ms / total))?;
+                let pieces =
+                    narrow_ms.map_or(String::new(), |narrow| format!("{:8}{narrow:14.1}", fewest_pieces.unwrap_or(1)));
+                out.text(format_args!("{name:24}{calls:6}{ms:10.1}{:6.1}%{floor}{pieces}", 100.0 * ms / total))?;
             }
+            out.text(format_args!("{:30}{between:10.1}{:6.1}%", "between kernels", 100.0 * between / total))?;
         }
         Ok(())
     }
@@ -195,6 +224,18 @@ impl Loss {
         out.result(&report, format_args!(
             "loss {loss:.4} in {seconds:.2} s, {gflops:.0} GFLOP/s{share}\n{workspace_mib} MiB of workspace in place of {logits_mib} MiB of logits, beside {inputs_and_gradients_mib} MiB of inputs and gradients{resident}"
         ))
+    }
+}
+
+impl Generate {
+    async fn run(self, out: Out) -> Result<()> {
+        let model = self.model.load(&self.device.open().await?)?;
+        out.text(model.device())?;
+        let report = generate::run(&model, self.tokens.into()).await?;
+        let allowed = report.allowed_tokens_per_second.map_or(String::new(), |allowed| {
+            format!(", {:.0}% of the {allowed:.1} that memory allows", 100.0 * report.tokens_per_second / allowed)
+        });
+        out.result(&report, format_args!("{:.1} tokens/s{allowed}", report.tokens_per_second))
     }
 }
 

@@ -105,7 +105,7 @@ impl Doctor {
         let mut report = json!({ "device": device.kind(), "device_name": device.name, "kernel": device.kernel(), "passed": passed, "checks": checks });
         if !self.no_timing {
             let (gflops, peak) = (
-                matmul::gflops(device, [256, 768, 768], Form::Forward, false, 0.2).await?,
+                matmul::gflops(device, [256, 768, 768], Form::Forward, crate::Precision::F32, false, 0.2).await?,
                 limits::peak_gflops(device),
             );
             lines += &format!(

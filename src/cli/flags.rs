@@ -1,10 +1,49 @@
 //! Flags that several commands share.
 
-use crate::{DataOptions, Device, DeviceKind, DeviceOptions, Result};
+use crate::{DataOptions, Device, DeviceKind, DeviceOptions, Model, ModelOptions, Result, WeightType};
 
-pub(super) const MODEL_HELP: &str = "A hub id (gpt2 and distilgpt2 are aliases), a Hugging Face folder, a run, an llm.c file, or a preset: tiny, mini or d12";
+pub(super) const MODEL_HELP: &str = "A hub id (gpt2 and distilgpt2 are aliases), a Hugging Face or PEFT folder, a run, an llm.c file, or a preset: tiny, mini or d12";
 pub(super) const DATA_HELP: &str =
     "Text, JSON Lines or token files, folders of them, - for standard input, tales or tinyshakespeare";
+
+#[derive(clap::Args)]
+pub(super) struct ModelFlags {
+    #[arg(long, help = MODEL_HELP)]
+    model: String,
+    /// How to store the matrices: fewer bits take less memory, and generate faster
+    #[arg(long, default_value = "f32")]
+    weights: WeightType,
+}
+
+impl ModelFlags {
+    pub fn load(&self, device: &Device) -> Result<Model> {
+        Model::load_with(&self.model, device, &ModelOptions { weights: self.weights, ..ModelOptions::default() })
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "LoRA")]
+pub(super) struct LoraFlags {
+    /// Freeze the model, and train adapters of this rank
+    #[arg(long, value_name = "R")]
+    lora_rank: Option<usize>,
+    /// Adapters are scaled by this over their rank (default: twice the rank)
+    #[arg(long, value_name = "A")]
+    lora_alpha: Option<f64>,
+    /// The layers to adapt, such as q_proj,v_proj (default: every linear layer in the blocks)
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', num_args = 1..)]
+    lora_targets: Vec<String>,
+    /// How to store the frozen matrices
+    #[arg(long, default_value = "f32")]
+    weights: WeightType,
+}
+
+impl LoraFlags {
+    pub fn options(self) -> ModelOptions {
+        let Self { lora_rank, lora_alpha, lora_targets, weights } = self;
+        ModelOptions { lora_rank, lora_alpha, lora_targets, weights, ..ModelOptions::default() }
+    }
+}
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
@@ -44,8 +83,12 @@ impl DeviceFlags {
     }
 
     pub async fn open(&self) -> Result<Device> {
+        self.open_with(&crate::Progress::default()).await
+    }
+
+    pub async fn open_with(&self, progress: &crate::Progress) -> Result<Device> {
         limit_threads(self.threads)?;
-        Device::open(&self.options()).await
+        Device::open(&DeviceOptions { progress: progress.clone(), ..self.options() }).await
     }
 }
 

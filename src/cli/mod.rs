@@ -1,6 +1,7 @@
 //! The command line: arguments and terminal output. Not public API; the binary calls [`main`].
 
 mod bench;
+mod chat;
 mod doctor;
 mod flags;
 mod models;
@@ -39,6 +40,8 @@ enum Command {
     Eval(models::Eval),
     /// Continue a prompt
     Generate(models::Generate),
+    /// Talk to a model
+    Chat(chat::Chat),
     /// Turn text into an llm.c token file
     Tokenize(models::Tokenize),
     /// Write a model for other programs
@@ -59,11 +62,16 @@ enum Command {
 #[derive(Clone, Copy)]
 struct Out {
     json: bool,
+    /// On all ranks but the first.
+    muted: bool,
 }
 
 impl Out {
     /// Writes at once. A reader that has gone, as `head` does, counts as an interruption.
     fn write(self, text: impl AsRef<[u8]>) -> Result<()> {
+        if self.muted {
+            return Ok(());
+        }
         let mut out = std::io::stdout().lock();
         out.write_all(text.as_ref()).and_then(|()| out.flush()).map_err(|cause| match cause.kind() {
             std::io::ErrorKind::BrokenPipe => error!(Interrupted, "standard output was closed"),
@@ -89,7 +97,7 @@ impl Out {
 pub fn main() -> ExitCode {
     let matches = Arguments::command().get_matches();
     let Arguments { command, json } = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let (out, exit_on_signal) = (Out { json }, watch_signals());
+    let (out, exit_on_signal) = (Out { json, muted: false }, watch_signals());
     let result = pollster::block_on(async {
         match command {
             Command::Train(train) => {
@@ -97,6 +105,7 @@ pub fn main() -> ExitCode {
             }
             Command::Eval(eval) => eval.run(out).await,
             Command::Generate(generate) => generate.run(out).await,
+            Command::Chat(chat) => chat.run(out).await,
             Command::Tokenize(tokenize) => tokenize.run(out),
             Command::Export(export) => export.run(out).await,
             Command::Bench(bench) => bench.run(out).await,

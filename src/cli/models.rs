@@ -1,13 +1,13 @@
 //! The commands that use a model as it is: `eval`, `generate`, `tokenize` and `export`.
 
 use super::Out;
-use super::flags::{DATA_HELP, DeviceFlags, MODEL_HELP, TextFlags, check_replaceable, limit_threads};
+use super::flags::{DATA_HELP, DeviceFlags, MODEL_HELP, ModelFlags, TextFlags, check_replaceable, limit_threads};
 use crate::error::ensure;
 use crate::formats::files::RUN_LOCK;
 use crate::formats::llmc;
 use crate::model::load_tokenizer;
 use crate::progress::{printable, to_stderr};
-use crate::{Dataset, Device, ExportFormat, GenerateOptions, Model, Progress, Result};
+use crate::{Dataset, Device, ExportFormat, GenerateOptions, Generator, Model, Progress, Result, WeightType};
 use serde_json::json;
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -15,8 +15,8 @@ use std::time::Instant;
 
 #[derive(clap::Args)]
 pub(super) struct Eval {
-    #[arg(long, help = MODEL_HELP)]
-    model: String,
+    #[command(flatten)]
+    model: ModelFlags,
     #[arg(long, required = true, num_args = 1.., value_name = "PATH", help = DATA_HELP)]
     data: Vec<PathBuf>,
     /// Tokens in one window (default: the model's context, up to 1024)
@@ -30,7 +30,7 @@ pub(super) struct Eval {
 
 impl Eval {
     pub async fn run(self, out: Out) -> Result<()> {
-        let model = Model::load(&self.model, &self.device.open().await?)?;
+        let model = self.model.load(&self.device.open().await?)?;
         let data = Dataset::load(&self.data, model.tokenizer.as_ref(), &self.text.options())?;
         let result = model
             .evaluate(&data, self.seq_len.unwrap_or(model.config().context.min(1024)), &Progress::default())
@@ -44,8 +44,8 @@ impl Eval {
 
 #[derive(clap::Args)]
 pub(super) struct Generate {
-    #[arg(long, help = MODEL_HELP)]
-    model: String,
+    #[command(flatten)]
+    model: ModelFlags,
     /// The text to continue (default: start a new text)
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true, allow_hyphen_values = true)]
     prompt: String,
@@ -57,27 +57,37 @@ pub(super) struct Generate {
 
 impl Generate {
     pub async fn run(self, out: Out) -> Result<()> {
-        let model = Model::load(&self.model, &self.device.open().await?)?;
-        let mut generator = model.generate(&self.prompt, &self.options)?;
-        if generator.unseen_prompt() > 0 {
-            to_stderr(&format!(
-                "The prompt is longer than the model's context; it does not see the first {} tokens.",
-                generator.unseen_prompt()
-            ));
-        }
-        let on_terminal = std::io::stdout().is_terminal();
-        let show = |text: &str| {
-            if out.json { Ok(()) } else { out.write(if on_terminal { printable(text) } else { text.to_owned() }) }
-        };
-        show(&self.prompt)?;
-        let (mut text, start) = (String::new(), Instant::now());
-        while let Some(piece) = generator.next_text().await? {
-            show(&piece)?;
-            text.push_str(&piece);
-        }
-        let tokens = generator.generated().len();
-        out.result(&json!({ "text": text, "tokens": tokens, "tokens_per_second": tokens as f64 / start.elapsed().as_secs_f64().max(1e-9) }), "")
+        let model = self.model.load(&self.device.open().await?)?;
+        let generator = model.generate(&self.prompt, &self.options)?;
+        show(out, &self.prompt)?;
+        stream(out, generator).await.map(drop)
     }
+}
+
+fn show(out: Out, text: &str) -> Result<()> {
+    if out.json {
+        Ok(())
+    } else {
+        out.write(if std::io::stdout().is_terminal() { printable(text) } else { text.to_owned() })
+    }
+}
+
+/// Prints the text as it comes, and returns it.
+pub(super) async fn stream(out: Out, mut generator: Generator<'_>) -> Result<String> {
+    if generator.unseen_prompt() > 0 {
+        to_stderr(&format!(
+            "The prompt is longer than the model's context; it does not see the first {} tokens.",
+            generator.unseen_prompt()
+        ));
+    }
+    let (mut text, start) = (String::new(), Instant::now());
+    while let Some(piece) = generator.next_text().await? {
+        show(out, &piece)?;
+        text.push_str(&piece);
+    }
+    let tokens = generator.generated().len();
+    out.result(&json!({ "text": text, "tokens": tokens, "tokens_per_second": tokens as f64 / start.elapsed().as_secs_f64().max(1e-9) }), "")?;
+    Ok(text)
 }
 
 #[derive(clap::Args)]
@@ -108,6 +118,11 @@ impl Tokenize {
         let tokenizer = load_tokenizer(&self.model, &Progress::default())?;
         let data = Dataset::load(&self.data, Some(&tokenizer), &self.text.options())?;
         ensure!(!data.is_empty(), Input, "the data holds no text");
+        ensure!(
+            data.example_count().is_none(),
+            Input,
+            "a token file cannot say which tokens are replies; give chat data to train as it is"
+        );
         data.check_vocabulary(tokenizer.vocabulary())?;
         data.write_token_file(&self.out, tokenizer.vocabulary())?;
         out.result(
@@ -124,6 +139,9 @@ pub(super) struct Export {
     /// The format to write
     #[arg(long)]
     format: ExportFormat,
+    /// How to store the matrices: gguf takes any, hf takes f32 or bf16
+    #[arg(long, default_value = "f32")]
+    weights: WeightType,
     /// The file or folder to write
     #[arg(long, value_name = "PATH")]
     out: PathBuf,
@@ -136,7 +154,7 @@ impl Export {
     pub async fn run(self, out: Out) -> Result<()> {
         ensure!(!self.out.join(RUN_LOCK).exists(), Io, "{} is a run; export to another --out", self.out.display());
         self.format.files(&self.out).iter().try_for_each(|file| check_replaceable(file, self.overwrite))?;
-        Model::load(&self.model, &Device::cpu()?)?.export(self.format, &self.out).await?;
+        Model::load(&self.model, &Device::cpu()?)?.export(self.format, self.weights, &self.out).await?;
         out.text(format_args!("wrote {}", self.out.display()))
     }
 }

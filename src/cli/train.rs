@@ -1,10 +1,12 @@
 //! `tilegrad train`.
 
 use super::Out;
-use super::flags::{DATA_HELP, DeviceFlags, MODEL_HELP, TextFlags};
+use super::flags::{DATA_HELP, DeviceFlags, LoraFlags, MODEL_HELP, TextFlags};
 use crate::error::{ensure, error};
 use crate::progress::to_stderr;
-use crate::train::job::{Job, check_free};
+use crate::train::job::{Host, Job, check_free};
+use crate::train::mpi::with_ranks;
+use crate::train::ranks::Ranks;
 use crate::{ErrorKind, Event, ModelOptions, Progress, Result, TrainOptions, Trainer};
 use clap::parser::ValueSource;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -59,6 +61,8 @@ pub(super) struct Train {
     #[command(flatten, next_help_heading = "Training")]
     options: TrainOptions,
     #[command(flatten)]
+    lora: LoraFlags,
+    #[command(flatten)]
     scratch: ScratchFlags,
     #[command(flatten)]
     text: TextFlags,
@@ -93,17 +97,24 @@ impl Train {
     /// `exit_on_signal` is cleared while there is work to save, and a signal sets it again.
     pub async fn run(self, out: Out, flags: &clap::ArgMatches, exit_on_signal: &AtomicBool) -> Result<()> {
         self.options.check()?;
+        with_ranks(async |ranks| self.run_as(Out { muted: !ranks.leads(), ..out }, flags, exit_on_signal, ranks).await)
+            .await
+    }
+
+    async fn run_as(self, out: Out, flags: &clap::ArgMatches, exit_on_signal: &AtomicBool, ranks: Ranks) -> Result<()> {
         let (folder, overwrite, dry_run) = (self.resume.clone().or(self.out.clone()), self.overwrite, self.dry_run);
         match (&self.resume, &self.out) {
             (Some(_), _) => check_resume_flags(flags)?,
+            _ if out.muted => {}
             (None, Some(folder)) => check_free(folder, overwrite)?,
             (None, None) if dry_run => {}
             (None, None) => to_stderr("There is no --out, so nothing will be saved."),
         }
-        let (device, progress) = (self.device.open().await?, Progress::default());
+        let progress = if out.muted { Progress::silent() } else { Progress::default() };
+        let host = Host { device: self.device.open_with(&progress).await?, progress, ranks };
         let prepared = match self.resume.clone() {
-            Some(run) => Job::resume(&run, |job| self.change(job, flags), &device, &progress)?,
-            None => self.into_job().prepare(&device, &progress)?,
+            Some(run) => Job::resume(&run, |job, before| self.change(job, flags, [before, host.ranks.count()]), &host)?,
+            None => self.into_job().prepare(&host)?,
         };
         if dry_run {
             let plan = Event::Plan(prepared.plan().clone());
@@ -118,7 +129,7 @@ impl Train {
         let ScratchFlags { layers, heads, width, context, tokenizer, vocab_size } = self.scratch;
         Job {
             model: self.model.unwrap_or_else(|| "tiny".to_owned()),
-            model_options: ModelOptions { layers, heads, width, context, ..ModelOptions::default() },
+            model_options: ModelOptions { layers, heads, width, context, ..self.lora.options() },
             tokenizer,
             vocab_size,
             data: self.data,
@@ -128,22 +139,27 @@ impl Train {
         }
     }
 
-    /// Applies the flags given beside `--resume`.
-    fn change(self, job: &mut Job, flags: &clap::ArgMatches) -> Result<()> {
+    /// Applies the flags given beside `--resume`, for a run that had so many ranks, and has so many now.
+    fn change(self, job: &mut Job, flags: &clap::ArgMatches, [ranks_before, ranks]: [usize; 2]) -> Result<()> {
         let (old, new) = (&mut job.options, self.options);
         for (stored, given) in [(&mut job.data, self.data), (&mut job.val_data, self.val_data)] {
             if !given.is_empty() {
                 *stored = given;
             }
         }
-        let sequences = |options: &TrainOptions| options.batch_size.unwrap_or(1) as u64 * options.grad_accum as u64;
-        let before = sequences(old);
-        old.batch_size = new.batch_size.or(old.batch_size);
+        let product = |factors: [usize; 3]| {
+            factors.into_iter().fold(1u64, |product, factor| product.saturating_mul(factor as u64))
+        };
+        let sequences = product([old.batch_size.unwrap_or(1), old.grad_accum, ranks_before]);
         old.grad_accum = if is_given(flags, "grad_accum") { new.grad_accum } else { old.grad_accum };
+        let batch_size = *old
+            .batch_size
+            .insert(new.batch_size.unwrap_or((sequences / product([1, old.grad_accum, ranks])) as usize));
+        let is_kept = product([batch_size, old.grad_accum, ranks]) == sequences;
         ensure!(
-            sequences(old) == before,
+            is_kept,
             Usage,
-            "the run takes {before} sequences a step, so --batch-size times --grad-accum must stay {before}"
+            "the run takes {sequences} sequences a step, so --batch-size times --grad-accum, times any ranks, must stay {sequences}"
         );
         old.steps = new.steps.or(old.steps);
         old.recompute |= new.recompute;
@@ -178,6 +194,9 @@ async fn follow(trainer: &mut Trainer, out: Out, folder: Option<&Path>, signalle
         ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left").expect("the template is valid");
     let bar = ProgressBar::new(trainer.plan().steps).with_style(style).with_position(trainer.steps_done());
     bar.reset_eta();
+    if out.muted {
+        bar.set_draw_target(indicatif::ProgressDrawTarget::hidden());
+    }
     let bar_suffices = !bar.is_hidden() && !out.json && std::io::stdout().is_terminal();
     let (mut announced, mut unread) = (false, None);
     while let Some(event) = trainer.next_event().await.inspect_err(|_| bar.finish_and_clear())? {
@@ -190,7 +209,9 @@ async fn follow(trainer: &mut Trainer, out: Out, folder: Option<&Path>, signalle
         }
         if (signalled.load(SeqCst) || unread.is_some()) && !std::mem::replace(&mut announced, true) {
             trainer.stop();
-            folder.inspect(|_| bar.suspend(|| to_stderr("Saving, then stopping. Press Ctrl-C again to stop at once.")));
+            folder
+                .filter(|_| !out.muted)
+                .inspect(|_| bar.suspend(|| to_stderr("Saving, then stopping. Press Ctrl-C again to stop at once.")));
         }
     }
     bar.finish_and_clear();

@@ -2,7 +2,8 @@
 
 use super::Tokenizer;
 use super::encode::Encoder;
-use super::sources::{Content, DataOptions, Sources};
+use super::sources::{Content, DataOptions, Piece, Sources};
+use super::{Template, Window};
 use crate::Result;
 use crate::error::{IoContext, ensure, error};
 use crate::formats::llmc;
@@ -15,11 +16,16 @@ use std::sync::Arc;
 /// Tokens beyond this many bytes go to a temporary file.
 const IN_MEMORY: usize = if cfg!(target_arch = "wasm32") { usize::MAX } else { 32 << 20 };
 
-/// Tokens to train or evaluate on. Clones share them.
+/// Marks a token of an example that is not learned: it is in a prompt.
+const PROMPT: u32 = 1 << 31;
+
+/// Tokens to train or evaluate on: running text, or examples of chat. Clones share them.
 #[derive(Clone)]
 pub struct Dataset {
     shards: Arc<[Shard]>,
-    range: Range<u64>,
+    pub(super) range: Range<u64>,
+    /// Unless it is running text. They lie within `range`, in order.
+    pub(super) examples: Option<Arc<[Window]>>,
     /// Of all the shards, whatever the range.
     summary: Summary,
 }
@@ -92,11 +98,17 @@ fn token_at(bytes: &[u8], token_bytes: usize) -> u32 {
     }
 }
 
+fn mixed() -> crate::Error {
+    error!(Input, "running text and chat examples cannot be mixed in one run; train on one kind, then the other")
+}
+
 /// Collects shards in order.
 #[derive(Default)]
 struct Builder {
     shards: Vec<Shard>,
     summary: Summary,
+    /// The largest token in any example, and where each lies.
+    examples: (u32, Vec<Window>),
 }
 
 impl Builder {
@@ -136,6 +148,59 @@ impl Builder {
         Ok(())
     }
 
+    /// Adds the examples, and returns how often they spell out a special token.
+    fn add_examples(&mut self, sources: &Sources, tokenizer: &Tokenizer) -> Result<u64> {
+        let (template, mut markers) = (Template::new(tokenizer, sources.options.literal_special_tokens)?, 0);
+        let (mut largest, mut windows) = (0, Vec::<Window>::new());
+        self.add_tokens(usize::MAX, |emit| {
+            sources.read_text(&sources.list, "Tokenising", &mut |piece| {
+                let example = match piece {
+                    Piece::Example(example) => example,
+                    Piece::Text("", _) => return Ok(()),
+                    Piece::Text(..) => return Err(mixed()),
+                };
+                let (tokens, start) = (template.mark(&example)?, windows.last().map_or(0, |last| last.tokens.end));
+                windows.push(Window { tokens: start..start + tokens.len() as u64, targets: 0 });
+                (largest, markers) = (
+                    tokens.iter().fold(largest, |largest, &(token, _)| token.max(largest)),
+                    markers + template.markers(&example),
+                );
+                emit(
+                    &tokens
+                        .iter()
+                        .map(|&(token, is_target)| if is_target { token } else { token | PROMPT })
+                        .collect::<Vec<_>>(),
+                )
+            })
+        })?;
+        self.examples = (largest, windows);
+        Ok(markers)
+    }
+
+    /// Adds running text and token files, and returns how often the text spells out the end token.
+    fn add_text(&mut self, sources: &Sources, tokenizer: Option<&Tokenizer>) -> Result<u64> {
+        let literal = tokenizer.filter(|_| sources.options.literal_special_tokens).map(Tokenizer::literal);
+        let (is_text, mut markers) = (|content: &Content| !matches!(content, Content::Tokens(_)), 0);
+        for group in sources.list.chunk_by(|a, b| is_text(&a.content) && is_text(&b.content)) {
+            if let Content::Tokens(path) = &group[0].content {
+                self.add_token_file(path, &group[0].name)?;
+                continue;
+            }
+            let tokenizer = literal.as_ref().or(tokenizer).ok_or_else(|| {
+                error!(Input, "{} is text, and the model has no tokenizer; add its tokenizer.json", group[0].name)
+            })?;
+            let mut encoder = Encoder::new(tokenizer, self.summary.count > 0);
+            self.add_tokens(tokenizer.vocabulary(), |emit| {
+                sources.read_text(group, "Tokenising", &mut |piece| {
+                    if let Piece::Text(text, starts) = piece { encoder.push(text, starts, emit) } else { Err(mixed()) }
+                })?;
+                encoder.encode(true, emit)
+            })?;
+            markers += encoder.markers;
+        }
+        Ok(markers)
+    }
+
     fn add_token_file(&mut self, path: &Path, name: &str) -> Result<()> {
         let mut file = File::open(path).or_cannot("read", path)?;
         let (header_bytes, token_bytes) = llmc::token_layout(&mut file).map_err(|error| error.within(name))?;
@@ -161,7 +226,14 @@ impl Builder {
     }
 
     fn finish(self) -> Dataset {
-        Dataset { shards: self.shards.into(), range: 0..self.summary.count, summary: self.summary }
+        let (largest, examples) = self.examples;
+        let summary = if examples.is_empty() { self.summary } else { Summary { largest, ..self.summary } };
+        Dataset {
+            shards: self.shards.into(),
+            range: 0..summary.count,
+            examples: (!examples.is_empty()).then(|| examples.into()),
+            summary,
+        }
     }
 }
 
@@ -187,6 +259,7 @@ impl Dataset {
 
     /// Reads text, JSON Lines and token files, gzipped text, folders of those, `-` for standard input,
     /// `tales` or `tinyshakespeare`. The end token goes between documents. Only text needs a tokenizer.
+    /// JSON Lines of `messages`, or of `prompt` and `completion`, are examples, of which only the replies are learned.
     pub fn load(paths: &[impl AsRef<Path>], tokenizer: Option<&Tokenizer>, options: &DataOptions) -> Result<Self> {
         Self::read(&Sources::find(paths, options)?, tokenizer)
     }
@@ -201,27 +274,14 @@ impl Dataset {
                 "meta.pkl says that these tokens are nanoGPT's characters, which this model does not use; give it the text instead"
             );
         }
-        let literal = tokenizer.filter(|_| sources.options.literal_special_tokens).map(Tokenizer::literal);
-        let (tokenizer, mut builder, mut markers) = (literal.as_ref().or(tokenizer), Builder::default(), 0);
-        let is_text = |content: &Content| !matches!(content, Content::Tokens(_));
-        for group in sources.list.chunk_by(|a, b| is_text(&a.content) && is_text(&b.content)) {
-            if let Content::Tokens(path) = &group[0].content {
-                builder.add_token_file(path, &group[0].name)?;
-                continue;
-            }
-            let tokenizer = tokenizer.ok_or_else(|| {
-                error!(Input, "{} is text, and the model has no tokenizer; add its tokenizer.json", group[0].name)
-            })?;
-            let mut encoder = Encoder::new(tokenizer, builder.summary.count > 0);
-            builder.add_tokens(tokenizer.vocabulary(), |emit| {
-                sources.read_text(group, "Tokenising", &mut |text, starts| encoder.push(text, starts, emit))?;
-                encoder.encode(true, emit)
-            })?;
-            markers += encoder.markers;
-        }
+        let mut builder = Builder::default();
+        let markers = match tokenizer {
+            Some(tokenizer) if sources.holds_examples() => builder.add_examples(sources, tokenizer)?,
+            _ => builder.add_text(sources, tokenizer)?,
+        };
         let (Summary { count, largest, .. }, progress) = (&builder.summary, &sources.options.progress);
         if markers > 0 {
-            progress.notice(&format!("The text spells out the end token {markers} times; each is read as that token. --literal-special-tokens reads them as text."));
+            progress.notice(&format!("The text spells out a special token, such as the end token, {markers} times; each is read as that token. --literal-special-tokens reads them as text."));
         }
         if sources.has_token_files()
             && *count >= 1000
@@ -244,12 +304,17 @@ impl Dataset {
 
     /// The tokens at `range`, as far as it lies within the data.
     pub fn tokens(&self, range: Range<u64>) -> impl Iterator<Item = u32> + Clone + '_ {
-        (range.start..range.end.min(self.len())).map(|index| {
-            let index = self.range.start + index;
-            let shard = &self.shards[self.shards.partition_point(|shard| shard.first <= index) - 1];
-            let offset = shard.header_bytes + (index - shard.first) as usize * shard.token_bytes;
-            token_at(&shard.bytes.as_slice()[offset..], shard.token_bytes)
-        })
+        (range.start..range.end.min(self.len())).map(|index| self.marked_at(self.range.start + index).0)
+    }
+
+    /// The token at `index` of the shards, and whether it counts towards the loss.
+    pub(super) fn marked_at(&self, index: u64) -> (u32, bool) {
+        let shard = &self.shards[self.shards.partition_point(|shard| shard.first <= index) - 1];
+        let token = token_at(
+            &shard.bytes.as_slice()[shard.header_bytes + (index - shard.first) as usize * shard.token_bytes..],
+            shard.token_bytes,
+        );
+        if self.examples.is_some() { (token & !PROMPT, token & PROMPT == 0) } else { (token, true) }
     }
 
     /// Writes the tokens in llm.c's format.
@@ -261,12 +326,17 @@ impl Dataset {
         llmc::write_tokens(path, tokens, self.len(), vocabulary)
     }
 
-    /// The first `count` tokens, and the rest.
+    /// The first `count` tokens or examples, and the rest.
     pub(crate) fn split_at(&self, count: u64) -> (Self, Self) {
-        let middle = self.range.start + count.min(self.len());
+        let parts = self.examples.as_ref().map(|examples| examples.split_at(count.min(examples.len() as u64) as usize));
+        let middle = parts.map_or(self.range.start + count.min(self.len()), |(_, rest)| {
+            rest.first().map_or(self.range.end, |next| next.tokens.start)
+        });
+        let part =
+            |range, examples: Option<&[Window]>| Self { range, examples: examples.map(Arc::from), ..self.clone() };
         (
-            Self { range: self.range.start..middle, ..self.clone() },
-            Self { range: middle..self.range.end, ..self.clone() },
+            part(self.range.start..middle, parts.map(|parts| parts.0)),
+            part(middle..self.range.end, parts.map(|parts| parts.1)),
         )
     }
 

@@ -16,20 +16,24 @@ const LONGEST_WORD: usize = 256 << 10;
 const REMEMBERED: usize = 1 << 20;
 
 /// The first place at or after `from` where white space follows something else.
-fn word_end(text: &str, from: usize) -> Option<usize> {
+fn word_end(text: &str, from: usize, spaces: &[u8]) -> Option<usize> {
     let bytes = text.as_bytes();
     (from.max(1)..bytes.len()).find(|&i| {
-        matches!(bytes[i], b' ' | b'\n' | b'\t')
-            && text[..i].chars().next_back().is_some_and(|before| !before.is_whitespace())
+        spaces.contains(&bytes[i]) && text[..i].chars().next_back().is_some_and(|before| !before.is_whitespace())
     })
 }
 
-/// Pieces of at least `least` bytes, but for the last, that end at the end of a word.
+/// Pieces of at least `least` bytes, but for the last, that end at the end of a word. Long pieces end before
+/// a space where they can: some tokenizers join a line break to the punctuation before it.
 pub(super) fn cut(mut text: &str, least: usize) -> impl Iterator<Item = &str> {
     std::iter::from_fn(move || {
         let reach = &text[..text.floor_char_boundary(least + LONGEST_WORD)];
         let piece;
-        (piece, text) = text.split_at(word_end(reach, least).unwrap_or(reach.len()));
+        (piece, text) = text.split_at(
+            word_end(reach, least, if least > 1 { b" " } else { b" \n\t" })
+                .or_else(|| word_end(reach, least, b"\n").filter(|_| reach.len() < text.len()))
+                .unwrap_or(reach.len()),
+        );
         Some(piece).filter(|piece| !piece.is_empty())
     })
 }
@@ -74,9 +78,12 @@ impl<'a> Encoder<'a> {
         if text.is_empty() {
             return Ok(());
         }
-        if std::mem::take(&mut self.at_start) && self.any_text {
+        if !self.any_text {
+            emit(self.tokenizer.start_token.as_slice())?;
+        } else if self.at_start {
             self.starts.push(self.text.len());
         }
+        self.at_start = false;
         self.any_text = true;
         self.text.push_str(text);
         if self.text.len() < ROUND_BYTES { Ok(()) } else { self.encode(false, emit) }
@@ -95,7 +102,10 @@ impl<'a> Encoder<'a> {
         for (&(separated, _), tokens) in pieces.iter().zip(encoded) {
             let (tokens, end_token) = (tokens?, self.tokenizer.end_token);
             self.markers += tokens.iter().filter(|&&token| Some(token) == end_token).count() as u64;
-            emit(end_token.filter(|_| separated).as_slice())?;
+            [end_token, self.tokenizer.start_token]
+                .iter()
+                .filter(|_| separated)
+                .try_for_each(|token| emit(token.as_slice()))?;
             emit(&tokens)?;
         }
         let (separated, rest) = waiting.unwrap_or_default();

@@ -1,13 +1,16 @@
 //! From people's files to tokens: `sources` finds the files, `text` decodes them, `tokenizer` and `encode`
-//! make tokens, `dataset` holds them and `order` shuffles them.
+//! make tokens, `chat` lays conversations out, `dataset` holds the tokens, `windows` cuts them and `order` shuffles them.
 
+mod chat;
 mod dataset;
 mod encode;
 mod order;
 mod sources;
 mod text;
 mod tokenizer;
+mod windows;
 
+pub(crate) use chat::{Template, message};
 pub use dataset::Dataset;
 pub(crate) use dataset::Fingerprint;
 pub(crate) use order::Order;
@@ -15,6 +18,7 @@ pub use sources::DataOptions;
 pub(crate) use sources::Sources;
 pub(crate) use tokenizer::TextStream;
 pub use tokenizer::Tokenizer;
+pub(crate) use windows::{Fitted, Window};
 
 /// The built-in corpus: 48 short tales, written by a language model for this project.
 pub const TALES: &str = include_str!("tales.txt");

@@ -21,6 +21,10 @@ impl Order {
         Self { seed, len, windows, slack: tokens - 1 - windows * len }
     }
 
+    pub fn of_examples(count: u64, seed: u64) -> Self {
+        Self { seed, len: 1, windows: count, slack: 0 }
+    }
+
     /// Where the run's `index`th window starts.
     pub fn start(&self, index: u64) -> u64 {
         let key = mix(&[self.seed, index / self.windows]);

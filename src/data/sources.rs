@@ -1,6 +1,7 @@
 //! What `--data` names: files, folders, standard input and the two known corpora, as a stream of documents.
 
-use super::text::{SNIFF_BYTES, TextReader, is_binary};
+use super::chat::Example;
+use super::text::{SNIFF_BYTES, TextReader, is_binary, with_unix_lines};
 use super::{TALES, Tokenizer};
 use crate::error::{IoContext, ensure, error};
 use crate::formats::llmc;
@@ -56,8 +57,23 @@ pub(crate) struct Sources {
     read_before: Cell<bool>,
 }
 
-/// Receives text, and whether it starts a document.
-pub(super) type Visit<'a> = &'a mut dyn FnMut(&str, bool) -> Result<()>;
+/// What the files hold, a piece at a time.
+pub(super) enum Piece<'a> {
+    /// With whether it starts a document.
+    Text(&'a str, bool),
+    Example(Example),
+}
+
+impl Piece<'_> {
+    fn texts(&self) -> Vec<&str> {
+        match self {
+            Self::Text(text, _) => vec![text],
+            Self::Example(example) => example.texts().collect(),
+        }
+    }
+}
+
+pub(super) type Visit<'a> = &'a mut dyn FnMut(Piece) -> Result<()>;
 
 /// A file's bytes, unpacked if it is gzip. `consumed` counts the file's own.
 fn open<'a>(path: &Path, consumed: &'a Cell<u64>) -> std::io::Result<Box<dyn Read + 'a>> {
@@ -189,24 +205,42 @@ impl Sources {
         self.list.iter().any(|source| matches!(source.content, Content::Tokens(_)))
     }
 
+    /// Whether the first thing in the files is an example. Any damage is reported when they are read in earnest.
+    pub(super) fn holds_examples(&self) -> bool {
+        let (mut is_example, mut stop) = (false, false);
+        let silent = Progress::silent();
+        for source in &self.list {
+            let mut first = |piece: Piece| {
+                (is_example, stop) = (matches!(piece, Piece::Example(_)), !matches!(piece, Piece::Text("", _)));
+                Err(error!(Interrupted, "one piece is enough"))
+            };
+            if self.read_source(source, &Cell::new(0), &silent, &mut first).is_err() && stop {
+                break;
+            }
+        }
+        is_example
+    }
+
+    fn read_source(&self, source: &Source, consumed: &Cell<u64>, notices: &Progress, visit: Visit) -> Result<()> {
+        match &source.content {
+            Content::Tales => visit(Piece::Text(TALES, true)),
+            Content::Text(path) => {
+                let input = open(path, consumed).or_cannot("read", path)?;
+                self.read_file(TextReader::new(input, &source.name, self.encoding, notices), &source.name, visit)
+            }
+            Content::Tokens(_) => Err(error!(Input, "{} holds tokens, where text is needed", source.name)),
+        }
+    }
+
     /// Hands over the text of `sources`, which are some of ours, while showing progress as `task`.
     pub(super) fn read_text(&self, sources: &[Source], task: &str, visit: Visit) -> Result<()> {
         let (total, consumed) = (sources.iter().map(|source| source.bytes).sum(), Cell::new(0));
         let notices = if self.read_before.get() { Progress::silent() } else { self.options.progress.clone() };
-        let mut visit = |text: &str, starts_document| {
+        let mut visit = |piece: Piece| {
             self.options.progress.task(task, consumed.get(), total, true);
-            visit(text, starts_document)
+            visit(piece)
         };
-        let result = sources.iter().try_for_each(|source| match &source.content {
-            Content::Tales => visit(TALES, true),
-            Content::Text(path) => {
-                let input = open(path, &consumed).or_cannot("read", path)?;
-                self.read_file(TextReader::new(input, &source.name, self.encoding, &notices), &source.name, &mut visit)
-            }
-            Content::Tokens(_) => {
-                Err(error!(Input, "{} holds tokens, and a new tokenizer is made from text", source.name))
-            }
-        });
+        let result = sources.iter().try_for_each(|source| self.read_source(source, &consumed, &notices, &mut visit));
         self.options.progress.task(task, total, total, true);
         result
     }
@@ -222,13 +256,13 @@ impl Sources {
             Some(_) => false,
         };
         if !json_lines {
-            visit(&pending, true)?;
+            visit(Piece::Text(&pending, true)).map_err(|error| error.within(name))?;
             while let Some(block) = reader.next_block()? {
-                visit(&block, false)?;
+                visit(Piece::Text(&block, false))?;
             }
             return Ok(());
         }
-        let (field, mut number) = (self.options.text_field.as_deref().unwrap_or("text"), 0);
+        let (field, mut number) = (self.options.text_field.as_deref(), 0);
         loop {
             let next = reader.next_block()?;
             let whole_lines = if next.is_some() { pending.rfind('\n').map_or(0, |end| end + 1) } else { pending.len() };
@@ -237,10 +271,8 @@ impl Sources {
                 // Files joined with `cat` carry their byte-order marks along.
                 let line = line.trim_start_matches('\u{feff}').trim();
                 if !line.is_empty() {
-                    visit(
-                        &text_of(line, field).map_err(|error| error.within(format_args!("{name}, line {number}")))?,
-                        true,
-                    )?;
+                    visit_record(line, field, visit)
+                        .map_err(|error| error.within(format_args!("{name}, line {number}")))?;
                 }
             }
             let Some(next) = next else { return Ok(()) };
@@ -263,8 +295,12 @@ impl Sources {
         }
         let (mut ascii, mut others) = ([false; 128], BTreeSet::new());
         for sources in [self].into_iter().chain(more) {
-            sources.read_text(&sources.list, "Collecting characters", &mut |text, _| {
-                text.chars().for_each(|c| if c.is_ascii() { ascii[c as usize] = true } else { others.extend([c]) });
+            sources.read_text(&sources.list, "Collecting characters", &mut |piece| {
+                piece
+                    .texts()
+                    .into_iter()
+                    .flat_map(str::chars)
+                    .for_each(|c| if c.is_ascii() { ascii[c as usize] = true } else { others.extend([c]) });
                 Ok(())
             })?;
             sources.read_before.set(true);
@@ -274,8 +310,8 @@ impl Sources {
 
     pub fn train_tokenizer(&self, size: usize) -> Result<Tokenizer> {
         let (mut sample, mut held, mut every, mut seen) = (Vec::new(), 0, 1u64, 0u64);
-        self.read_text(&self.list, "Sampling text for the tokenizer", &mut |text, _| {
-            for piece in super::encode::cut(text, 1 << 14) {
+        self.read_text(&self.list, "Sampling text for the tokenizer", &mut |piece| {
+            for piece in piece.texts().into_iter().flat_map(|text| super::encode::cut(text, 1 << 14)) {
                 if seen.is_multiple_of(every) {
                     held += piece.len() as u64;
                     sample.push(piece.to_owned());
@@ -311,18 +347,26 @@ impl Sources {
     }
 }
 
-fn text_of(line: &str, field: &str) -> Result<String> {
+/// Without a named `field`, a record of messages, or of a prompt and a completion, is an example.
+fn visit_record(line: &str, field: Option<&str>, visit: Visit) -> Result<()> {
     use serde_json::Value;
     let record: Value = serde_json::from_str(line)
         .map_err(|cause| error!(Input, "this is not JSON, from column {} on", cause.column()))?;
     let Value::Object(mut record) = record else { return Err(error!(Input, "this is JSON, but not an object")) };
+    if let Some(example) = field.map_or_else(|| Example::from_record(&record), |_| Ok(None))? {
+        return visit(Piece::Example(example));
+    }
+    let field = field.unwrap_or("text");
     match record.remove(field) {
-        Some(Value::String(text)) if text.contains('\r') => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
-        Some(Value::String(text)) => Ok(text),
+        Some(Value::String(text)) if text.contains('\r') => visit(Piece::Text(&with_unix_lines(&text), true)),
+        Some(Value::String(text)) => visit(Piece::Text(&text, true)),
         Some(_) => Err(error!(Input, "`{field}` is not a string")),
         None => {
             let fields = record.keys().take(8).map(|key| format!("`{key}`")).collect::<Vec<_>>().join(", ");
-            Err(error!(Input, "there is no `{field}` field, only {fields}; name the one to use with --text-field"))
+            Err(error!(
+                Input,
+                "there is no `{field}` field, only {fields}; name the one to use with --text-field, or give `messages`, or `prompt` and `completion`"
+            ))
         }
     }
 }

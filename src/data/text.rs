@@ -29,6 +29,10 @@ pub(super) fn is_binary(start: &[u8], named: Option<&'static Encoding>) -> bool 
     start.starts_with(b"%PDF-") || text.contains('\0') || controls > 1 + start.len() / 100
 }
 
+pub(super) fn with_unix_lines(text: &str) -> String {
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
 /// Reads a stream as blocks of text whose lines end in LF.
 pub(super) struct TextReader<'a, R> {
     input: R,
@@ -74,7 +78,7 @@ impl<'a, R: Read> TextReader<'a, R> {
             text.remove(0);
         }
         if text.contains('\r') {
-            text = text.replace("\r\n", "\n").replace('\r', "\n");
+            text = with_unix_lines(&text);
         }
         self.line += text.bytes().filter(|&byte| byte == b'\n').count() as u64;
         self.offset += read as u64;

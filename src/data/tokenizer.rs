@@ -5,6 +5,7 @@ use crate::error::{ensure, error};
 use crate::formats::files::read_small_text;
 use ahash::AHashMap;
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 use std::path::Path;
 use tokenizers::models::bpe::{BPE, BpeTrainer};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
@@ -19,6 +20,13 @@ pub struct Tokenizer {
     pub(super) method: Method,
     /// The token that ends a text, and separates documents.
     pub(crate) end_token: Option<u32>,
+    /// The token that goes before every text, for the few models that have one.
+    pub(crate) start_token: Option<u32>,
+    /// In Jinja.
+    pub(crate) chat_template: Option<String>,
+    /// What `tokenizer_config.json` gives as `bos_token` and the like.
+    names: BTreeMap<&'static str, String>,
+    vocabulary: usize,
 }
 
 /// The fastest way to encode that gives exactly the tokenizer's own ids.
@@ -55,10 +63,40 @@ impl Tokenizer {
             }
             _ => Method::Whole,
         };
-        Ok(Self { end_token: inner.token_to_id(END_OF_TEXT), inner, method })
+        let start_token = inner.encode_fast("", true).map_err(failed)?.get_ids().first().copied();
+        let vocabulary = inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
+        let start_token = start_token.filter(|&id| (id as usize) < vocabulary);
+        Ok(Self {
+            end_token: inner.token_to_id(END_OF_TEXT),
+            start_token,
+            chat_template: None,
+            names: BTreeMap::new(),
+            vocabulary,
+            inner,
+            method,
+        })
     }
 
-    fn from_json(text: &str) -> Result<Self> {
+    /// Applies `tokenizer_config.json`.
+    pub(crate) fn configure(&mut self, text: &str) -> Result<()> {
+        let settings: Value = serde_json::from_str(text).map_err(failed)?;
+        for name in ["bos_token", "eos_token", "pad_token", "unk_token"] {
+            let text = settings[name].as_str().or(settings[name]["content"].as_str());
+            self.names.extend(text.map(|text| (name, text.to_owned())));
+        }
+        self.end_token = self.named("eos_token").and_then(|text| self.inner.token_to_id(text)).or(self.end_token);
+        let templates = &settings["chat_template"];
+        let default =
+            templates.as_array().and_then(|named| named.iter().find(|template| template["name"] == "default"));
+        self.chat_template = default.map_or(templates, |default| &default["template"]).as_str().map(str::to_owned);
+        Ok(())
+    }
+
+    pub(super) fn named(&self, name: &str) -> Option<&str> {
+        self.names.get(name).map(String::as_str)
+    }
+
+    pub(crate) fn from_json(text: &str) -> Result<Self> {
         // The crate panics on some damaged files instead of returning an error.
         std::panic::catch_unwind(|| text.parse())
             .map_err(|_| failed("it cannot be parsed"))?
@@ -135,7 +173,7 @@ impl Tokenizer {
 
     /// One more than the largest id.
     pub fn vocabulary(&self) -> usize {
-        self.inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
+        self.vocabulary
     }
 
     /// The tokens of `text`, with nothing added at either end. `<|endoftext|>` in it becomes the end token.
@@ -151,6 +189,19 @@ impl Tokenizer {
             )
         };
         text.chars().map(|c| ids.get(&c).copied().ok_or_else(|| unknown(c))).collect()
+    }
+
+    /// The same tokens, each with the bytes of `text` that it covers.
+    pub(super) fn encode_located(&self, text: &str) -> Result<Vec<(u32, (usize, usize))>> {
+        if self.is_by_character() {
+            return Ok(self
+                .encode(text)?
+                .into_iter()
+                .zip(text.char_indices().map(|(at, c)| (at, at + c.len_utf8())))
+                .collect());
+        }
+        let encoding = self.inner.encode(text, false).map_err(failed)?;
+        Ok(encoding.get_ids().iter().copied().zip(encoding.get_offsets().iter().copied()).collect())
     }
 
     /// The text of `tokens`. Bytes that form no whole character become U+FFFD.
@@ -173,30 +224,58 @@ impl Tokenizer {
         self.inner.id_to_token(id)
     }
 
-    /// The merges, if this is a byte-level BPE that splits text as GPT-2 does.
-    pub(crate) fn gpt2_merges(&self) -> Result<Option<Vec<(String, String)>>> {
-        match (&self.method, self.inner.get_model()) {
-            (Method::Words, ModelWrapper::BPE(model)) => merges_of(model).map(Some),
-            _ => Ok(None),
-        }
+    /// For a byte-level BPE: llama.cpp's name for the way that it splits text, and its merges.
+    #[allow(clippy::type_complexity)]
+    pub(crate) fn byte_level_merges(&self) -> Result<Option<(&'static str, Vec<(String, String)>)>> {
+        let rule = serde_json::to_value(self.inner.get_pre_tokenizer()).map_err(failed)?;
+        let (first, then) = (&rule["pretokenizers"][0], &rule["pretokenizers"][1]["type"]);
+        let splitting = match (&self.method, first["pattern"]["Regex"].as_str()) {
+            (Method::Words, _) => "gpt-2",
+            _ if then != "ByteLevel" => return Ok(None),
+            _ if first["type"] == "Digits" && first["individual_digits"] == true => "smollm",
+            (_, Some(pattern)) if pattern.contains(r"\p{L}+|\p{N}{1,3}| ?") => "llama-bpe",
+            (_, Some(pattern)) if pattern.contains(r"\p{L}+|\p{N}| ?") => "qwen2",
+            _ => return Ok(None),
+        };
+        let ModelWrapper::BPE(model) = self.inner.get_model() else { return Ok(None) };
+        Ok(Some((splitting, merges_of(model)?)))
+    }
+
+    pub(super) fn special_texts(&self) -> impl Iterator<Item = &str> {
+        self.inner
+            .get_added_vocabulary()
+            .get_added_tokens_decoder()
+            .values()
+            .filter(|token| token.special)
+            .map(|token| token.content.as_str())
     }
 
     pub(crate) fn is_special(&self, id: u32) -> bool {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).is_some_and(|token| token.special)
     }
 
-    /// The contents of `tokenizer.json` and `tokenizer_config.json`.
-    pub(crate) fn to_json(&self, context: usize) -> Result<(String, Value)> {
+    /// The contents of `tokenizer.json`.
+    pub(crate) fn to_json(&self) -> Result<String> {
+        self.inner.to_string(false).map_err(failed)
+    }
+
+    /// The contents of `tokenizer_config.json`.
+    pub(crate) fn settings(&self, context: usize) -> Value {
         let end = self.end_token.and_then(|id| self.token_text(id));
-        let config = json!({
+        let mut settings = json!({
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_max_length": context,
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": false,
-            "bos_token": end,
             "eos_token": end,
         });
-        Ok((self.inner.to_string(false).map_err(failed)?, config))
+        let template = self.chat_template.as_ref().map(|template| ("chat_template", template));
+        self.names
+            .iter()
+            .map(|(name, text)| (*name, text))
+            .chain(template)
+            .for_each(|(name, text)| settings[name] = text.as_str().into());
+        settings
     }
 }
 
@@ -211,23 +290,35 @@ impl std::fmt::Debug for Tokenizer {
 }
 
 /// Decodes token by token, holding back a character until all its bytes have come.
-#[derive(Default)]
 pub(crate) struct TextStream {
-    held: Vec<u32>,
+    /// The token before those held, since some decoders drop a space at the start; then those held.
+    tokens: Vec<u32>,
+    /// The tokens that are only there for that, and the bytes of their text.
+    before: (usize, usize),
 }
 
 impl TextStream {
+    pub fn after(tokenizer: &Tokenizer, earlier: &[u32]) -> Result<Self> {
+        let last = &earlier[earlier.len().saturating_sub(1)..];
+        let text = tokenizer.decode(last)?;
+        let (last, bytes) = if text.contains(char::REPLACEMENT_CHARACTER) { (&[][..], 0) } else { (last, text.len()) };
+        Ok(Self { tokens: last.to_vec(), before: (last.len(), bytes) })
+    }
+
     pub fn push(&mut self, tokenizer: &Tokenizer, token: u32) -> Result<String> {
-        self.held.push(token);
-        let text = tokenizer.decode(&self.held)?;
+        self.tokens.push(token);
+        let text = self.held(tokenizer)?;
         if text.ends_with(char::REPLACEMENT_CHARACTER) {
             return Ok(String::new());
         }
-        self.held.clear();
+        *self = Self::after(tokenizer, &self.tokens)?;
         Ok(text)
     }
 
-    pub fn flush(&mut self, tokenizer: &Tokenizer) -> Result<String> {
-        tokenizer.decode(&std::mem::take(&mut self.held))
+    /// The text that has not been given out.
+    pub fn held(&self, tokenizer: &Tokenizer) -> Result<String> {
+        let text = tokenizer.decode(&self.tokens)?;
+        text.get(self.before.1..)
+            .map_or_else(|| tokenizer.decode(&self.tokens[self.before.0..]), |held| Ok(held.to_owned()))
     }
 }

@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::error::{IoContext, ensure, error};
 use std::fs::{self, File};
-use std::io::{BufWriter, Read, Write};
+use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 /// The most that a configuration or tokenizer file may be.
@@ -41,11 +41,60 @@ pub(crate) fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
     file.commit()
 }
 
+/// A file's bytes, on a disk or, in a browser, in memory.
+pub(crate) enum Blob {
+    File(File, u64),
+    #[cfg_attr(not(feature = "gui"), allow(dead_code))]
+    Memory(std::sync::Arc<Vec<u8>>),
+}
+
+impl Blob {
+    pub fn open(path: &Path) -> Result<Self> {
+        File::open(path)
+            .and_then(|file| Ok((file.metadata()?.len(), file)))
+            .map(|(len, file)| Self::File(file, len))
+            .or_cannot("read", path)
+    }
+
+    pub fn len(&self) -> u64 {
+        match self {
+            Self::File(_, len) => *len,
+            Self::Memory(bytes) => bytes.len() as u64,
+        }
+    }
+
+    /// Fills `to` from byte `offset` on.
+    pub fn read(&self, offset: u64, to: &mut [u8]) -> std::io::Result<()> {
+        match self {
+            Self::File(file, _) => { file }.seek(SeekFrom::Start(offset)).and_then(|_| { file }.read_exact(to)),
+            Self::Memory(bytes) => bytes.get(offset as usize..).unwrap_or_default().read_exact(to),
+        }
+    }
+}
+
+/// Where a file's bytes go.
+pub(crate) trait Sink {
+    fn write(&mut self, bytes: &[u8]) -> Result<()>;
+}
+
+impl Sink for Vec<u8> {
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.try_reserve(bytes.len()).map_err(|_| error!(Memory, "there is no memory for a copy of the model"))?;
+        self.extend_from_slice(bytes);
+        Ok(())
+    }
+}
+
+impl Sink for AtomicFile {
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.writer.write_all(bytes).or_cannot("write", &self.path)
+    }
+}
+
 /// A file that appears under its name only when it is complete and on the disk.
 /// If it is dropped before `commit`, whatever had that name is untouched.
 pub(crate) struct AtomicFile {
     writer: BufWriter<File>,
-    checksum: crc32fast::Hasher,
     partial: PathBuf,
     path: PathBuf,
 }
@@ -61,17 +110,7 @@ impl AtomicFile {
         let mut partial = path.as_os_str().to_owned();
         partial.push(Self::SUFFIX);
         let writer = BufWriter::new(File::create(&partial).or_cannot("write", path)?);
-        Ok(Self { writer, checksum: crc32fast::Hasher::new(), partial: partial.into(), path: path.to_owned() })
-    }
-
-    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.checksum.update(bytes);
-        self.writer.write_all(bytes).or_cannot("write", &self.path)
-    }
-
-    /// The CRC-32 of everything written so far.
-    pub fn checksum(&self) -> u32 {
-        self.checksum.clone().finalize()
+        Ok(Self { writer, partial: partial.into(), path: path.to_owned() })
     }
 
     pub fn commit(mut self) -> Result<()> {

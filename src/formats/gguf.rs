@@ -1,7 +1,8 @@
 //! Writes GGUF version 3, which llama.cpp reads.
 
-use super::files::AtomicFile;
+use super::files::{AtomicFile, Sink};
 use crate::Result;
+use crate::backend::Number;
 use std::path::Path;
 
 const ALIGNMENT: usize = 32;
@@ -49,8 +50,8 @@ impl Value {
 pub(crate) struct Writer(AtomicFile);
 
 impl Writer {
-    /// Starts a file of f32 tensors, whose shapes are given slowest dimension first.
-    pub fn create(path: &Path, keys: &[(&str, Value)], tensors: &[(String, Vec<usize>)]) -> Result<Self> {
+    /// Starts a file of tensors, whose shapes are given slowest dimension first.
+    pub fn create(path: &Path, keys: &[(String, Value)], tensors: &[(String, Vec<usize>, Number)]) -> Result<Self> {
         let mut header = b"GGUF\x03\0\0\0".to_vec();
         header.extend([tensors.len(), keys.len()].map(|count| (count as u64).to_le_bytes()).as_flattened());
         for (key, value) in keys {
@@ -58,13 +59,20 @@ impl Writer {
             value.put(&mut header);
         }
         let mut offset = 0;
-        for (name, shape) in tensors {
+        for (name, shape, number) in tensors {
             put_text(&mut header, name);
             header.extend((shape.len() as u32).to_le_bytes());
             header.extend(shape.iter().rev().flat_map(|&size| (size as u64).to_le_bytes()));
-            header.extend(0u32.to_le_bytes()); // F32
+            let ggml_type: u32 = match number {
+                Number::F32 => 0,
+                Number::F16 => 1,
+                Number::Q4 => 2,
+                Number::Q8 => 8,
+                Number::Bf16 => 30,
+            };
+            header.extend(ggml_type.to_le_bytes());
             header.extend((offset as u64).to_le_bytes());
-            offset += (4 * shape.iter().product::<usize>()).next_multiple_of(ALIGNMENT);
+            offset += (number.bytes_of(shape.iter().product::<usize>() as u64) as usize).next_multiple_of(ALIGNMENT);
         }
         let mut writer = Self(AtomicFile::create(path)?);
         writer.write_aligned(&header)?;

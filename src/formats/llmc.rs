@@ -1,9 +1,10 @@
 //! llm.c's token and model files. Each opens with 256 little-endian 32-bit integers.
 
-use super::files::AtomicFile;
-use super::gpt2_config::Gpt2Config;
-use super::tensor_file::{Number, read_numbers};
+use super::config::Config;
+use super::files::{AtomicFile, Blob, Sink};
+use super::tensor_file::read_numbers;
 use crate::Result;
+use crate::backend::Number;
 use crate::error::{IoContext, ensure, error};
 use std::collections::HashMap;
 use std::fs::File;
@@ -101,7 +102,7 @@ pub(crate) fn write_tokens(
 
 /// Hugging Face's names and the lengths of the tensors, in the file's order: by kind, then by layer.
 /// Matrices are [out, in], and the token table has `padded` rows.
-pub(crate) fn tensor_order(config: &Gpt2Config, padded: usize) -> Vec<(String, u64)> {
+pub(crate) fn tensor_order(config: &Config, padded: usize) -> Vec<(String, u64)> {
     let c = config.width as u64;
     let mut order = vec![
         ("transformer.wte.weight".to_owned(), padded as u64 * c),
@@ -125,15 +126,11 @@ pub(crate) fn tensor_order(config: &Gpt2Config, padded: usize) -> Vec<(String, u
 }
 
 /// Starts an f32 model file, and returns the rows that its token table is padded to.
-pub(crate) fn create_model(path: &Path, config: &Gpt2Config) -> Result<(AtomicFile, usize)> {
-    let Gpt2Config { vocabulary, context, layers, heads, width, init_deviation, end_token, .. } = *config;
+pub(crate) fn create_model(path: &Path, config: &Config) -> Result<(AtomicFile, usize)> {
+    let Config { vocabulary, context, layers, heads, width, init_deviation, .. } = *config;
     ensure!(
-        *config
-            == Gpt2Config {
-                init_deviation,
-                end_token,
-                ..Gpt2Config::standard(vocabulary, context, layers, heads, width)
-            },
+        config.clone().ending_with(None)
+            == Config { init_deviation, ..Config::gpt2(vocabulary, context, layers, heads, width) },
         Input,
         "llm.c's format holds only GPT-2's own settings (tanh GELU, an MLP of four times the width, a tied head, epsilon 1e-5, the usual attention scale); use --format hf"
     );
@@ -143,9 +140,9 @@ pub(crate) fn create_model(path: &Path, config: &Gpt2Config) -> Result<(AtomicFi
 }
 
 pub(crate) struct ModelFile {
-    pub config: Gpt2Config,
+    pub config: Config,
     path: PathBuf,
-    file: File,
+    file: Blob,
     number: Number,
     offsets: HashMap<String, u64>,
 }
@@ -170,22 +167,22 @@ impl ModelFile {
             }
         };
         let [context, vocabulary, layers, heads, width, padded] = std::array::from_fn(|i| header[2 + i] as usize);
-        let mut config = Gpt2Config::standard(vocabulary, context, layers, heads, width);
-        config.end_token = (vocabulary == 50257).then_some(50256);
+        let config =
+            Config::gpt2(vocabulary, context, layers, heads, width).ending_with((vocabulary == 50257).then_some(50256));
         config.check()?;
         ensure!(padded >= vocabulary, Input, "its padded vocabulary, {padded}, is below its vocabulary, {vocabulary}");
         let (mut offsets, mut end) = (HashMap::new(), HEADER_BYTES as u64);
         for (name, values) in tensor_order(&config, padded) {
             offsets.insert(name, end);
-            end = end.saturating_add(values.saturating_mul(number.bytes()));
+            end = end.saturating_add(number.bytes_of(values));
         }
         check_length(len, end)?;
-        Ok(Self { config, path: path.to_owned(), file, number, offsets })
+        Ok(Self { config, path: path.to_owned(), file: Blob::File(file, len), number, offsets })
     }
 
     /// Fills `to` with a tensor's values from index `first` on.
     pub fn read(&self, name: &str, first: usize, to: &mut [f32]) -> Result<()> {
-        let offset = self.offsets[name] + first as u64 * self.number.bytes();
+        let offset = self.offsets[name] + self.number.bytes_of(first as u64);
         read_numbers(&self.file, offset, self.number, to).or_cannot("read", &self.path)
     }
 }

@@ -1,11 +1,12 @@
 //! Other people's file formats, and the hub.
 
 pub(crate) mod checkpoint;
+pub(crate) mod config;
 #[cfg(feature = "hub")]
 pub(crate) mod download;
 pub(crate) mod files;
 pub(crate) mod gguf;
-pub(crate) mod gpt2_config;
 pub(crate) mod hub;
 pub(crate) mod llmc;
+pub(crate) mod peft;
 pub(crate) mod tensor_file;

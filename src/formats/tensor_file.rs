@@ -1,15 +1,13 @@
 //! Safetensors files, read and written a tensor at a time so that none is ever in memory twice.
 
-use super::files::AtomicFile;
+use super::files::Blob;
 use crate::Result;
+use crate::backend::Number;
 use crate::error::{IoContext, ensure, error};
-use half::slice::HalfFloatSliceExt;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
-use std::collections::HashMap;
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use tilegrad_native::{Kernel, internal as native};
 
 const _: () = assert!(cfg!(target_endian = "little"), "files are read and written as they lie in memory");
 
@@ -19,20 +17,22 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 pub(crate) struct TensorFile {
     pub path: PathBuf,
     pub header: Metadata,
-    file: File,
+    blob: Blob,
     data_start: u64,
 }
 
 impl TensorFile {
-    /// Reads the header, and checks that the file holds exactly what it lists.
     pub fn open(path: &Path) -> Result<Self> {
+        Self::new(path, Blob::open(path)?)
+    }
+
+    /// Reads the header, and checks that the file holds exactly what it lists.
+    pub fn new(path: &Path, blob: Blob) -> Result<Self> {
         let damaged = |why: String| {
             error!(Input, "{} is not a whole safetensors file: {why}; fetch or save it again", path.display())
         };
-        let mut file = File::open(path).or_cannot("read", path)?;
-        let len = file.metadata().or_cannot("read", path)?.len();
-        let mut first = [0; 8];
-        file.read_exact(&mut first).map_err(|_| damaged(format!("it is truncated at {len} bytes")))?;
+        let (len, mut first) = (blob.len(), [0; 8]);
+        blob.read(0, &mut first).map_err(|_| damaged(format!("it is truncated at {len} bytes")))?;
         ensure!(
             &first != b"version ",
             Input,
@@ -46,7 +46,7 @@ impl TensorFile {
             )));
         }
         let mut header = vec![0; header_len as usize];
-        file.read_exact(&mut header).or_cannot("read", path)?;
+        blob.read(8, &mut header).or_cannot("read", path)?;
         let header: Metadata =
             serde_json::from_slice(&header).map_err(|cause| damaged(format!("its header is damaged ({cause})")))?;
         let data_start = 8 + header_len;
@@ -55,7 +55,11 @@ impl TensorFile {
             let how = if len < expected { "truncated" } else { "too long" };
             return Err(damaged(format!("it is {how}, with {len} bytes where its header lists {expected}")));
         }
-        Ok(Self { path: path.to_owned(), header, file, data_start })
+        Ok(Self { path: path.to_owned(), header, blob, data_start })
+    }
+
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        Some(self.header.metadata().as_ref()?.get(key)?)
     }
 
     /// Fills `to` with the tensor's values from index `first` on, as f32.
@@ -75,57 +79,55 @@ impl TensorFile {
             }
         };
         assert!(first + to.len() <= info.shape.iter().product(), "the caller checks the shape");
-        let offset = self.data_start + info.data_offsets.0 as u64 + first as u64 * number.bytes();
-        read_numbers(&self.file, offset, number, to).or_cannot("read", &self.path)
+        read_numbers(
+            &self.blob,
+            self.data_start + info.data_offsets.0 as u64 + number.bytes_of(first as u64),
+            number,
+            to,
+        )
+        .or_cannot("read", &self.path)
+    }
+
+    /// The CRC-32 of the whole file.
+    pub fn checksum(&self) -> Result<u32> {
+        let (mut checksum, mut block) = (crc32fast::Hasher::new(), vec![0; 1 << 20]);
+        for offset in (0..self.blob.len()).step_by(block.len()) {
+            block.truncate((self.blob.len() - offset).min(1 << 20) as usize);
+            self.blob.read(offset, &mut block).or_cannot("read", &self.path)?;
+            checksum.update(&block);
+        }
+        Ok(checksum.finalize())
     }
 }
 
-/// How a file stores its values.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Number {
-    F32,
-    F16,
-    Bf16,
-}
-
-impl Number {
-    pub fn bytes(self) -> u64 {
-        if self == Self::F32 { 4 } else { 2 }
-    }
-}
-
-/// Fills `to` from the values at byte `offset`, which need not be aligned.
-pub(crate) fn read_numbers(mut file: &File, offset: u64, number: Number, to: &mut [f32]) -> std::io::Result<()> {
-    file.seek(SeekFrom::Start(offset))?;
+/// Fills `to` from the floats at byte `offset`, which need not be aligned.
+pub(crate) fn read_numbers(blob: &Blob, offset: u64, number: Number, to: &mut [f32]) -> std::io::Result<()> {
     if number == Number::F32 {
-        return file.read_exact(bytemuck::cast_slice_mut(to));
+        return blob.read(offset, bytemuck::cast_slice_mut(to));
     }
-    let mut halves = vec![0u16; to.len()];
-    file.read_exact(bytemuck::cast_slice_mut(&mut halves))?;
-    match number {
-        Number::F16 => bytemuck::cast_slice::<_, half::f16>(&halves).convert_to_f32_slice(to),
-        _ => bytemuck::cast_slice::<_, half::bf16>(&halves).convert_to_f32_slice(to),
-    }
-    Ok(())
+    let (len, mut words) = (to.len(), vec![0f32; to.len().div_ceil(2)]);
+    blob.read(offset, &mut bytemuck::cast_slice_mut(&mut words)[..2 * len])?;
+    native::encoded(&words, number, 1, len)
+        .and_then(|halves| native::decode(Kernel::best(), to, halves))
+        .map_err(std::io::Error::other)
 }
 
-/// Starts a file of 4-byte values. The caller writes the tensors in the same order, and commits.
-pub(crate) fn create(
-    path: &Path,
-    metadata: HashMap<String, String>,
+/// The start of a file. The tensors' bytes follow it, in the same order.
+pub(crate) fn header<'a>(
+    metadata: impl Iterator<Item = (&'a str, String)>,
     tensors: impl Iterator<Item = (String, Dtype, Vec<usize>)>,
-) -> Result<AtomicFile> {
+) -> Result<Vec<u8>> {
     let mut end = 0;
     let infos = tensors.map(|(name, dtype, shape)| {
         let start = end;
-        end += 4 * shape.iter().product::<usize>();
+        end += dtype.bitsize() / 8 * shape.iter().product::<usize>();
         (name, TensorInfo { dtype, shape, data_offsets: (start, end) })
     });
-    let header = Metadata::new(Some(metadata), infos.collect()).map_err(std::io::Error::other);
-    let mut header = header.and_then(|header| Ok(serde_json::to_vec(&header)?)).or_cannot("write", path)?;
+    let header = Metadata::new(Some(metadata.map(|(key, value)| (key.to_owned(), value)).collect()), infos.collect());
+    // By way of a value, whose keys are sorted, so that the same tensors always give the same bytes.
+    let mut header = header
+        .map(|header| serde_json::json!(header).to_string().into_bytes())
+        .map_err(|cause| error!(Io, "cannot describe the tensors: {cause}"))?;
     header.resize(header.len().next_multiple_of(8), b' ');
-    let mut file = AtomicFile::create(path)?;
-    file.write(&(header.len() as u64).to_le_bytes())?;
-    file.write(&header)?;
-    Ok(file)
+    Ok([&(header.len() as u64).to_le_bytes()[..], &header].concat())
 }

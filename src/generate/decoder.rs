@@ -10,6 +10,7 @@ const PROMPT_CHUNK: usize = 128;
 
 pub(crate) struct Decoder {
     network: Box<dyn Network>,
+    low_rank: [Tensor; 2],
     tokens: Ids,
     positions: Ids,
     last_row: Ids,
@@ -26,8 +27,10 @@ impl Decoder {
     pub fn new(memory: &mut Memory, architecture: &Architecture, positions: usize) -> Result<Self> {
         let capacity = positions.min(architecture.config.context);
         let chunk = capacity.min(PROMPT_CHUNK);
+        let (network, low_rank) = architecture.network(memory, chunk, Purpose::Generate { positions: capacity })?;
         Ok(Self {
-            network: architecture.network(memory, chunk, Purpose::Generate { positions: capacity })?,
+            network,
+            low_rank,
             tokens: memory.ids(chunk)?,
             positions: memory.ids(chunk)?,
             last_row: memory.ids(1)?,
@@ -48,9 +51,12 @@ impl Decoder {
                 self.positions.write(backend, &(past as u32..).take(len).collect::<Vec<_>>())?;
                 self.last_row.write(backend, &[len as u32 - 1])?;
                 let (tokens, positions, weights) = (&self.tokens, &self.positions, &model.weights);
-                self.network.forward(&Context {
+                self.network.forward(&mut Context {
                     backend,
                     weights,
+                    gradients: None,
+                    finished: None,
+                    low_rank: &mut self.low_rank,
                     tokens,
                     positions,
                     batch: 1,

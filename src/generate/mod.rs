@@ -64,22 +64,58 @@ impl Model {
     /// Starts to continue `prompt`, until the end token or `max_tokens`. An empty prompt starts a new text.
     /// Of a text longer than the context, the model sees the end.
     pub fn generate(&self, prompt: &str, options: &GenerateOptions) -> Result<Generator<'_>> {
-        let GenerateOptions { temperature, top_p, .. } = *options;
-        ensure!(
-            temperature >= 0.0 && temperature.is_finite(),
-            Usage,
-            "--temperature must be 0 or more, not {temperature}"
-        );
-        ensure!(top_p > 0.0 && top_p <= 1.0, Usage, "--top-p must be above 0 and at most 1, not {top_p}");
         let tokenizer = self.tokenizer()?;
         let mut tokens = if options.literal_special_tokens {
             tokenizer.literal().encode(prompt)?
         } else {
             tokenizer.encode(prompt)?
         };
+        tokens.splice(..0, tokenizer.start_token);
+        self.generate_from(tokens, options)
+    }
+
+    /// The score of each token in the vocabulary, before the softmax, as the one that follows `tokens`.
+    pub async fn logits(&self, tokens: &[u32]) -> Result<Vec<f32>> {
+        let (context, vocabulary) = (self.config().context, self.config().vocabulary);
+        ensure!(
+            (1..=context).contains(&tokens.len()),
+            Input,
+            "there are {} tokens, and the model takes from 1 to {context}",
+            tokens.len()
+        );
+        crate::Dataset::from_tokens(tokens).check_vocabulary(vocabulary)?;
+        let mut decoder = Decoder::new(&mut Memory::allocating(self.backend()), &self.architecture, tokens.len())?;
+        decoder.feed(self, tokens)?;
+        self.backend().read_all(&decoder.logits).await
+    }
+
+    pub(crate) fn generate_from(&self, mut tokens: Vec<u32>, options: &GenerateOptions) -> Result<Generator<'_>> {
+        let (GenerateOptions { temperature, top_p, .. }, tokenizer) = (options.clone(), self.tokenizer()?);
+        ensure!(
+            temperature >= 0.0 && temperature.is_finite(),
+            Usage,
+            "--temperature must be 0 or more, not {temperature}"
+        );
+        ensure!(top_p > 0.0 && top_p <= 1.0, Usage, "--top-p must be above 0 and at most 1, not {top_p}");
         if tokens.is_empty() {
-            tokens.push(tokenizer.end_token.or_else(|| tokenizer.encode("\n").ok()?.pop()).unwrap_or(0));
+            tokens.push(
+                tokenizer
+                    .start_token
+                    .or(tokenizer.end_token)
+                    .or_else(|| tokenizer.encode("\n").ok()?.pop())
+                    .unwrap_or(0),
+            );
         }
+        let bytes = Memory::measure(self.backend(), |memory| {
+            Decoder::new(memory, &self.architecture, tokens.len().saturating_add(options.max_tokens))
+        })?;
+        let fits = bytes < 1 << 26 || self.device.free_memory().is_none_or(|free| bytes <= free);
+        ensure!(
+            fits,
+            Memory,
+            "the keys and values of so many tokens need {}, more than is free; lower --max-tokens",
+            indicatif::HumanBytes(bytes)
+        );
         let positions = tokens.len().saturating_add(options.max_tokens);
         Ok(Generator {
             model: self,
@@ -87,9 +123,9 @@ impl Model {
             options: options.clone(),
             decoder: Decoder::new(&mut Memory::allocating(self.backend()), &self.architecture, positions)?,
             prompt_len: tokens.len(),
+            text: TextStream::after(tokenizer, &tokens)?,
             tokens,
             fed: 0,
-            text: TextStream::default(),
             random: rand_pcg::Pcg64Mcg::seed_from_u64(options.seed),
             values: vec![0.0; self.config().vocabulary],
             order: Vec::new(),
@@ -106,13 +142,15 @@ impl Generator<'_> {
             self.ended = true; // it stays so after an error
             let token =
                 if self.generated().len() < self.options.max_tokens { Some(self.next_token().await?) } else { None };
-            let text = match token.filter(|&token| Some(token) != self.tokenizer.end_token) {
+            let text = match token.filter(|&token| {
+                Some(token) != self.tokenizer.end_token && !self.model.config().end_tokens.contains(&token)
+            }) {
                 Some(token) => {
                     self.tokens.push(token);
                     self.ended = false;
                     self.text.push(self.tokenizer, token)?
                 }
-                None => self.text.flush(self.tokenizer)?,
+                None => self.text.held(self.tokenizer)?,
             };
             if !text.is_empty() {
                 return Ok(Some(text));
@@ -134,7 +172,7 @@ impl Generator<'_> {
     async fn next_token(&mut self) -> Result<u32> {
         let Self { model, options, decoder, tokens, .. } = self;
         if decoder.cached + (tokens.len() - self.fed) > decoder.capacity {
-            // Positions are absolute, so the cache cannot slide. Start again from the last half of the
+            // Keys hold their positions, so the cache cannot slide. Start again from the last half of the
             // context, which leaves as many steps again before the next restart.
             let kept = if self.fed == 0 { decoder.capacity } else { decoder.capacity.div_ceil(2) };
             (decoder.cached, self.fed) = (0, tokens.len() - kept);

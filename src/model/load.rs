@@ -1,35 +1,44 @@
 //! From the name that a user gives to a model on a device.
 
-use super::parameters::ParameterList;
+use super::parameters::{ParameterList, WeightType};
+use super::place::{Place, WEIGHTS, holds_model, lasting_name};
 use super::stored::Stored;
 use super::{Architecture, Model};
 use crate::backend::Memory;
 use crate::error::{ensure, error};
-use crate::formats::files::{RUN_LOCK, read_json, read_small_text};
-use crate::formats::gpt2_config::Gpt2Config;
-use crate::formats::hub::{self, Repository};
+use crate::formats::config::Config;
+use crate::formats::files::RUN_LOCK;
+use crate::formats::peft::{self, Lora};
+use crate::formats::tensor_file::TensorFile;
 use crate::formats::{checkpoint, llmc};
 use crate::{Device, Progress, Result, Tokenizer};
 use indicatif::HumanBytes;
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-/// How to load a model. Start from the default and set what you need. All but `progress` concern presets.
+/// How to load a model. Start from the default and set what you need.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct ModelOptions {
-    /// Seeds the starting weights.
+    /// How the matrices are stored. In anything but f32 they are frozen, and only adapters can be trained.
+    pub weights: WeightType,
+    /// Freezes the model, and adds LoRA adapters of this rank.
+    pub lora_rank: Option<usize>,
+    /// Adapters are scaled by this over their rank. The default is twice the rank.
+    pub lora_alpha: Option<f64>,
+    /// The layers to adapt, by the last parts of their names, such as `q_proj`. The default is every linear layer in the blocks.
+    pub lora_targets: Vec<String>,
+    /// Seeds the starting weights of a preset, or of new adapters.
     pub seed: u64,
-    /// The number of blocks.
+    /// For a preset: the number of blocks.
     pub layers: Option<usize>,
-    /// The number of attention heads, which must divide the width.
+    /// For a preset: the number of attention heads, which must divide the width.
     pub heads: Option<usize>,
-    /// The width of the residual stream.
+    /// For a preset: the width of the residual stream.
     pub width: Option<usize>,
-    /// The longest sequence.
+    /// For a preset: the longest sequence.
     pub context: Option<usize>,
-    /// The default is bytes for `tiny` and `mini`, and GPT-2's for `d12`.
+    /// For a preset. The default is bytes for `tiny` and `mini`, and GPT-2's for `d12`.
     #[serde(skip)]
     pub tokenizer: Option<Tokenizer>,
     /// Where the progress of downloads goes.
@@ -42,83 +51,12 @@ const PRESETS: [(&str, [usize; 4]); 3] =
     [("tiny", [64, 4, 4, 128]), ("mini", [256, 6, 6, 384]), ("d12", [1024, 12, 12, 768])];
 
 /// A folder of the same name wins only if it holds a model.
+fn preset(name: &str) -> Option<[usize; 4]> {
+    PRESETS.into_iter().find(|(preset, _)| *preset == name && !holds_model(name)).map(|(_, sizes)| sizes)
+}
+
 pub(crate) fn is_preset(name: &str) -> bool {
-    PRESETS.iter().any(|(preset, _)| *preset == name) && !holds_model(name)
-}
-
-pub(crate) fn is_alias(name: &str) -> bool {
-    hub::repository_id(name).is_some_and(|id| id != name) && !holds_model(name)
-}
-
-fn holds_model(name: &str) -> bool {
-    [checkpoint::LATEST, WEIGHTS[0], WEIGHTS[1]].iter().any(|file| Path::new(name).join(file).is_file())
-}
-
-const WEIGHTS: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
-
-/// Where a model's files are.
-enum Place {
-    Folder(PathBuf),
-    Hub(Repository),
-}
-
-impl Place {
-    fn first_of(&self, names: &[&str]) -> Result<Option<PathBuf>> {
-        match self {
-            Self::Folder(folder) => Ok(names.iter().map(|name| folder.join(name)).find(|path| path.is_file())),
-            Self::Hub(repository) => repository.first_of(names),
-        }
-    }
-
-    fn tokenizer(&self) -> Result<Option<Tokenizer>> {
-        let Some(path) = self.first_of(&["tokenizer.json", "vocab.json"])? else { return Ok(None) };
-        if path.ends_with("tokenizer.json") {
-            return Tokenizer::read(&path).map(Some);
-        }
-        let merges = self
-            .first_of(&["merges.txt"])?
-            .ok_or_else(|| error!(Input, "{} has no merges.txt beside it", path.display()))?;
-        Tokenizer::read_pair(&path, &merges).map(Some)
-    }
-
-    /// The files that an index lists.
-    fn shards(&self, index: &Path) -> Result<Vec<PathBuf>> {
-        #[derive(serde::Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
-        let names: BTreeSet<_> = read_json::<Index>(index)?.weight_map.into_values().collect();
-        let shard = |name: &String| {
-            ensure!(
-                hub::is_plain_name(name),
-                Input,
-                "{} lists `{name}`, which is not a plain file name",
-                index.display()
-            );
-            self.first_of(&[name])?.ok_or_else(|| error!(Input, "{name}, which {} lists, is missing", index.display()))
-        };
-        names.iter().map(shard).collect()
-    }
-}
-
-/// The place that `name` means, and the file if it names one.
-fn locate(name: &str, progress: &Progress) -> Result<(Place, Option<PathBuf>)> {
-    let (path, id) = (Path::new(name), hub::repository_id(name));
-    let is_alias = is_alias(name);
-    match id {
-        _ if path.is_dir() && !is_alias => Ok((Place::Folder(path.to_owned()), None)),
-        _ if path.is_file() && !is_alias => {
-            Ok((Place::Folder(path.parent().unwrap_or(path).to_owned()), Some(path.to_owned())))
-        }
-        // `runs/typo` is a missing folder, not a repository, where `runs` exists.
-        Some(id) if is_alias || !path.parent().is_some_and(Path::is_dir) => {
-            Ok((Place::Hub(Repository::new(id, progress)?), None))
-        }
-        _ => Err(error!(
-            Input,
-            "there is no model `{name}`: it is no file or folder, no preset (tiny, mini, d12), and no hub id such as gpt2 or owner/name"
-        )),
-    }
+    preset(name).is_some()
 }
 
 /// A model's tokenizer, without its weights.
@@ -126,14 +64,12 @@ pub(crate) fn load_tokenizer(name: &str, progress: &Progress) -> Result<Tokenize
     if is_preset(name) {
         return if name == "d12" { load_tokenizer("gpt2", progress) } else { Ok(Tokenizer::bytes()) };
     }
-    let tokenizer = match locate(name, progress)? {
+    let tokenizer = match Place::locate(name, progress)? {
         (place, None) => place.tokenizer()?,
         (_, Some(file)) if file.extension().is_some_and(|extension| extension == "json") => {
             Some(Tokenizer::read(&file)?)
         }
-        (_, Some(_)) => {
-            Blueprint::find(name, &ModelOptions { progress: progress.clone(), ..ModelOptions::default() })?.tokenizer
-        }
+        (_, Some(_)) => Blueprint::stored(name, progress, true)?.tokenizer,
     };
     tokenizer.ok_or_else(|| error!(Input, "{name} has no tokenizer: there is no tokenizer.json or vocab.json"))
 }
@@ -143,69 +79,157 @@ pub(crate) struct Blueprint {
     pub architecture: Architecture,
     pub parameters: ParameterList,
     pub tokenizer: Option<Tokenizer>,
-    origin: Origin,
-}
-
-enum Origin {
-    Seed(u64),
-    Files(Stored),
+    /// What no file holds starts from the seed.
+    base: Option<Stored>,
+    adapters: Option<Stored>,
+    seed: u64,
 }
 
 impl Blueprint {
     pub fn find(name: &str, options: &ModelOptions) -> Result<Self> {
-        if let Some((_, [context, layers, heads, width])) =
-            PRESETS.into_iter().find(|(preset, _)| *preset == name && is_preset(name))
-        {
-            let tokenizer = options.tokenizer.clone().map_or_else(|| load_tokenizer(name, &options.progress), Ok)?;
-            let sizes =
-                [(options.context, context), (options.layers, layers), (options.heads, heads), (options.width, width)];
-            let [context, layers, heads, width] = sizes.map(|(chosen, preset)| chosen.unwrap_or(preset));
-            let config = Gpt2Config {
-                end_token: tokenizer.end_token,
-                ..Gpt2Config::standard(tokenizer.vocabulary(), context, layers, heads, width)
-            };
-            config.check().map_err(|cause| error!(Usage, "{cause}; change --layers, --heads, --width or --seq-len"))?;
-            return Ok(Self { tokenizer: Some(tokenizer), ..Self::random(config, options.seed) });
-        }
-        let reshaped = options.layers.or(options.heads).or(options.width).or(options.context).is_some()
-            || options.tokenizer.is_some();
+        let Some([context, layers, heads, width]) = preset(name) else {
+            let reshaped = options.layers.or(options.heads).or(options.width).or(options.context).is_some()
+                || options.tokenizer.is_some();
+            ensure!(
+                !reshaped,
+                Usage,
+                "{name} has its own size and tokenizer; those settings apply to the presets tiny, mini and d12"
+            );
+            return Self::stored(name, &options.progress, true)?.adjusted(name, options);
+        };
         ensure!(
-            !reshaped,
+            options.lora_rank.is_none(),
             Usage,
-            "{name} has its own size and tokenizer; those settings apply to the presets tiny, mini and d12"
+            "--lora-rank adapts a trained model, and {name} starts from scratch"
         );
+        let tokenizer = options.tokenizer.clone().map_or_else(|| load_tokenizer(name, &options.progress), Ok)?;
+        let sizes =
+            [(options.context, context), (options.layers, layers), (options.heads, heads), (options.width, width)];
+        let [context, layers, heads, width] = sizes.map(|(chosen, preset)| chosen.unwrap_or(preset));
+        let config =
+            Config::gpt2(tokenizer.vocabulary(), context, layers, heads, width).ending_with(tokenizer.end_token);
+        config.check().map_err(|cause| error!(Usage, "{cause}; change --layers, --heads, --width or --seq-len"))?;
+        Self { tokenizer: Some(tokenizer), ..Self::random(config) }.adjusted(name, options)
+    }
 
-        let (place, file) = locate(name, &options.progress)?;
+    /// Random weights and no tokenizer.
+    pub fn random(config: Config) -> Self {
+        let (architecture, parameters) = Architecture::new(config, None);
+        Self { architecture, parameters, tokenizer: None, base: None, adapters: None, seed: 0 }
+    }
+
+    /// Applies what `options` say of any model: its seed, new adapters, and how it is stored.
+    pub fn adjusted(mut self, name: &str, options: &ModelOptions) -> Result<Self> {
+        if let Some(rank) = options.lora_rank {
+            ensure!(
+                self.adapters.is_none(),
+                Usage,
+                "{name} already has adapters; leave out --lora-rank to train them on, or merge them first with export --format hf"
+            );
+            let (layers, mut targets) = (self.parameters.linear_layers(), options.lora_targets.clone());
+            let mut known: Vec<_> =
+                layers.iter().filter_map(|layer| layer.rsplit('.').next()).map(str::to_owned).collect();
+            known.sort();
+            known.dedup();
+            if let Some(target) = targets.iter().find(|target| !layers.iter().any(|layer| Lora::matches(target, layer)))
+            {
+                return Err(error!(
+                    Usage,
+                    "--lora-targets `{target}` names no layer of this model, which has {}",
+                    known.join(", ")
+                ));
+            }
+            targets = if targets.is_empty() { known } else { targets };
+            let alpha = options.lora_alpha.unwrap_or(2.0 * rank as f64);
+            let lora = Lora {
+                rank,
+                alpha,
+                rank_stabilised: false,
+                targets,
+                base: lasting_name(name),
+                base_checksum: self.base_checksum()?,
+            };
+            lora.check()?;
+            (self.architecture, self.parameters) = Architecture::new(self.architecture.config, Some(lora));
+        } else {
+            ensure!(
+                options.lora_alpha.is_none() && options.lora_targets.is_empty(),
+                Usage,
+                "--lora-alpha and --lora-targets need --lora-rank"
+            );
+        }
+        self.parameters.store_as(options.weights);
+        Ok(Self { seed: options.seed, ..self })
+    }
+
+    fn base_checksum(&self) -> Result<Option<u32>> {
+        self.base
+            .as_ref()
+            .map(|base| base.sample_checksum(self.parameters.iter().filter(|parameter| !parameter.is_adapter())))
+            .transpose()
+    }
+
+    fn stored(name: &str, progress: &Progress, may_be_adapter: bool) -> Result<Self> {
+        let (place, file) = Place::locate(name, progress)?;
         if let Some(file) =
             file.as_ref().filter(|file| file.extension().is_none_or(|extension| extension != "safetensors"))
         {
-            return Self::from_llmc(file, &options.progress);
+            return Self::from_llmc(file, progress);
         }
         let is_run = matches!(&place, Place::Folder(folder) if folder.join(RUN_LOCK).exists() || folder.join(checkpoint::LATEST).exists());
-        let config = place
-            .first_of(&["config.json"])?
-            .ok_or_else(|| error!(Input, "there is no model at {name}: its config.json is missing"))?;
-        let config =
-            Gpt2Config::from_json(&read_small_text(&config)?).map_err(|error| error.within(config.display()))?;
+        // On the hub, a model that is not supported is refused before its weights are fetched.
+        let described = if file.is_some() { None } else { place.first_of(&["config.json", peft::CONFIG])? };
+        ensure!(
+            file.is_some() || described.is_some(),
+            Input,
+            "there is no model at {name}: its config.json is missing"
+        );
+        if described.is_some_and(|path| path.ends_with("config.json")) {
+            place.parse("config.json", Config::from_json)?;
+        }
         let weights = match file {
             Some(file) => file,
             None if is_run => place
                 .first_of(&[checkpoint::LATEST])?
                 .ok_or_else(|| error!(Input, "the run {name} has saved no checkpoint yet"))?,
-            None => place.first_of(&WEIGHTS)?.ok_or_else(|| {
+            None => place.first_of(&[WEIGHTS[0], WEIGHTS[1], peft::WEIGHTS])?.ok_or_else(|| {
                 error!(Input, "{name} has no model.safetensors; weights in other formats must be converted first")
             })?,
         };
-        let files = if weights.ends_with(WEIGHTS[1]) { place.shards(&weights)? } else { vec![weights] };
-        let (architecture, parameters) = Architecture::new(config);
-        let origin = Origin::Files(Stored::open_safetensors(&files, &parameters)?);
-        Self { architecture, parameters, tokenizer: None, origin }.with_tokenizer(place.tokenizer()?)
+        let files = place.open_weights(&weights)?;
+        let (place, tensors) = (Place::inside(&files[0]).unwrap_or(place), files[0].header.offset_keys());
+        if !tensors.iter().any(|tensor| tensor.starts_with(peft::PREFIX)) {
+            return Self::from_files(&place, files);
+        }
+
+        ensure!(may_be_adapter, Input, "{name} is itself an adapter; merge it first with export --format hf");
+        let mut lora = place
+            .parse(peft::CONFIG, |text| Lora::from_json(text, &tensors))?
+            .ok_or_else(|| error!(Input, "{name} has adapters, but no {}", peft::CONFIG))?;
+        let base = Self::stored(&lora.base, progress, false)
+            .map_err(|error| error.within(format_args!("the base model that {} of {name} names", peft::CONFIG)))?;
+        let checksum = base.base_checksum()?;
+        ensure!(
+            lora.base_checksum.is_none_or(|then| Some(then) == checksum),
+            Input,
+            "{} has changed since the adapters in {name} were trained on it; put it back",
+            lora.base
+        );
+        (lora.base, lora.base_checksum) = (lasting_name(&lora.base), checksum);
+        let (architecture, parameters) = Architecture::new(base.architecture.config, Some(lora));
+        let adapters = Some(Stored::match_tensors(files, &parameters, true)?);
+        let tokenizer = if matches!(place, Place::Hub(_)) { None } else { place.tokenizer()? }.or(base.tokenizer);
+        Self { architecture, parameters, tokenizer: None, base: base.base, adapters, seed: 0 }.with_tokenizer(tokenizer)
     }
 
-    /// Random weights and no tokenizer.
-    pub fn random(config: Gpt2Config, seed: u64) -> Self {
-        let (architecture, parameters) = Architecture::new(config);
-        Self { architecture, parameters, tokenizer: None, origin: Origin::Seed(seed) }
+    /// A whole model, from the small files at `place` and its weights.
+    pub fn from_files(place: &Place, files: Vec<TensorFile>) -> Result<Self> {
+        let config = place
+            .parse("config.json", Config::from_json)?
+            .ok_or_else(|| error!(Input, "{} has no config.json beside it", files[0].path.display()))?;
+        let random = Self::random(config);
+        Self { base: Some(Stored::match_tensors(files, &random.parameters, false)?), ..random }
+            .with_tokenizer(place.tokenizer()?)
     }
 
     fn from_llmc(path: &Path, progress: &Progress) -> Result<Self> {
@@ -219,47 +243,58 @@ impl Blueprint {
                 .inspect_err(|error| progress.notice(&format!("Going on without a tokenizer: {error}.")))
                 .ok(),
         };
-        let end_token = tokenizer.as_ref().map_or(file.config.end_token, |tokenizer| tokenizer.end_token);
-        let (architecture, parameters) = Architecture::new(Gpt2Config { end_token, ..file.config });
-        Self { architecture, parameters, tokenizer: None, origin: Origin::Files(Stored::Llmc(file)) }
-            .with_tokenizer(tokenizer)
+        let config = file
+            .config
+            .clone()
+            .ending_with(tokenizer.as_ref().map_or(file.config.start_token, |tokenizer| tokenizer.end_token));
+        Self { base: Some(Stored::Llmc(file)), ..Self::random(config) }.with_tokenizer(tokenizer)
     }
 
     fn with_tokenizer(self, mut tokenizer: Option<Tokenizer>) -> Result<Self> {
         if let Some(tokenizer) = &mut tokenizer {
-            let (tokens, rows) = (tokenizer.vocabulary(), self.architecture.config.vocabulary);
+            let (tokens, config) = (tokenizer.vocabulary(), &self.architecture.config);
             ensure!(
-                tokens <= rows,
+                tokens <= config.vocabulary,
                 Input,
-                "the tokenizer has {tokens} tokens, but the model's vocabulary is {rows}; they do not belong together"
+                "the tokenizer has {tokens} tokens, but the model's vocabulary is {}; they do not belong together",
+                config.vocabulary
             );
-            tokenizer.end_token = self.architecture.config.end_token.or(tokenizer.end_token);
+            tokenizer.end_token = tokenizer.end_token.or(config.end_tokens.first().copied());
         }
         Ok(Self { tokenizer, ..self })
     }
 
+    /// What tells this model from another, wherever its files are.
+    pub fn identity(&self) -> Result<serde_json::Value> {
+        let (parameters, config) =
+            (&self.parameters, crc32fast::hash(self.architecture.config.to_json().to_string().as_bytes()));
+        let scale = parameters.lora.as_ref().map(Lora::scale);
+        Ok(
+            serde_json::json!({ "parameters": parameters.count(), "bytes": parameters.bytes(), "config": config, "weights": self.base_checksum()?, "lora_scale": scale }),
+        )
+    }
+
     pub fn is_from_scratch(&self) -> bool {
-        matches!(self.origin, Origin::Seed(_))
+        self.base.is_none()
     }
 
     /// Allocates the weights and fills them.
     pub fn build(self, device: &Device) -> Result<Model> {
         let (backend, from_scratch) = (&*device.backend, self.is_from_scratch());
-        let (needed, free) = (self.parameters.count().saturating_mul(4), device.free_memory().unwrap_or(u64::MAX));
+        let (needed, free) = (self.parameters.bytes(), device.free_memory().unwrap_or(u64::MAX));
         ensure!(
             needed <= free,
             Memory,
-            "the model's weights need {}, and {} is free; choose a smaller model",
+            "the model's weights need {}, and {} is free; choose a smaller model, or --weights q8",
             HumanBytes(needed),
             HumanBytes(free)
         );
         let mut weights = self.parameters.allocate(&mut Memory::allocating(backend))?;
+        let mut staging = Default::default();
         for (index, (parameter, tensor)) in self.parameters.iter().zip(&mut weights.0).enumerate() {
-            match &self.origin {
-                Origin::Seed(seed) => {
-                    backend.write(tensor, 0, &parameter.initial_values(crate::mix(&[*seed, index as u64])))?
-                }
-                Origin::Files(stored) => stored.load(backend, tensor, parameter)?,
+            match if parameter.is_adapter() { &self.adapters } else { &self.base } {
+                Some(stored) => stored.load(backend, tensor, parameter, &mut staging)?,
+                None => backend.write(tensor, 0, &parameter.initial_values(crate::mix(&[self.seed, index as u64])))?,
             }
         }
         let Self { architecture, parameters, tokenizer, .. } = self;

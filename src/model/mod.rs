@@ -1,27 +1,32 @@
 //! Models: an architecture, its named parameters on a device, and its tokenizer.
 
+mod architecture;
 mod export;
+mod export_gguf;
 mod gpt2;
 mod layers;
+mod llama;
 mod load;
+mod lora;
 pub(crate) mod network;
 pub(crate) mod parameters;
 pub(crate) mod pass;
+pub(crate) mod place;
 mod stored;
 
+pub(crate) use architecture::Architecture;
 pub use export::ExportFormat;
-pub(crate) use export::write_description;
+pub(crate) use export::write_texts;
 pub use load::ModelOptions;
-pub(crate) use load::{Blueprint, is_alias, is_preset, load_tokenizer};
+pub(crate) use load::{Blueprint, is_preset, load_tokenizer};
+pub use parameters::WeightType;
 pub(crate) use stored::read_into;
 
 use crate::backend::Backend;
 use crate::error::error;
-use crate::formats::gpt2_config::Gpt2Config;
+use crate::formats::config::Config;
 use crate::{Device, Result, Tokenizer};
 use parameters::{ParameterList, Weights};
-
-pub(crate) type Architecture = gpt2::Gpt2;
 
 /// A language model on a device.
 pub struct Model {
@@ -35,7 +40,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// Loads a hub id (`gpt2` and `distilgpt2` are aliases), a Hugging Face folder, a run folder, a checkpoint
+    /// Loads a hub id (`gpt2` and `distilgpt2` are aliases), a Hugging Face folder, a PEFT folder, a run, a checkpoint
     /// or an llm.c file, or starts one of the presets `tiny`, `mini` and `d12` from scratch.
     pub fn load(name: &str, device: &Device) -> Result<Self> {
         Self::load_with(name, device, &ModelOptions::default())
@@ -82,7 +87,7 @@ impl Model {
         &*self.device.backend
     }
 
-    pub(crate) fn config(&self) -> &Gpt2Config {
+    pub(crate) fn config(&self) -> &Config {
         &self.architecture.config
     }
 }

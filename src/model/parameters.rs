@@ -1,13 +1,42 @@
 //! The list of named tensors that is all the optimiser and the file formats see of a model.
 
 use crate::Result;
-use crate::backend::{Backend, Memory, Output, Shape, Tensor};
+use crate::backend::{BLOCK, Backend, Memory, Number, Output, Shape, Tensor};
+use crate::formats::peft::{self, Lora};
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
+use tilegrad_native::{Kernel, MatRef, internal as native};
+
+/// How a model's matrices are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum WeightType {
+    /// 32 bits a weight.
+    #[default]
+    F32,
+    /// 16 bits.
+    Bf16,
+    /// 8.5 bits, as GGUF's Q8_0.
+    Q8,
+    /// 4.5 bits, as GGUF's Q4_0; the token table and the head stay in Q8_0.
+    Q4,
+}
+
+impl From<WeightType> for Number {
+    fn from(weights: WeightType) -> Self {
+        match weights {
+            WeightType::F32 => Self::F32,
+            WeightType::Bf16 => Self::Bf16,
+            WeightType::Q8 => Self::Q8,
+            WeightType::Q4 => Self::Q4,
+        }
+    }
+}
 
 /// A place in the list.
 #[derive(Clone, Copy)]
-pub(crate) struct ParameterId(usize);
+pub(crate) struct ParameterId(pub(super) usize);
 
 /// How a parameter starts, when training from scratch.
 #[derive(Clone, Copy)]
@@ -15,6 +44,8 @@ pub(crate) enum Init {
     Constant(f32),
     /// Normal, with this deviation.
     Normal(f32),
+    /// Evenly between this and its negative.
+    Uniform(f32),
 }
 
 /// How a parameter's shape on the device relates to its shape in a Hugging Face file.
@@ -23,6 +54,8 @@ pub(crate) enum Layout {
     /// One row here, one dimension there.
     Vector,
     Matrix,
+    /// A matrix that is an embedding, or the head.
+    Table,
     /// [out, in] here, as every matrix is, but [in, out] there: GPT-2's Conv1D.
     Transposed,
 }
@@ -34,6 +67,7 @@ pub(crate) struct Parameter {
     pub shape: Shape,
     pub layout: Layout,
     pub init: Init,
+    pub number: Number,
     /// A frozen parameter gets no gradient and no optimiser state.
     pub trainable: bool,
 }
@@ -43,11 +77,27 @@ impl Parameter {
         self.shape.0 as u64 * self.shape.1 as u64
     }
 
+    pub fn is_adapter(&self) -> bool {
+        self.name.starts_with(peft::PREFIX)
+    }
+
+    /// What it is stored as among `weights`. Small tensors, and rows that are not whole blocks, stay in f32.
+    pub fn number_for(&self, weights: WeightType) -> Number {
+        match self.layout {
+            _ if self.is_adapter() || !self.shape.1.is_multiple_of(BLOCK) || self.name.ends_with("wpe.weight") => {
+                Number::F32
+            }
+            Layout::Vector => Number::F32,
+            Layout::Table if weights == WeightType::Q4 => Number::Q8,
+            _ => weights.into(),
+        }
+    }
+
     pub fn file_shape(&self) -> Vec<usize> {
         let (rows, cols) = self.shape;
         match self.layout {
             Layout::Vector => vec![cols],
-            Layout::Matrix => vec![rows, cols],
+            Layout::Matrix | Layout::Table => vec![rows, cols],
             Layout::Transposed => vec![cols, rows],
         }
     }
@@ -60,62 +110,114 @@ impl Parameter {
 
     /// Starting values that depend on `seed` alone, not on the device or the threads.
     pub fn initial_values(&self, seed: u64) -> Vec<f32> {
-        match self.init {
-            Init::Constant(value) => vec![value; self.shape.0 * self.shape.1],
-            Init::Normal(deviation) => {
-                let mut values = vec![0.0; self.shape.0 * self.shape.1];
-                values.par_chunks_mut(1 << 16).enumerate().for_each(|(index, values)| {
-                    let mut random = rand_pcg::Pcg64Mcg::seed_from_u64(crate::mix(&[seed, index as u64]));
-                    values.fill_with(|| deviation * random.sample::<f32, _>(rand_distr::StandardNormal));
-                });
-                values
-            }
-        }
+        let mut values = vec![0.0; self.shape.0 * self.shape.1];
+        values.par_chunks_mut(1 << 16).enumerate().for_each(|(index, values)| {
+            let mut random = rand_pcg::Pcg64Mcg::seed_from_u64(crate::mix(&[seed, index as u64]));
+            values.fill_with(|| match self.init {
+                Init::Constant(value) => value,
+                Init::Normal(deviation) => deviation * random.sample::<f32, _>(rand_distr::StandardNormal),
+                Init::Uniform(bound) => bound * (2.0 * random.random::<f32>() - 1.0),
+            });
+        });
+        values
     }
 }
 
-pub(crate) fn transposed(values: &[f32], (rows, cols): Shape) -> Result<Vec<f32>> {
-    use tilegrad_native::{Kernel, MatRef, internal::copy_as_f32};
-    let mut result = vec![0.0; values.len()];
-    copy_as_f32(Kernel::best(), &mut result, MatRef::new(values, rows, cols)?.t())?;
-    Ok(result)
+pub(super) fn transpose(to: &mut [f32], values: &[f32], (rows, cols): Shape) -> Result<()> {
+    Ok(native::decode(Kernel::best(), to, MatRef::new(values, rows, cols)?.t())?)
 }
 
-#[derive(Default)]
-pub(crate) struct ParameterList(Vec<Parameter>);
+pub(super) fn transposed(values: &[f32], shape: Shape) -> Result<Vec<f32>> {
+    let mut result = vec![0.0; values.len()];
+    transpose(&mut result, values, shape).map(|()| result)
+}
+
+pub(super) fn encoded(number: Number, values: &[f32]) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; number.bytes_of(values.len() as u64) as usize];
+    native::encode(Kernel::best(), number, &mut bytes, values)?;
+    Ok(bytes)
+}
+
+pub(crate) struct ParameterList {
+    list: Vec<Parameter>,
+    /// With adapters, everything else is frozen.
+    pub lora: Option<Lora>,
+}
 
 impl ParameterList {
+    pub fn new(lora: Option<Lora>) -> Self {
+        Self { list: Vec::new(), lora }
+    }
+
     pub fn add(&mut self, name: String, shape: Shape, layout: Layout, init: Init) -> ParameterId {
-        self.0.push(Parameter { name, shape, layout, init, trainable: true });
-        ParameterId(self.0.len() - 1)
+        let trainable = self.lora.is_none() || name.starts_with(peft::PREFIX);
+        self.list.push(Parameter { name, shape, layout, init, number: Number::F32, trainable });
+        ParameterId(self.list.len() - 1)
+    }
+
+    /// In anything but f32, this also freezes all but the adapters.
+    pub fn store_as(&mut self, weights: WeightType) {
+        for parameter in self.list.iter_mut().filter(|parameter| weights != WeightType::F32 && !parameter.is_adapter())
+        {
+            (parameter.number, parameter.trainable) = (parameter.number_for(weights), false);
+        }
+    }
+
+    /// The names of the layers that could be adapted.
+    pub fn linear_layers(&self) -> Vec<&str> {
+        let matrices = self.iter().filter(|parameter| matches!(parameter.layout, Layout::Matrix | Layout::Transposed));
+        matrices.filter_map(|parameter| parameter.name.strip_suffix(".weight")).collect()
+    }
+
+    pub fn trainable_count(&self) -> u64 {
+        self.iter().filter(|parameter| parameter.trainable).map(Parameter::count).sum()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.iter().map(|parameter| parameter.number.bytes_of(parameter.count())).fold(0, u64::saturating_add)
     }
 
     pub fn position(&self, name: &str) -> Option<usize> {
-        self.0.iter().position(|parameter| parameter.name == name)
+        self.iter().position(|parameter| parameter.name == name)
     }
 
     pub fn count(&self) -> u64 {
         self.iter().map(Parameter::count).sum()
     }
 
-    /// A zeroed tensor for each parameter.
+    /// A zeroed tensor for each parameter. The trainable ones are a group, laid out as their gradients will be.
     pub fn allocate(&self, memory: &mut Memory) -> Result<Weights> {
-        memory.group(&self.iter().map(|parameter| parameter.shape).collect::<Vec<_>>()).map(Weights)
+        let mut tensors = self.allocate_trainable(memory)?;
+        for number in [Number::F32, Number::Bf16, Number::Q8, Number::Q4] {
+            let frozen =
+                self.allocate_some(memory, number, |parameter| !parameter.trainable && parameter.number == number)?;
+            tensors = tensors.into_iter().zip(frozen).map(|(earlier, frozen)| earlier.or(frozen)).collect();
+        }
+        Ok(Weights(tensors.into_iter().flatten().collect()))
     }
 
     /// A zeroed tensor for each trainable parameter, in its place in the list.
     pub fn allocate_trainable(&self, memory: &mut Memory) -> Result<Vec<Option<Tensor>>> {
+        self.allocate_some(memory, Number::F32, |parameter| parameter.trainable)
+    }
+
+    fn allocate_some(
+        &self,
+        memory: &mut Memory,
+        number: Number,
+        wanted: impl Fn(&Parameter) -> bool,
+    ) -> Result<Vec<Option<Tensor>>> {
         let shapes: Vec<_> =
-            self.iter().filter(|parameter| parameter.trainable).map(|parameter| parameter.shape).collect();
-        let mut tensors = memory.group(&shapes)?.into_iter();
-        Ok(self.iter().map(|parameter| if parameter.trainable { tensors.next() } else { None }).collect())
+            self.iter().filter(|parameter| wanted(parameter)).map(|parameter| parameter.shape).collect();
+        let mut tensors = memory.group(&shapes, number)?.into_iter();
+        Ok(self.iter().map(|parameter| if wanted(parameter) { tensors.next() } else { None }).collect())
     }
 }
 
 impl std::ops::Deref for ParameterList {
     type Target = [Parameter];
     fn deref(&self) -> &[Parameter] {
-        &self.0
+        &self.list
     }
 }
 

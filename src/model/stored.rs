@@ -1,16 +1,19 @@
 //! Weights in files: matched against the parameter list before any memory is given to them.
 
-use super::parameters::{Layout, Parameter, ParameterList, transposed};
+use super::architecture::HEAD;
+use super::parameters::{Layout, Parameter, ParameterList, transpose};
 use crate::Result;
 use crate::backend::{Backend, Tensor};
 use crate::error::{ensure, error};
 use crate::formats::tensor_file::TensorFile;
-use crate::formats::{checkpoint, llmc};
+use crate::formats::{checkpoint, llmc, peft};
 use std::collections::HashMap;
-use std::path::PathBuf;
 
 /// Values read at a time, where a tensor can be read in parts.
 const PART: usize = 1 << 20;
+
+/// Room for values on their way to the device, as read and as transposed. Fresh pages cost more than the copying.
+pub(crate) type Staging = [Vec<f32>; 2];
 
 pub(super) enum Stored {
     /// For each parameter, its file and its name there.
@@ -18,59 +21,90 @@ pub(super) enum Stored {
     Llmc(llmc::ModelFile),
 }
 
-/// Older files store attention's masks beside the weights. The dot matters: `c_attn.bias` is a weight.
-fn is_mask(name: &str) -> bool {
-    name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias")
+/// Older files store masks and tables of angles beside the weights. The dot matters: `c_attn.bias` is a weight.
+fn is_weight(name: &str) -> bool {
+    !name.starts_with(checkpoint::PREFIX)
+        && ![".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"].iter().any(|end| name.ends_with(end))
 }
 
 impl Stored {
-    pub fn open_safetensors(paths: &[PathBuf], parameters: &ParameterList) -> Result<Self> {
-        let files = paths.iter().map(|path| TensorFile::open(path)).collect::<Result<Vec<_>>>()?;
-        let mut places = HashMap::new();
+    /// Finds a tensor for each of the base's parameters, or each of the adapters', and no other.
+    pub fn match_tensors(files: Vec<TensorFile>, parameters: &ParameterList, adapters: bool) -> Result<Self> {
+        // A file of the bare transformer leaves out the first part of each name.
+        let (mut places, table) = (HashMap::new(), &parameters[0].name);
+        let root = if adapters { peft::PREFIX } else { table.split_inclusive('.').next().unwrap_or_default() };
         for (index, file) in files.iter().enumerate() {
             checkpoint::verify(file)?;
-            for name in file
-                .header
-                .offset_keys()
-                .into_iter()
-                .filter(|name| !is_mask(name) && !name.starts_with(checkpoint::PREFIX))
-            {
-                let prefixed = name.starts_with("transformer.") || name == "lm_head.weight";
-                places.insert(if prefixed { name.clone() } else { format!("transformer.{name}") }, (index, name));
+            for name in file.header.offset_keys().into_iter().filter(|name| is_weight(name)) {
+                places.insert(
+                    if name.starts_with(root) || name == HEAD { name.clone() } else { format!("{root}{name}") },
+                    (index, name),
+                );
             }
         }
         // A tied table may be stored under either of its names, or both.
-        if parameters.position("lm_head.weight").is_none()
-            && let Some(head) = places.remove("lm_head.weight")
+        if parameters.position(HEAD).is_none()
+            && let Some(head) = places.remove(HEAD)
         {
-            let table = places.entry("transformer.wte.weight".to_owned()).or_insert_with(|| head.clone());
+            let same = same_start(&files, &head, places.entry(table.clone()).or_insert_with(|| head.clone()))?;
             ensure!(
-                same_start(&files, &head, table)?,
+                same,
                 Input,
-                "config.json ties the head to the embedding, but `lm_head.weight` differs from it; set `tie_word_embeddings` to false"
+                "config.json ties the head to the embedding, but `{HEAD}` differs from it; set `tie_word_embeddings` to false"
             );
         }
-        let mismatch =
-            |what: String| error!(Input, "the weights in {} do not match config.json: {what}", paths[0].display());
-        for parameter in parameters.iter() {
+        let mismatch = |what: String| {
+            error!(
+                Input,
+                "the weights in {} do not match {}: {what}",
+                files[0].path.display(),
+                if adapters { "their base model" } else { "config.json" }
+            )
+        };
+        let mut spare = places.clone();
+        for parameter in parameters.iter().filter(|parameter| parameter.is_adapter() == adapters) {
             let (file, name) =
-                places.get(&parameter.name).ok_or_else(|| mismatch(format!("`{}` is missing", parameter.name)))?;
-            check_shape(&files[*file], name, parameter).map_err(|cause| mismatch(cause.to_string()))?;
+                spare.remove(&parameter.name).ok_or_else(|| mismatch(format!("`{}` is missing", parameter.name)))?;
+            check_shape(&files[file], &name, parameter).map_err(|cause| mismatch(cause.to_string()))?;
         }
-        match places.iter().filter(|(name, _)| parameters.position(name).is_none()).map(|(_, (_, name))| name).min() {
+        match spare.into_values().map(|(_, name)| name).min() {
             Some(name) => Err(mismatch(format!("it has no place for `{name}`"))),
             None => Ok(Self::Safetensors(files, places)),
         }
     }
 
-    pub fn load(&self, backend: &dyn Backend, to: &mut Tensor, parameter: &Parameter) -> Result<()> {
+    pub fn load(
+        &self,
+        backend: &dyn Backend,
+        to: &mut Tensor,
+        parameter: &Parameter,
+        staging: &mut Staging,
+    ) -> Result<()> {
         match self {
             Self::Safetensors(files, places) => {
                 let (file, name) = &places[&parameter.name];
-                read_into(backend, to, parameter, &files[*file], name)
+                read_into(backend, to, parameter, (&files[*file], name), staging)
             }
-            Self::Llmc(file) => load_in_parts(backend, to, |first, values| file.read(&parameter.name, first, values)),
+            Self::Llmc(file) => {
+                load_in_parts(backend, to, &mut staging[0], |first, values| file.read(&parameter.name, first, values))
+            }
         }
+    }
+
+    /// Of the first values of each parameter: enough to tell that a model has been replaced or trained on.
+    pub fn sample_checksum<'a>(&self, parameters: impl Iterator<Item = &'a Parameter>) -> Result<u32> {
+        let mut checksum = crc32fast::Hasher::new();
+        for parameter in parameters {
+            let mut values = vec![0.0; parameter.count().min(256) as usize];
+            match self {
+                Self::Safetensors(files, places) => {
+                    files[places[&parameter.name].0].read(&places[&parameter.name].1, 0, &mut values)
+                }
+                Self::Llmc(file) => file.read(&parameter.name, 0, &mut values),
+            }?;
+            checksum.update(bytemuck::cast_slice(&values));
+        }
+        Ok(checksum.finalize())
     }
 }
 
@@ -92,29 +126,39 @@ fn same_start(files: &[TensorFile], a: &(usize, String), b: &(usize, String)) ->
     Ok(a == b || start(a)? == start(b)?)
 }
 
-/// Fills `to` from the tensor `name`, which is shaped as `parameter` is in a Hugging Face file.
+/// Fills `to` from a file's tensor of this name, which is shaped as `parameter` is in a Hugging Face file.
 pub(crate) fn read_into(
     backend: &dyn Backend,
     to: &mut Tensor,
     parameter: &Parameter,
-    file: &TensorFile,
-    name: &str,
+    (file, name): (&TensorFile, &str),
+    [values, turned]: &mut Staging,
 ) -> Result<()> {
     check_shape(file, name, parameter)?;
     if parameter.layout != Layout::Transposed {
-        return load_in_parts(backend, to, |first, values| file.read(name, first, values));
+        return load_in_parts(backend, to, values, |first, values| file.read(name, first, values));
     }
-    let mut values = vec![0.0; to.len()];
-    file.read(name, 0, &mut values)?;
-    backend.write(to, 0, &transposed(&values, (to.cols(), to.rows()))?)
+    let (values, turned) = (room(values, to.len()), room(turned, to.len()));
+    file.read(name, 0, values)?;
+    transpose(turned, values, (to.cols(), to.rows()))?;
+    backend.write(to, 0, turned)
 }
 
-fn load_in_parts(backend: &dyn Backend, to: &mut Tensor, read: impl Fn(usize, &mut [f32]) -> Result<()>) -> Result<()> {
+fn room(values: &mut Vec<f32>, len: usize) -> &mut [f32] {
+    values.resize(values.len().max(len), 0.0);
+    &mut values[..len]
+}
+
+fn load_in_parts(
+    backend: &dyn Backend,
+    to: &mut Tensor,
+    values: &mut Vec<f32>,
+    read: impl Fn(usize, &mut [f32]) -> Result<()>,
+) -> Result<()> {
     let (rows, cols) = (to.rows(), to.cols());
     let part_rows = (PART / cols).clamp(1, rows);
-    let mut values = vec![0.0; part_rows * cols];
     for first in (0..rows).step_by(part_rows) {
-        let values = &mut values[..part_rows.min(rows - first) * cols];
+        let values = room(values, part_rows.min(rows - first) * cols);
         read(first * cols, values)?;
         backend.write(to, first, values)?;
     }

@@ -1,6 +1,7 @@
 //! The loss on held-out tokens.
 
 use crate::backend::Memory;
+use crate::data::{Fitted, Window};
 use crate::error::ensure;
 use crate::model::network::Purpose;
 use crate::model::pass::{Batch, Pass};
@@ -31,13 +32,23 @@ pub(super) fn check_length(seq_len: usize, context: usize) -> Result<()> {
     Ok(())
 }
 
+/// Gives each window a row of its own, as long as the longest, so that none attends to another.
+pub(super) fn fill(batch: &mut Batch, data: &Dataset, windows: impl Iterator<Item = Window> + Clone, weight: f32) {
+    batch.start(windows.clone().map(|window| window.inputs()).max().unwrap_or(1));
+    windows.for_each(|window| batch.push(data.marked(&window), weight));
+}
+
 impl Model {
     /// Predicts every token after the first once, in consecutive windows of `seq_len`.
+    /// Of chat data it predicts the replies, with each example cut to that length.
     pub async fn evaluate(&self, data: &Dataset, seq_len: usize, progress: &Progress) -> Result<Evaluation> {
         check_length(seq_len, self.config().context)?;
         ensure!(data.len() >= 2, Input, "there is too little text: {} tokens, and evaluation needs 2", data.len());
         data.check_vocabulary(self.config().vocabulary)?;
-        let seq_len = (seq_len as u64).min(data.len() - 1) as usize;
+        let (mut data, mut fitted) = (data.clone(), Fitted::default());
+        data.fit(seq_len, &mut fitted)?;
+        fitted.notes(seq_len).for_each(|note| progress.notice(&note));
+        let seq_len = data.longest_example().unwrap_or((seq_len as u64).min(data.len() - 1) as usize);
         let batch_size = (BATCH_TOKENS / seq_len).max(1);
         let mut pass = Pass::new(
             &mut Memory::allocating(self.backend()),
@@ -45,7 +56,7 @@ impl Model {
             batch_size * seq_len,
             Purpose::Evaluate,
         )?;
-        evaluate(self, &mut pass, data, (batch_size, seq_len), u64::MAX, progress).await
+        evaluate(self, &mut pass, &data, (batch_size, seq_len), u64::MAX, progress).await
     }
 }
 
@@ -58,22 +69,19 @@ pub(super) async fn evaluate(
     batches: u64,
     progress: &Progress,
 ) -> Result<Evaluation> {
-    let (len, mut batch) = (seq_len as u64, Batch::default());
-    let windows = (data.len() - 1).div_ceil(len);
+    let ((windows, apart), mut batch) = (data.consecutive(seq_len), Batch::default());
     let taken = windows.min(batches.saturating_mul(batch_size as u64));
-    let (mut sum, mut tokens) = (0.0, 0);
+    let window =
+        |index: u64| data.window((u128::from(index) * u128::from(windows) / u128::from(taken)) as u64 * apart, seq_len);
+    let mut sum = 0.0;
     for first in (0..taken).step_by(batch_size) {
         progress.task("Evaluating", first, taken, false);
-        batch.start(seq_len);
-        for index in first..taken.min(first + batch_size as u64) {
-            let start = (u128::from(index) * u128::from(windows) / u128::from(taken)) as u64 * len;
-            batch.push(data.tokens(start..start + len + 1), 1.0);
-            tokens += len.min(data.len() - 1 - start);
-        }
-        pass.run(model, &batch, None)?;
+        fill(&mut batch, data, (first..taken.min(first + batch_size as u64)).map(window), 1.0);
+        pass.run(model.backend(), &model.weights, &batch, None).await?;
         sum += f64::from(model.backend().read_one(&pass.total).await?);
     }
     progress.task("Evaluating", taken, taken, false);
+    let tokens = (0..taken).map(|index| window(index).targets).sum();
     let loss = sum / tokens as f64;
     ensure!(
         loss.is_finite(),

@@ -3,7 +3,7 @@
 use super::Plan;
 
 /// Something that happened in a run. It displays as a line for people, and serialises as one for programs.
-#[derive(Clone, Debug, serde::Serialize)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Event {
@@ -24,7 +24,7 @@ pub enum Event {
         step_ms: f64,
         /// The step's tokens over its time.
         tokens_per_second: f64,
-        /// [`Plan::flop_per_step`] over its time.
+        /// Its operations, counted as for [`Plan::flop_per_step`], over its time.
         gflops: f64,
     },
     /// A validation.

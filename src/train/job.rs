@@ -1,23 +1,29 @@
 //! A whole training job, by the names of its model and files: what `run.json` stores, and `--resume` reads.
 
 use super::plan::{Settled, Subject};
+use super::ranks::Ranks;
 use super::run::{METRICS, Run};
 use super::{Plan, TrainOptions, Trainer};
 use crate::data::{Fingerprint, Sources};
 use crate::error::{IoContext, ensure, error};
 use crate::formats::checkpoint::{BEST, LATEST};
 use crate::formats::files::{AtomicFile, RUN_LOCK, read_json, write_json};
-use crate::model::{Blueprint, is_preset, load_tokenizer, write_description};
+use crate::formats::peft;
+use crate::formats::tensor_file::TensorFile;
+use crate::model::place::lasting_name;
+use crate::model::{Blueprint, is_preset, load_tokenizer, write_texts};
 use crate::{DataOptions, Dataset, Device, ModelOptions, Progress, Result, Tokenizer};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use std::path::{Path, PathBuf};
 
 const VERSION: u64 = 1;
 const SETTINGS: &str = "run.json";
 /// Everything that a run writes, in an order in which it is safe to delete.
-const FILES: [&str; 7] = [SETTINGS, LATEST, BEST, METRICS, "config.json", "tokenizer.json", "tokenizer_config.json"];
+const FILES: [&str; 8] =
+    [SETTINGS, LATEST, BEST, METRICS, "config.json", peft::CONFIG, "tokenizer.json", "tokenizer_config.json"];
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Job {
     pub model: String,
     pub model_options: ModelOptions,
@@ -36,8 +42,17 @@ struct Settings {
     version: u64,
     #[serde(flatten)]
     job: Job,
+    ranks: usize,
     /// Of the training data, then of any separate validation data.
     fingerprints: Vec<Fingerprint>,
+}
+
+/// Where a job runs, and reports.
+#[derive(Clone)]
+pub(crate) struct Host {
+    pub device: Device,
+    pub progress: Progress,
+    pub ranks: Ranks,
 }
 
 /// A job that has passed every check, and has neither allocated nor written anything.
@@ -46,34 +61,41 @@ pub(crate) struct Prepared {
     blueprint: Blueprint,
     settled: Settled,
     settings: Settings,
-    /// The run being resumed.
+    /// The run being resumed, which only the leading rank holds, and its checkpoint.
     run: Option<Run>,
+    checkpoint: Option<TensorFile>,
 }
 
 impl Job {
-    pub fn prepare(self, device: &Device, progress: &Progress) -> Result<Prepared> {
-        self.prepare_from(None, device, progress)
-    }
-
-    /// Picks a run up at its latest checkpoint. `change` may alter its settings first.
-    pub fn resume(
-        folder: &Path,
-        change: impl FnOnce(&mut Job) -> Result<()>,
-        device: &Device,
-        progress: &Progress,
-    ) -> Result<Prepared> {
-        let path = folder.join(SETTINGS);
+    /// Picks a run up at its latest checkpoint. `change` may alter its settings first, and is told on how
+    /// many ranks it ran.
+    pub fn resume(folder: &Path, change: impl FnOnce(&mut Job, usize) -> Result<()>, host: &Host) -> Result<Prepared> {
+        let (path, latest) = (folder.join(SETTINGS), folder.join(LATEST));
         ensure!(path.is_file(), Input, "there is no run to resume in {}: it has no {SETTINGS}", folder.display());
-        let run = Run::lock(folder)?;
+        let run = host.ranks.leads().then(|| Run::lock(folder)).transpose()?;
         let version = read_json::<serde_json::Value>(&path)?["version"].as_u64().unwrap_or(VERSION);
         ensure!(version <= VERSION, Input, "{} is of version {version}, which needs a newer tilegrad", path.display());
-        let Settings { mut job, fingerprints, .. } = read_json(&path)?;
-        change(&mut job)?;
-        let prepared = job.prepare_from(Some(folder), device, progress)?;
+        let Settings { mut job, fingerprints, ranks, .. } = read_json(&path)?;
+        job.options.check().map_err(|error| error.within(path.display()))?;
+        change(&mut job, ranks)?;
+
+        let (sources, options) =
+            (job.sources(&host.progress)?, ModelOptions { progress: host.progress.clone(), ..ModelOptions::default() });
+        let blueprint = match latest.exists() {
+            true => Blueprint::find(
+                &absolute(folder).to_string_lossy(),
+                &ModelOptions { weights: job.model_options.weights, ..options },
+            )?,
+            false => job.blueprint(
+                is_preset(&job.model).then(|| Tokenizer::read(&folder.join("tokenizer.json"))).transpose()?,
+                &host.progress,
+            )?,
+        };
+        let prepared = job.settle(blueprint, &sources, host)?;
         let now = &prepared.settings.fingerprints;
         if *now != fingerprints {
-            let [then, now] =
-                [&fingerprints, now].map(|all| all.iter().map(|fingerprint| fingerprint.tokens).sum::<u64>());
+            let [then, now] = [&fingerprints, now]
+                .map(|all| all.iter().map(|fingerprint| fingerprint.tokens).fold(0, u64::saturating_add));
             let how = if then == now {
                 format!("its {now} tokens are no longer the same")
             } else {
@@ -85,70 +107,90 @@ impl Job {
                 "the data has changed since the run began: {how}; put it back, or start a new run from these weights with --model {folder}"
             ));
         }
-        Ok(Prepared { run: Some(run), ..prepared })
+        Ok(Prepared { run, checkpoint: latest.exists().then(|| TensorFile::open(&latest)).transpose()?, ..prepared })
     }
 
-    fn prepare_from(mut self, run: Option<&Path>, device: &Device, progress: &Progress) -> Result<Prepared> {
+    pub fn prepare(self, host: &Host) -> Result<Prepared> {
         self.options.check()?;
-        (self.data_options.progress, self.model_options.progress) = (progress.clone(), progress.clone());
-        let sources = Sources::find(&self.data, &self.data_options)?;
-        let val_sources =
-            (!self.val_data.is_empty()).then(|| Sources::find(&self.val_data, &self.data_options)).transpose()?;
-        let blueprint = match run {
-            Some(folder) if folder.join(LATEST).exists() => Blueprint::find(
-                &absolute(folder).to_string_lossy(),
-                &ModelOptions { progress: progress.clone(), ..ModelOptions::default() },
-            )?,
-            _ => {
-                let tokenizer = match run {
-                    Some(folder) if is_preset(&self.model) => Some(Tokenizer::read(&folder.join("tokenizer.json"))?),
-                    _ => self.choose_tokenizer(&sources, val_sources.as_ref(), progress)?,
-                };
-                // Positions beyond the training length would stay untrained, so the small presets end there.
-                let context = self.options.seq_len.filter(|_| is_preset(&self.model) && self.model != "d12");
-                let (context, seed) = (self.model_options.context.or(context), self.options.seed);
-                Blueprint::find(&self.model, &ModelOptions { tokenizer, context, seed, ..self.model_options.clone() })?
-            }
-        };
-        let Blueprint { architecture, parameters, tokenizer, .. } = &blueprint;
-        self.options.seq_len.map_or(Ok(()), |len| super::evaluate::check_length(len, architecture.config.context))?;
-        let data = Dataset::read(&sources, tokenizer.as_ref())?;
-        let validation = val_sources.map(|sources| Dataset::read(&sources, tokenizer.as_ref())).transpose()?;
-        let fingerprints = [&data].into_iter().chain(&validation).map(Dataset::fingerprint).collect();
+        let sources = self.sources(&host.progress)?;
+        let blueprint = self.blueprint(self.choose_tokenizer(&sources, &host.progress)?, &host.progress)?;
+        self.settle(blueprint, &sources, host)
+    }
 
-        let subject =
-            Subject { device, architecture, parameters, from_scratch: blueprint.is_from_scratch(), loaded: false };
-        let settled = subject.settle(data, validation, self.options)?;
+    /// The training data's, then any separate validation data's.
+    fn sources(&self, progress: &Progress) -> Result<Vec<Sources>> {
+        let options = DataOptions { progress: progress.clone(), ..self.data_options.clone() };
+        [&self.data]
+            .into_iter()
+            .chain(Some(&self.val_data).filter(|paths| !paths.is_empty()))
+            .map(|paths| Sources::find(paths, &options))
+            .collect()
+    }
+
+    pub fn blueprint(&self, tokenizer: Option<Tokenizer>, progress: &Progress) -> Result<Blueprint> {
+        // Positions beyond the training length would stay untrained, so the small presets end there.
+        let context = self
+            .model_options
+            .context
+            .or(self.options.seq_len.filter(|_| is_preset(&self.model) && self.model != "d12"));
+        Blueprint::find(
+            &self.model,
+            &ModelOptions {
+                tokenizer,
+                context,
+                seed: self.options.seed,
+                progress: progress.clone(),
+                ..self.model_options.clone()
+            },
+        )
+    }
+
+    fn settle(self, blueprint: Blueprint, sources: &[Sources], host: &Host) -> Result<Prepared> {
+        self.options
+            .seq_len
+            .map_or(Ok(()), |len| super::evaluate::check_length(len, blueprint.architecture.config.context))?;
+        let data = sources
+            .iter()
+            .map(|sources| Dataset::read(sources, blueprint.tokenizer.as_ref()))
+            .collect::<Result<Vec<_>>>()?;
+        self.settle_on(blueprint, data, host)
+    }
+
+    /// With the data already read: the training data, then any separate validation data.
+    pub fn settle_on(mut self, blueprint: Blueprint, data: Vec<Dataset>, host: &Host) -> Result<Prepared> {
+        let Blueprint { architecture, parameters, .. } = &blueprint;
+        let subject = Subject {
+            device: &host.device,
+            architecture,
+            parameters,
+            from_scratch: blueprint.is_from_scratch(),
+            loaded: false,
+            ranks: host.ranks.clone(),
+        };
+        let settled = subject.settle(data[0].clone(), data.get(1).cloned(), self.options)?;
         // Stored settings are complete, and hold from any working folder, so later defaults cannot change a run.
-        self.options = settled.options.clone();
+        (self.options, self.model) = (settled.options.clone(), lasting_name(&self.model));
         self.data
             .iter_mut()
             .chain(&mut self.val_data)
             .filter(|path| path.is_file() || path.is_dir())
             .for_each(|path| *path = absolute(path));
-        if !is_preset(&self.model) && Path::new(&self.model).exists() && !crate::model::is_alias(&self.model) {
-            self.model = absolute(Path::new(&self.model)).to_string_lossy().into_owned();
-        }
-        Ok(Prepared {
-            device: device.clone(),
-            blueprint,
-            settled,
-            settings: Settings { version: VERSION, job: self, fingerprints },
-            run: None,
-        })
+        let settings = Settings {
+            version: VERSION,
+            job: self,
+            ranks: host.ranks.count(),
+            fingerprints: data.iter().map(Dataset::fingerprint).collect(),
+        };
+        Ok(Prepared { device: host.device.clone(), blueprint, settled, settings, run: None, checkpoint: None })
     }
 
-    fn choose_tokenizer(
-        &self,
-        sources: &Sources,
-        val_sources: Option<&Sources>,
-        progress: &Progress,
-    ) -> Result<Option<Tokenizer>> {
-        let for_tokens = || -> Result<_> { Ok(if sources.nanogpt_characters()?.is_some() { "char" } else { "gpt2" }) };
+    fn choose_tokenizer(&self, sources: &[Sources], progress: &Progress) -> Result<Option<Tokenizer>> {
+        let for_tokens =
+            || -> Result<_> { Ok(if sources[0].nanogpt_characters()?.is_some() { "char" } else { "gpt2" }) };
         let kind = match self.tokenizer.as_deref() {
             Some(kind) => kind,
             None if self.vocab_size.is_some() => "bpe",
-            None if is_preset(&self.model) && sources.has_token_files() => for_tokens()?,
+            None if is_preset(&self.model) && sources[0].has_token_files() => for_tokens()?,
             None => return Ok(None),
         };
         ensure!(
@@ -159,9 +201,9 @@ impl Job {
         );
         ensure!(kind == "bpe" || self.vocab_size.is_none(), Usage, "--vocab-size applies to --tokenizer bpe");
         Ok(Some(match kind {
-            "char" | "character" => sources.character_tokenizer(val_sources)?,
+            "char" | "character" => sources[0].character_tokenizer(sources.get(1))?,
             "byte" => Tokenizer::bytes(),
-            "bpe" => sources.train_tokenizer(self.vocab_size.unwrap_or(4096))?,
+            "bpe" => sources[0].train_tokenizer(self.vocab_size.unwrap_or(4096))?,
             model => load_tokenizer(model, progress)
                 .map_err(|error| error.within("--tokenizer takes char, byte, bpe, gpt2 or a model"))?,
         }))
@@ -195,22 +237,47 @@ impl Prepared {
         &self.settled.plan
     }
 
+    /// Continues from a checkpoint that is not in a run's folder. The blueprint holds its weights.
+    #[cfg(target_arch = "wasm32")]
+    pub fn continuing(self, checkpoint: TensorFile) -> Self {
+        Self { checkpoint: Some(checkpoint), ..self }
+    }
+
     /// Allocates, and begins a new run in `out` unless one is being resumed.
     pub fn start(self, out: Option<&Path>, overwrite: bool) -> Result<Trainer> {
-        let model = self.blueprint.build(&self.device)?;
-        let mut run = self.run;
-        if let (None, Some(folder)) = (&run, out) {
+        let Self { device, blueprint, settled, settings, mut run, checkpoint } = self;
+        if let Some(folder) = out.filter(|_| run.is_none() && overwrite).and_then(|folder| folder.canonicalize().ok()) {
+            let is_source = |name: &str| {
+                Path::new(name).canonicalize().is_ok_and(|model| model == folder || model.parent() == Some(&folder))
+            };
+            let bases = [settings.job.model.as_str()]
+                .into_iter()
+                .chain(blueprint.parameters.lora.as_ref().map(|lora| lora.base.as_str()));
+            ensure!(
+                !settled.ranks.leads() || !{ bases }.any(is_source),
+                Usage,
+                "--out would replace the very model that the run starts from; choose another"
+            );
+        }
+        let mut shared = json!(settings.job.options);
+        (shared["data"], shared["version"]) = (json!(settings.fingerprints), json!(env!("CARGO_PKG_VERSION")));
+        (shared["model"], shared["checkpoint"]) =
+            (blueprint.identity()?, json!(checkpoint.as_ref().and_then(|file| file.metadata("state"))));
+        settled.ranks.agree(shared)?;
+
+        let model = blueprint.build(&device)?;
+        if let (None, Some(folder)) = (&run, out.filter(|_| settled.ranks.leads())) {
             check_free(folder, overwrite)?;
             run = Some(Run::lock(folder)?);
             check_free(folder, overwrite)?; // another process may have begun and ended meanwhile
             FILES.iter().try_for_each(|file| remove(&folder.join(file)))?;
-            write_description(folder, model.config(), model.tokenizer.as_ref())?;
+            write_texts(folder, model.description(true, true)?)?;
         }
         if let Some(Run { folder, .. }) = &run {
             FILES.iter().try_for_each(|file| remove(&folder.join(format!("{file}{}", AtomicFile::SUFFIX))))?;
-            write_json(&folder.join(SETTINGS), &self.settings)?;
+            write_json(&folder.join(SETTINGS), &settings)?;
         }
-        Trainer::start(model, self.settled, run)
+        Trainer::start(model, settled, run, checkpoint.as_ref())
     }
 }
 

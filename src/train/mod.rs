@@ -3,16 +3,18 @@
 
 mod evaluate;
 mod event;
-#[cfg(not(target_arch = "wasm32"))]
 pub(crate) mod job;
-mod learner;
+pub(crate) mod learner;
+#[cfg(not(target_arch = "wasm32"))]
+pub(crate) mod mpi;
 mod options;
 mod plan;
-mod run;
+pub(crate) mod ranks;
+pub(crate) mod run;
 mod trainer;
 
 pub use evaluate::Evaluation;
 pub use event::Event;
-pub use options::{Schedule, TrainOptions};
+pub use options::{Precision, Schedule, TrainOptions};
 pub use plan::Plan;
 pub use trainer::Trainer;

@@ -17,6 +17,18 @@ pub enum Schedule {
     Cosine,
 }
 
+/// The arithmetic of training. Sums, the weights and the optimiser are always f32.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Precision {
+    /// f32 throughout.
+    #[default]
+    F32,
+    /// Products take bf16 operands, and activations are kept in bf16.
+    Bf16,
+}
+
 /// How to train. Start from the default and set what you need: each field is the flag of the same name.
 /// What is left as `None` is chosen to suit the model and the data.
 #[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
@@ -32,13 +44,13 @@ pub struct TrainOptions {
     /// Sequences in one batch (default: 4; from scratch, 12)
     #[arg(long, value_name = "B")]
     pub batch_size: Option<usize>,
-    /// Tokens in one sequence (default: 64, or the context if that is less; from scratch, the context)
+    /// Tokens in one sequence (default: 64; from scratch, the context; for chat data, the longest example up to 1024)
     #[arg(long, value_name = "T")]
     pub seq_len: Option<usize>,
     /// Batches whose gradients are summed for each step
     #[arg(long, value_name = "N", default_value_t = Self::default().grad_accum)]
     pub grad_accum: usize,
-    /// Peak learning rate (default: 1e-4; from scratch, 1e-3, or 6e-4 from width 768)
+    /// Peak learning rate (default: 1e-4; with LoRA, 5e-4; from scratch, 1e-3, or 6e-4 from width 768)
     #[arg(long, value_name = "RATE")]
     pub lr: Option<f64>,
     /// Learning rate at the last step (default: a tenth of the peak)
@@ -83,6 +95,9 @@ pub struct TrainOptions {
     /// Seeds the starting weights, the order of the data, dropout and samples
     #[arg(long, value_name = "N", default_value_t = Self::default().seed)]
     pub seed: u64,
+    /// The arithmetic of the forward and backward passes
+    #[arg(long, default_value = "f32")]
+    pub precision: Precision,
     /// Run each block twice instead of keeping its activations: far less memory for a third more time
     #[arg(long)]
     pub recompute: bool,
@@ -114,6 +129,7 @@ impl Default for TrainOptions {
             sample_every: None,
             save_every: None,
             seed: 0,
+            precision: Precision::F32,
             recompute: false,
             overfit_batch: false,
         }

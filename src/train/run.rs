@@ -1,19 +1,17 @@
 //! A run's folder: its lock, its checkpoints and its metrics. docs/formats.md describes the files.
 
 use super::Event;
-use super::learner::Learner;
+use super::learner::{Learner, write_checkpoint};
 use crate::error::{IoContext, error};
 use crate::formats::checkpoint::{self, BEST, LATEST, State};
-use crate::formats::files::RUN_LOCK;
+use crate::formats::files::{AtomicFile, RUN_LOCK};
 use crate::formats::tensor_file::TensorFile;
-use crate::model::read_into;
 use crate::{Model, Result};
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
-pub(super) const METRICS: &str = "metrics.jsonl";
-const MOMENTS: [&str; 2] = ["first_moment", "second_moment"];
+pub(crate) const METRICS: &str = "metrics.jsonl";
 
 pub(super) struct Run {
     pub folder: PathBuf,
@@ -23,15 +21,9 @@ pub(super) struct Run {
     pub best_loss: f64,
 }
 
-fn moment_name(moment: &str, parameter: &str) -> String {
-    format!("{}{moment}.{parameter}", checkpoint::PREFIX)
-}
-
-fn open_checkpoint(path: &Path) -> Result<(TensorFile, State)> {
-    let file = TensorFile::open(path)?;
-    let state =
-        checkpoint::verify(&file)?.ok_or_else(|| error!(Input, "{} is not a tilegrad checkpoint", path.display()))?;
-    Ok((file, state))
+/// The state of a checkpoint that is intact.
+pub(super) fn state_of(file: &TensorFile) -> Result<State> {
+    checkpoint::verify(file)?.ok_or_else(|| error!(Input, "{} is not a tilegrad checkpoint", file.path.display()))
 }
 
 impl Run {
@@ -51,29 +43,14 @@ impl Run {
         }
     }
 
-    /// Loads the optimiser's state from the latest checkpoint, and returns its step: 0 if there is none.
-    pub fn restore(&mut self, model: &Model, learner: &mut Learner) -> Result<u64> {
-        let (latest, mut step) = (self.folder.join(LATEST), 0);
-        if latest.exists() {
-            let (file, state) = open_checkpoint(&latest)?;
-            for (moment, tensors) in MOMENTS.iter().zip(&mut learner.moments) {
-                for (parameter, tensor) in model.parameters.iter().zip(tensors) {
-                    let name = moment_name(moment, &parameter.name);
-                    tensor
-                        .as_mut()
-                        .map_or(Ok(()), |tensor| read_into(model.backend(), tensor, parameter, &file, &name))?;
-                }
-            }
-            step = state.step;
-        }
+    /// Gets ready to go on after `step`.
+    pub fn continue_at(&mut self, step: u64) -> Result<()> {
         // A damaged best checkpoint is simply replaced at the next validation.
-        self.best_loss = open_checkpoint(&self.folder.join(BEST))
-            .ok()
-            .and_then(|(_, state)| state.validation_loss)
-            .unwrap_or(f64::INFINITY);
+        let best = TensorFile::open(&self.folder.join(BEST)).and_then(|file| state_of(&file));
+        self.best_loss = best.ok().and_then(|state| state.validation_loss).unwrap_or(f64::INFINITY);
         let path = self.folder.join(METRICS);
         self.metrics = Some(open_metrics(&path, step).or_cannot("write", &path)?);
-        Ok(step)
+        Ok(())
     }
 
     pub fn record(&mut self, event: &Event) -> Result<()> {
@@ -91,36 +68,12 @@ impl Run {
 
     /// With `learner`, writes the latest checkpoint; without, the best.
     pub async fn save(&mut self, model: &Model, learner: Option<&Learner>, state: State) -> Result<PathBuf> {
-        let mut tensors: Vec<_> =
-            model.parameters.iter().zip(&model.weights.0).map(|(p, tensor)| (p.name.clone(), p, tensor)).collect();
-        for (moment, moments) in MOMENTS.iter().zip(learner.iter().flat_map(|learner| &learner.moments)) {
-            tensors.extend(
-                model
-                    .parameters
-                    .iter()
-                    .zip(moments)
-                    .filter_map(|(p, tensor)| Some((moment_name(moment, &p.name), p, tensor.as_ref()?))),
-            );
-        }
         let path = self.folder.join(if learner.is_some() { LATEST } else { BEST });
         // The metrics reach the disk first, so that they are never behind a checkpoint.
         self.metrics.as_ref().map_or(Ok(()), File::sync_data).or_cannot("write", &self.folder.join(METRICS))?;
-        let mut file = checkpoint::create(
-            &path,
-            state,
-            tensors.iter().map(|(name, parameter, _)| (name.clone(), parameter.file_shape())),
-        )?;
-        for (name, parameter, tensor) in tensors {
-            let values = parameter.read_as_in_file(model.backend(), tensor).await?;
-            if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
-                return Err(error!(
-                    Diverged,
-                    "`{name}` is not finite after step {}, so the last checkpoint was kept; lower --lr", state.step
-                ));
-            }
-            file.write(bytemuck::cast_slice(&values))?;
-        }
-        checkpoint::commit(file)?;
+        let mut file = AtomicFile::create(&path)?;
+        write_checkpoint(&mut file, model, learner, state, Vec::new()).await?;
+        file.commit()?;
         self.best_loss = state.validation_loss.unwrap_or(self.best_loss);
         Ok(path)
     }

@@ -110,7 +110,7 @@ fn a_spelled_out_end_token_is_one_token_unless_asked_otherwise() {
     folder.write("text", "a<|endoftext|>b");
     let run = |flags| folder.run(&format!("tokenize --model tiny --data text --out tokens.bin --json {flags}"));
     assert_eq!(run("--literal-special-tokens").json()["tokens"], 15);
-    assert_contains(&run("").succeeds().stderr, &["end token 1 times"]);
+    assert_contains(&run("").succeeds().stderr, &["end token, 1 times"]);
     assert_eq!(folder.read("tokens.bin"), token_file(&[97, 256, 98]));
     folder.run("tokenize --model tiny --data text --out text").fails(1, &["text exists"]);
 }

@@ -1,5 +1,6 @@
 //! End-to-end tests, through the public API and the binary. They are one program, so that it links once.
 
+mod chat;
 mod checkpoints;
 mod command_line;
 mod common;
@@ -10,7 +11,9 @@ mod generation;
 mod gpu;
 #[cfg(feature = "hub")]
 mod hub;
+mod lora;
 mod models;
 mod pretrained;
 mod pytorch;
+mod ranks;
 mod training;

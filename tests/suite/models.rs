@@ -70,6 +70,26 @@ fn settings_that_cannot_be_honoured_are_refused_by_name() {
 }
 
 #[test]
+fn llama_settings_that_cannot_be_honoured_are_refused_by_name() {
+    let cases = [
+        ("hidden_act", json!("gelu")),
+        ("rope_scaling", json!({ "rope_type": "yarn", "factor": 4.0 })),
+        ("rope_scaling", json!({ "rope_type": "llama3" })),
+        ("use_sliding_window", json!(true)),
+        ("partial_rotary_factor", json!(0.5)),
+        ("num_key_value_heads", json!(2)),
+        ("head_dim", json!(9)),
+        ("quantization_config", json!({ "bits": 4 })),
+    ];
+    for (field, value) in cases {
+        let folder = Folder::new();
+        folder.copy_fixture("llama", "model");
+        folder.edit_json("model/config.json", |config| config[field] = value);
+        assert_contains(&load(&folder, "model").unwrap_err().to_string(), &[field]);
+    }
+}
+
+#[test]
 fn a_missing_or_truncated_model_is_named() {
     let folder = start().0;
     folder.run("generate --model nowhere --device cpu").fails(1, &["there is no model `nowhere`"]);
@@ -80,7 +100,7 @@ fn a_missing_or_truncated_model_is_named() {
 
 #[test]
 fn hugging_face_export_holds_the_tensors_that_transformers_wrote() {
-    for name in ["gpt2", "gpt2-unusual"] {
+    for name in ["gpt2", "gpt2-unusual", "llama", "qwen2"] {
         let folder = Folder::new();
         folder.copy_fixture(name, "model");
         folder.run("export --model model --format hf --out copy").succeeds();

@@ -48,6 +48,17 @@ fn tiny_shakespeare_gives_nanogpts_token_counts() {
 }
 
 #[test]
+#[ignore = "downloads SmolLM2-135M, and needs TILEGRAD_TEST_DATA"]
+fn smollm2_gives_the_losses_of_transformers() {
+    // From `tests/peers/models.py losses`.
+    let expected = [0.0];
+    let command = "train --model HuggingFaceTB/SmolLM2-135M --overfit-batch --steps 10 --device cpu --json";
+    let run =
+        Outcome::of(Folder::new().online(command).args(["--data", &test_data("text/tinyshakespeare.txt")])).succeeds();
+    assert_within(&run.series("step", "loss"), &expected, 0.002);
+}
+
+#[test]
 #[ignore = "takes about a minute, and needs TILEGRAD_TEST_DATA"]
 fn nanogpts_cpu_recipe_reaches_its_validation_loss() {
     let recipe = "train --model tiny --tokenizer char --steps 2000 --batch-size 12 --seq-len 64 --lr 1e-3 --min-lr 1e-4 --warmup 100 \

@@ -183,6 +183,7 @@ impl<'a> Multiply<'a> {
             shader: Shader::Matmul {
                 design,
                 form,
+                number: b.number,
                 aligned: design != Design::Naive && a.is_aligned() && b.is_aligned(),
                 epilogue,
             },

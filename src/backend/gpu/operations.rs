@@ -10,8 +10,10 @@ use crate::backend::{
     AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Product, Shape, Tensor, Then,
     Trained,
 };
+use crate::backend::{Number, Rotary};
 use crate::error::{ensure, error};
 use std::iter::once;
+use std::sync::Arc;
 
 /// Moving one value takes about as long as this many of a matmul's operations.
 const VALUE_COST: f64 = 100.0;
@@ -39,7 +41,7 @@ impl Gpu {
     }
 
     /// `out` is contiguous.
-    fn copy(&self, out: View, x: View, mask: Option<Dropout>) -> Result<()> {
+    fn copy_block(&self, out: View, x: View, mask: Option<Dropout>) -> Result<()> {
         let mask = mask_or_none(mask);
         let arguments = words![x.len(), x.cols, out.at, x.at, x.stride, mask.key, mask.threshold, mask.scale];
         self.run(("copy", ""), [&[out.buffer], &[x.buffer]], arguments, x.len().div_ceil(256), 2 * x.len())
@@ -120,12 +122,16 @@ fn keys_and_values(qkv: &Tensor, shape: AttentionShape) -> View<'_> {
 }
 
 impl Backend for Gpu {
+    fn in_bf16(&self) -> Option<Arc<dyn Backend>> {
+        None
+    }
+
     fn check(&self, shape: Shape, grouped: bool) -> Result<()> {
         storage::check(&self.queue, shape, grouped)
     }
 
-    fn allocate(&self, shapes: &[Shape], grouped: bool) -> Result<Vec<Tensor>> {
-        storage::allocate(&self.queue, shapes, grouped)
+    fn allocate(&self, shapes: &[Shape], number: Number, grouped: bool) -> Result<Vec<Tensor>> {
+        storage::allocate(&self.queue, shapes, number, grouped)
     }
 
     fn free_memory(&self) -> Option<u64> {
@@ -141,17 +147,11 @@ impl Backend for Gpu {
     }
 
     fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()> {
-        storage::parts(to, first_row, values.len())
-            .try_for_each(|(part, buffer, at)| self.queue.write(buffer, at, bytemuck::cast_slice(&values[part])))
+        storage::write(&self.queue, to, first_row, values)
     }
 
     fn read<'a>(&'a self, to: &'a mut [f32], from: &'a Tensor, first_row: usize) -> Pending<'a> {
-        Box::pin(async move {
-            for (part, buffer, at) in storage::parts(from, first_row, to.len()) {
-                self.queue.read(bytemuck::cast_slice_mut(&mut to[part]), buffer, at).await?;
-            }
-            Ok(())
-        })
+        Box::pin(storage::read(&self.queue, to, from, first_row))
     }
 
     fn finish(&self) -> Pending<'_> {
@@ -165,14 +165,14 @@ impl Backend for Gpu {
     fn embedding(&self, out: Output, table: &Tensor, ids: &Ids) -> Result<()> {
         let (accumulate, out) = (out.accumulate, out.tensor.whole());
         table.shards().try_for_each(|(first, table)| {
-            let arguments = words![0u32, out.rows, out.cols, first, table.rows, table.at, accumulate];
-            self.run(
-                ("embedding", "forward"),
-                [&[out.buffer], &[table.buffer, ids.0.buffer()]],
-                arguments,
-                out.len().div_ceil(256),
-                2 * out.len(),
-            )
+            self.queue.dispatch(Dispatch {
+                shader: Shader::Embedding(table.number),
+                writes: &[out.buffer],
+                reads: &[table.buffer, ids.0.buffer()],
+                arguments: words![0u32, out.rows, out.cols, first, table.rows, table.at, accumulate],
+                groups: out.len().div_ceil(256),
+                cost: VALUE_COST * out.len() as f64,
+            })
         })
     }
 
@@ -267,6 +267,22 @@ impl Backend for Gpu {
         )
     }
 
+    fn rotary(&self, out: &mut Tensor, x: &Tensor, Rotary { columns, angles, backward }: Rotary) -> Result<()> {
+        let (mut out, mut x) = (out.whole(), x.whole());
+        let wider = if backward { &mut x } else { &mut out };
+        *wider = wider.block(0..wider.rows, columns);
+        let ((len, head), sign) =
+            (angles.map_or((0, 0), |angles| (angles.rows(), angles.cols())), if backward { -1f32 } else { 1f32 });
+        let arguments = words![x.len(), x.cols, head, len, sign, out.at, out.stride, x.at, x.stride];
+        self.run(
+            ("rotary", ""),
+            [&[out.buffer], &[x.buffer, angles.map_or(x.buffer, Tensor::buffer)]],
+            arguments,
+            x.len().div_ceil(256),
+            2 * x.len(),
+        )
+    }
+
     fn attention(
         &self,
         out: &mut Tensor,
@@ -277,7 +293,7 @@ impl Backend for Gpu {
     ) -> Result<()> {
         let (new, cache) = (keys_and_values(qkv, shape), cache.as_deref().map(Tensor::whole));
         cache.map_or(Ok(()), |cache| {
-            self.copy(cache.block(shape.past..shape.past + shape.len, 0..cache.cols), new, None)
+            self.copy_block(cache.block(shape.past..shape.past + shape.len, 0..cache.cols), new, None)
         })?;
         let kv = cache.unwrap_or(new);
         self.run_attention(
@@ -304,8 +320,28 @@ impl Backend for Gpu {
         })
     }
 
-    fn dropout(&self, out: &mut Tensor, x: &Tensor, mask: Dropout) -> Result<()> {
-        self.copy(out.whole(), x.whole(), Some(mask))
+    fn swiglu(&self, out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
+        self.run(
+            ("swiglu", "forward"),
+            [&[out.buffer()], &[gate.buffer(), up.buffer()]],
+            words![up.len()],
+            up.len().div_ceil(256),
+            3 * up.len(),
+        )
+    }
+
+    fn swiglu_backward(&self, d_gate: &mut Tensor, d_out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
+        self.run(
+            ("swiglu", "backward"),
+            [&[d_gate.buffer(), d_out.buffer()], &[gate.buffer(), up.buffer()]],
+            words![up.len()],
+            up.len().div_ceil(256),
+            5 * up.len(),
+        )
+    }
+
+    fn copy(&self, out: &mut Tensor, x: &Tensor, mask: Option<Dropout>) -> Result<()> {
+        self.copy_block(out.whole(), x.whole(), mask)
     }
 
     fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()> {

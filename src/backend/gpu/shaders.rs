@@ -2,7 +2,7 @@
 
 use super::matmul::{Design, Epilogue};
 use crate::Result;
-use crate::backend::Form;
+use crate::backend::{Form, Number};
 use crate::error::error;
 use minijinja::{Environment, context};
 use std::sync::LazyLock;
@@ -12,6 +12,8 @@ use std::sync::LazyLock;
 pub(crate) enum Shader {
     /// A file of wgsl/, and its `PASS`.
     Plain(&'static str, &'static str),
+    /// The lookup, in a table of this number type.
+    Embedding(Number),
     Attention {
         pass: &'static str,
         head: usize,
@@ -21,6 +23,7 @@ pub(crate) enum Shader {
     Matmul {
         design: Design,
         form: Form,
+        number: Number,
         aligned: bool,
         epilogue: Epilogue,
     },
@@ -32,7 +35,7 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
     }
     let files = files!(
         "activation" "adamw" "attention" "column_sums" "common" "copy" "counter" "embedding" "matmul" "matmul_cooperative"
-        "matmul_naive" "matmul_tiled" "matmul_vector" "norm" "reduce" "softmax" "sum"
+        "matmul_naive" "matmul_tiled" "matmul_vector" "norm" "reduce" "rotary" "softmax" "sum" "swiglu" "weights"
     );
     let mut templates = Environment::new();
     templates.set_syntax(
@@ -51,7 +54,8 @@ impl Shader {
         let (file, variables) = match self {
             Self::Plain(file, pass) => (file, context!(PASS => pass)),
             Self::Attention { pass, head, tile } => ("attention", context!(PASS => pass, HEAD => head, TILE => tile)),
-            Self::Matmul { design, form, aligned, epilogue } => {
+            Self::Embedding(number) => ("embedding", context!(PASS => "forward", NUMBER => format!("{number:?}"))),
+            Self::Matmul { design, form, number, aligned, epilogue } => {
                 let (file, sizes) = match design {
                     Design::Naive => ("matmul_naive", context!()),
                     Design::Vector => ("matmul_vector", context!()),
@@ -67,6 +71,7 @@ impl Shader {
                 let variables = context!(
                     A_ALONG_K => form != Form::WeightGradient,
                     B_ALONG_K => form == Form::Forward,
+                    NUMBER => format!("{number:?}"),
                     ALIGNED => aligned,
                     HALF => design.is_half(),
                     THEN => epilogue.then,
@@ -84,7 +89,7 @@ impl Shader {
     /// Every kernel in every design, with each layout and epilogue among them.
     #[cfg(any(test, target_arch = "wasm32"))]
     pub fn variants() -> Vec<Self> {
-        use crate::backend::Activation::{GeluErf, GeluTanh, Relu};
+        use crate::backend::Activation::{GeluErf, GeluTanh, Relu, Sigmoid};
         let plain = [
             ("adamw", ""),
             ("column_sums", ""),
@@ -92,7 +97,9 @@ impl Shader {
             ("copy", ""),
             ("copy", "clear"),
             ("counter", ""),
-            ("embedding", "forward"),
+            ("rotary", ""),
+            ("swiglu", "forward"),
+            ("swiglu", "backward"),
             ("embedding", "backward"),
             ("norm", "forward"),
             ("norm", "backward"),
@@ -101,6 +108,9 @@ impl Shader {
             ("sum", ""),
         ];
         let mut variants = plain.map(|(file, pass)| Self::Plain(file, pass)).to_vec();
+        let numbers = [Number::F32, Number::Bf16, Number::Q8, Number::Q4];
+        variants.extend(numbers.map(Self::Embedding));
+        let mut numbers = numbers.into_iter().chain([Number::F32]).cycle();
         for (head, tile) in [(11, 16), (64, 12), (256, 2)] {
             variants.extend(["forward", "queries", "keys"].map(|pass| Self::Attention { pass, head, tile }));
         }
@@ -109,15 +119,28 @@ impl Shader {
             threads: 128,
             half,
         });
-        let epilogues =
-            [("", None), ("add", None), ("activate", Some(Relu)), ("keep", Some(GeluTanh)), ("slope", Some(GeluErf))];
+        let epilogues = [
+            ("", None),
+            ("add", None),
+            ("activate", Some(Relu)),
+            ("keep", Some(GeluTanh)),
+            ("slope", Some(GeluErf)),
+            ("slope", Some(Sigmoid)),
+            ("", None),
+        ];
         let mut epilogues = epilogues.map(|(then, activation)| Epilogue { then, activation }).into_iter().cycle();
         for design in
             [Design::Naive, Design::Vector, Design::TILED_F16].into_iter().chain(Design::TILED).chain(cooperative)
         {
             for form in Form::ALL.into_iter().filter(|&form| design != Design::Vector || form == Form::Forward) {
-                let layouts = [false, design != Design::Naive].into_iter().zip(&mut epilogues);
-                variants.extend(layouts.map(|(aligned, epilogue)| Self::Matmul { design, form, aligned, epilogue }));
+                let layouts = [false, design != Design::Naive].into_iter().zip(&mut epilogues).zip(&mut numbers);
+                variants.extend(layouts.map(|((aligned, epilogue), number)| Self::Matmul {
+                    design,
+                    form,
+                    number,
+                    aligned,
+                    epilogue,
+                }));
             }
         }
         variants

@@ -6,11 +6,12 @@
 use super::queue::{Buffer, Queue};
 use crate::Result;
 use crate::backend::tensor::Storage;
-use crate::backend::{Shape, Tensor};
+use crate::backend::{BLOCK, Number, Shape, Tensor};
 use crate::error::ensure;
 use indicatif::HumanBytes;
 use std::ops::Range;
 use std::sync::Arc;
+use tilegrad_native::{Kernel, internal as native};
 
 /// These keep every kernel's loops short: a software GPU silently ends long ones.
 const MAX_ROWS: usize = 1 << 18;
@@ -18,7 +19,7 @@ const MAX_COLS: usize = 1 << 20;
 
 pub(crate) struct Shard {
     buffer: Arc<Buffer>,
-    /// A multiple of four. The values up to the next shard's start are zero.
+    /// In values, and a multiple of four. The values up to the next shard's start are zero.
     at: usize,
     rows: Range<usize>,
 }
@@ -27,6 +28,8 @@ pub(crate) struct Shard {
 #[derive(Clone, Copy)]
 pub(super) struct View<'a> {
     pub buffer: &'a Buffer,
+    pub number: Number,
+    /// In values, as `stride` is.
     pub at: usize,
     pub rows: usize,
     pub cols: usize,
@@ -57,6 +60,7 @@ impl Tensor {
                 rows.start,
                 View {
                     buffer,
+                    number: self.number,
                     at: *at,
                     rows: (rows.start..rows.end.min(self.rows())).len(),
                     cols: self.cols(),
@@ -100,9 +104,9 @@ pub(super) fn check(queue: &Queue, (rows, cols): Shape, grouped: bool) -> Result
     Ok(())
 }
 
-pub(super) fn allocate(queue: &Queue, shapes: &[Shape], grouped: bool) -> Result<Vec<Tensor>> {
+pub(super) fn allocate(queue: &Queue, shapes: &[Shape], number: Number, grouped: bool) -> Result<Vec<Tensor>> {
     let room = if grouped { queue.limits.shard_words } else { usize::MAX };
-    // The words in each buffer, and the one that is being filled with matrices, and with vectors.
+    // The values in each buffer, and the one that is being filled with matrices, and with vectors.
     let (mut sizes, mut open) = (Vec::<usize>::new(), [None; 2]);
     let mut place = |(rows, cols): Shape| {
         // Cuts fall on multiples of four rows, which keeps vec4 loads aligned on either side.
@@ -120,10 +124,12 @@ pub(super) fn allocate(queue: &Queue, shapes: &[Shape], grouped: bool) -> Result
         (0..rows.max(1)).step_by(step).map(shard).collect::<Vec<_>>()
     };
     let places: Vec<_> = shapes.iter().map(|&shape| place(shape)).collect();
-    let buffers = sizes.iter().map(|&words| queue.buffer(words).map(Arc::new)).collect::<Result<Vec<_>>>()?;
+    let buffers =
+        sizes.iter().map(|&words| queue.buffer(words_of(number, words)).map(Arc::new)).collect::<Result<Vec<_>>>()?;
     let tensor = |(&shape, places): (&Shape, Vec<(usize, usize, Range<usize>)>)| {
         Tensor::new(
             shape,
+            number,
             Storage::Gpu(
                 places
                     .into_iter()
@@ -136,17 +142,59 @@ pub(super) fn allocate(queue: &Queue, shapes: &[Shape], grouped: bool) -> Result
 }
 
 /// The parts of `len` values from row `first_row` on: where each lies on the host, and on the device.
-pub(super) fn parts(
-    tensor: &Tensor,
-    first_row: usize,
-    len: usize,
-) -> impl Iterator<Item = (Range<usize>, &Buffer, usize)> {
+fn parts(tensor: &Tensor, first_row: usize, len: usize) -> impl Iterator<Item = (Range<usize>, &Buffer, usize)> {
     let start = first_row * tensor.cols();
     assert!(start + len <= tensor.len());
     tensor.shards().filter_map(move |(row, view)| {
         let (from, to) = (start.max(row * view.cols), (start + len).min(row * view.cols + view.len()));
         (from < to).then(|| (from - start..to - start, view.buffer, view.at + from - row * view.cols))
     })
+}
+
+/// The words that `count` values take. A block's scale is widened to a word, which keeps blocks aligned.
+fn words_of(number: Number, count: usize) -> usize {
+    (number.bytes_of(count as u64) as usize + if number.is_blocked() { 2 * count / BLOCK } else { 0 }) / 4
+}
+
+pub(super) fn write(queue: &Queue, to: &Tensor, first_row: usize, values: &[f32]) -> Result<()> {
+    let number = to.number;
+    parts(to, first_row, values.len()).try_for_each(|(part, buffer, at)| {
+        if number == Number::F32 {
+            return queue.write(buffer, at, bytemuck::cast_slice(&values[part]));
+        }
+        let mut bytes = vec![0; number.bytes_of(part.len() as u64) as usize];
+        native::encode(Kernel::best(), number, &mut bytes, &values[part])?;
+        if number.is_blocked() {
+            let widened = |block: &[u8]| {
+                [&half::f16::from_le_bytes([block[0], block[1]]).to_f32().to_le_bytes(), &block[2..]].concat()
+            };
+            bytes = bytes.chunks(number.bytes_of(BLOCK as u64) as usize).flat_map(widened).collect();
+        }
+        queue.write(buffer, words_of(number, at), &bytemuck::pod_collect_to_vec(&bytes))
+    })
+}
+
+pub(super) async fn read(queue: &Queue, to: &mut [f32], from: &Tensor, first_row: usize) -> Result<()> {
+    let number = from.number;
+    for (part, buffer, at) in parts(from, first_row, to.len()) {
+        let (to, words) = (&mut to[part.clone()], words_of(number, part.len()));
+        queue.read(bytemuck::cast_slice_mut(&mut to[..words]), buffer, words_of(number, at)).await?;
+        if number != Number::F32 {
+            let mut bytes: Vec<u8> = bytemuck::cast_slice(&to[..words]).to_vec();
+            if number.is_blocked() {
+                let narrowed = |block: &[f32]| {
+                    [&half::f16::from_f32(block[0]).to_le_bytes(), bytemuck::cast_slice(&block[1..])].concat()
+                };
+                bytes = to[..words].chunks(words_of(number, BLOCK)).flat_map(narrowed).collect();
+            }
+            native::decode(
+                Kernel::best(),
+                to,
+                native::encoded(&bytemuck::pod_collect_to_vec(&bytes), number, 1, part.len())?,
+            )?;
+        }
+    }
+    Ok(())
 }
 
 /// Shards of N tensors each that lie end to end in all N, with a tag that they share.

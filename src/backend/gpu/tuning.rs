@@ -74,7 +74,7 @@ async fn agrees(gpu: &Gpu, form: Form, design: Design) -> Result<bool> {
 
 /// Checks a design that was asked for by name.
 pub(super) async fn verify(gpu: &Gpu, design: Design) -> Result<()> {
-    for form in Form::ALL.into_iter().filter(|&form| gpu.choices[form as usize][0] == design) {
+    for form in Form::ALL {
         ensure!(
             agrees(gpu, form, design).await?,
             Device,
@@ -90,8 +90,12 @@ async fn measure(gpu: &Gpu, key: Vec<String>, designs: &[Design], progress: &Pro
     let report = |done: usize| {
         progress.task("Tuning the matmul for this GPU, once", done as u64, 3 * designs.len() as u64, false)
     };
+    // On a very slow device, smaller products keep this to seconds.
+    let sample = Problem::new(gpu, Form::Forward, [256, 256, 64])?;
+    let is_slow = sample.seconds(gpu, Design::TILED[0]).await? > 1e-3;
+    let classes = CLASSES.map(|[m, n, k]| if is_slow { [m / 2, n / 8, k] } else { [m, n, k] });
     for form in Form::ALL {
-        let problems = CLASSES.iter().map(|&sizes| Problem::new(gpu, form, sizes)).collect::<Result<Vec<_>>>()?;
+        let problems = classes.iter().map(|&sizes| Problem::new(gpu, form, sizes)).collect::<Result<Vec<_>>>()?;
         // If every design is wrong, the naive one remains.
         let mut best = [(Design::Naive, f64::INFINITY); 2];
         for (index, &design) in designs.iter().enumerate() {
@@ -107,7 +111,7 @@ async fn measure(gpu: &Gpu, key: Vec<String>, designs: &[Design], progress: &Pro
             }
         }
         tuning.designs[form as usize] = best.map(|(design, _)| design.name());
-        tuning.gflops = tuning.gflops.min(2e-9 * CLASSES[0].iter().product::<usize>() as f64 / best[0].1);
+        tuning.gflops = tuning.gflops.min(2e-9 * classes[0].iter().product::<usize>() as f64 / best[0].1);
     }
     report(usize::MAX);
     Ok(tuning)

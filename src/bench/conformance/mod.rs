@@ -5,7 +5,7 @@ mod products;
 mod rows;
 
 use crate::Result;
-use crate::backend::{Backend, Ids, Memory, Output, Tensor};
+use crate::backend::{Backend, Ids, Memory, Number, Output, Tensor};
 use tilegrad_native::plain;
 
 /// Relative to the largest expected value, or to 1.
@@ -34,6 +34,9 @@ pub(crate) async fn run(device: &crate::Device) -> Result<Vec<Check>> {
     suite.head_loss().await?;
     suite.embedding().await?;
     suite.norms().await?;
+    suite.low_precision_weights().await?;
+    suite.rotary().await?;
+    suite.swiglu().await?;
     suite.softmax().await?;
     suite.dropout().await?;
     suite.optimiser().await?;
@@ -105,7 +108,7 @@ impl Suite<'_> {
     fn as_parameter(&self, tensor: &mut Tensor, values: Option<&[f64]>) -> Result<()> {
         let values =
             values.map_or(vec![f32::NAN; tensor.len()], |values| values.iter().map(|&value| value as f32).collect());
-        *tensor = Memory::allocating(self.backend).parameter(tensor.rows(), tensor.cols())?;
+        *tensor = Memory::allocating(self.backend).parameter(tensor.rows(), tensor.cols(), Number::F32)?;
         self.backend.write(tensor, 0, &values)
     }
 

@@ -3,7 +3,7 @@
 use super::Suite;
 use crate::Result;
 use crate::backend::{
-    Activation, AttentionShape, Dropout, Form, HeadLoss, LossWorkspace, Memory, Output, Product, Then,
+    Activation, AttentionShape, Dropout, Form, HeadLoss, LossWorkspace, Memory, Number, Output, Product, Then,
 };
 use tilegrad_native::plain;
 
@@ -70,6 +70,43 @@ impl Suite<'_> {
         Ok(())
     }
 
+    pub(super) async fn low_precision_weights(&mut self) -> Result<()> {
+        let (outputs, inputs) = (37, 96);
+        for number in [Number::Bf16, Number::Q8, Number::Q4] {
+            let (values, mut weight) = (
+                self.noise(outputs * inputs, 1.0),
+                Memory::allocating(self.backend).parameter(outputs, inputs, number)?,
+            );
+            self.backend.write(&mut weight, 0, &values)?;
+            let stored = plain::stored_as(number, &values);
+            let (exact, (ids, rows), mut found) =
+                (plain::widen(&stored), self.ids(5, outputs)?, self.blank(5, inputs)?);
+            self.backend.embedding(Output::overwrite(&mut found), &weight, &ids)?;
+            self.expect("low-precision weights", &weight, &exact).await?;
+            self.expect("low-precision weights", &found, &plain::embedding(&exact, &rows, inputs)).await?;
+            for (m, form) in [(1, Form::Forward), (33, Form::Forward), (33, Form::InputGradient)] {
+                let [n, k] = if form == Form::Forward { [outputs, inputs] } else { [inputs, outputs] };
+                // Whole 64ths, up to 127 in each block, survive decoding's own rounding to 8 bits.
+                let a: Vec<_> = self
+                    .noise(m * k, 127.0)
+                    .iter()
+                    .enumerate()
+                    .map(|(i, x)| if i % 32 == 0 { 127.0 } else { x.round() } / 64.0)
+                    .collect();
+                let (a, mut out) = (self.known(m, k, &a)?, self.blank(m, n)?);
+                let b = plain::widen(&plain::stored_as(
+                    if self.takes_f16 && m > 1 && form == Form::Forward { Number::F16 } else { Number::F32 },
+                    &stored,
+                ));
+                self.backend.matmul(Output::overwrite(&mut out), Product::new(form, &a.tensor, &weight))?;
+                let b_at = |p, j| b[if form == Form::Forward { j * k + p } else { p * n + j }];
+                self.expect("low-precision weights", &out, &plain::matmul(m, n, k, |i, p| a.values[i * k + p], b_at))
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
     /// Each value on its own scale, out to where some GPUs' tanh fails.
     pub(super) async fn activations(&mut self) -> Result<()> {
         let largest = if self.takes_f16 { 65504.0 } else { 1e30 };
@@ -78,7 +115,7 @@ impl Suite<'_> {
         let count = inputs.len();
         let (x, ones, one) =
             (self.known(count, 1, &inputs)?, self.known(count, 1, &vec![1.0; count])?, self.known(1, 1, &[1.0])?);
-        for activation in [Activation::Relu, Activation::GeluTanh, Activation::GeluErf] {
+        for activation in [Activation::Relu, Activation::GeluTanh, Activation::GeluErf, Activation::Sigmoid] {
             let (mut values, mut slopes) = (self.blank(count, 1)?, self.blank(count, 1)?);
             let times_one = |a, then| Product { then, ..Product::new(Form::Forward, a, &one.tensor) };
             self.backend

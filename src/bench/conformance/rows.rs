@@ -2,7 +2,7 @@
 
 use super::Suite;
 use crate::Result;
-use crate::backend::{AdamW, Dropout, Memory, Norm, Trained};
+use crate::backend::{AdamW, Dropout, Memory, Norm, Number, Rotary, Trained};
 use tilegrad_native::plain;
 
 impl Suite<'_> {
@@ -68,9 +68,48 @@ impl Suite<'_> {
         Ok(())
     }
 
+    pub(super) async fn swiglu(&mut self) -> Result<()> {
+        for (rows, cols, spread) in [(1, 1, 1.0), (39, 70, 8.0), (3, 301, 1e4)] {
+            let (gate, up, mut d_out) =
+                (self.random(rows, cols, spread)?, self.random(rows, cols, 1.0)?, self.random(rows, cols, 1.0)?);
+            let (mut out, mut d_gate) = (self.blank(rows, cols)?, self.blank(rows, cols)?);
+            self.backend.swiglu(&mut out, &gate.tensor, &up.tensor)?;
+            self.backend.swiglu_backward(&mut d_gate, &mut d_out.tensor, &gate.tensor, &up.tensor)?;
+            for (tensor, expected) in
+                [&out, &d_gate, &d_out.tensor].into_iter().zip(plain::swiglu(&gate.values, &up.values, &d_out.values))
+            {
+                self.expect("swiglu", tensor, &expected).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn rotary(&mut self) -> Result<()> {
+        for (rows, len, head_size, turns) in [(1, 1, 2, true), (39, 13, 10, true), (6, 3, 64, true), (5, 5, 6, false)] {
+            let (width, angles) = (3 * head_size, self.random(len, head_size, 1.0)?);
+            let (x, mut joined, mut back) =
+                (self.random(rows, width, 1.0)?, self.random(rows, width + 9, 1.0)?, self.blank(rows, width)?);
+            let rotary = Rotary { columns: 5..5 + width, angles: turns.then_some(&angles.tensor), backward: false };
+            self.backend.rotary(&mut joined.tensor, &x.tensor, rotary.clone())?;
+            self.backend.rotary(&mut back, &joined.tensor, Rotary { backward: true, ..rotary })?;
+            let turn = |x: &[f64], sign| {
+                if turns { plain::rotary(x, width, &angles.values, head_size, sign) } else { x.to_vec() }
+            };
+            let turned = turn(&x.values, 1.0);
+            joined
+                .values
+                .chunks_mut(width + 9)
+                .zip(turned.chunks(width))
+                .for_each(|(row, part)| row[5..5 + width].copy_from_slice(part));
+            self.expect("rotary", &joined.tensor, &joined.values).await?;
+            self.expect("rotary", &back, &turn(&turned, -1.0)).await?;
+        }
+        Ok(())
+    }
+
     pub(super) async fn dropout(&mut self) -> Result<()> {
         let (x, mut out, mask) = (self.random(131, 67, 1.0)?, self.blank(131, 67)?, Dropout::new(0.3, 11));
-        self.backend.dropout(&mut out, &x.tensor, mask)?;
+        self.backend.copy(&mut out, &x.tensor, Some(mask))?;
         self.expect(
             "dropout",
             &out,
@@ -84,7 +123,7 @@ impl Suite<'_> {
         let shapes = [(1, 1), (7, 9), (1, 44), (1, 131), (333, 101), (5, 64)];
         let (mut groups, mut before) = (Vec::new(), Vec::new());
         for group in 0..4 {
-            let mut tensors = Memory::allocating(self.backend).group(&shapes)?;
+            let mut tensors = Memory::allocating(self.backend).group(&shapes, Number::F32)?;
             for tensor in &mut tensors {
                 let values: Vec<_> = self
                     .noise(tensor.len(), 1.0)

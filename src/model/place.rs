@@ -1,0 +1,131 @@
+//! Where a model's files are: a folder, the hub, or inside one checkpoint.
+
+use crate::error::{ensure, error};
+use crate::formats::files::{read_json, read_small_text};
+use crate::formats::hub::{self, Repository};
+use crate::formats::tensor_file::TensorFile;
+use crate::formats::{checkpoint, peft};
+use crate::{Progress, Result, Tokenizer};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+
+pub(super) const WEIGHTS: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
+
+pub(super) fn holds_model(name: &str) -> bool {
+    [checkpoint::LATEST, WEIGHTS[0], WEIGHTS[1], peft::WEIGHTS].iter().any(|file| Path::new(name).join(file).is_file())
+}
+
+fn is_alias(name: &str) -> bool {
+    hub::repository_id(name).is_some_and(|id| id != name) && !holds_model(name)
+}
+
+/// A name for the same model that holds from any working folder, and for other programs.
+pub(crate) fn lasting_name(name: &str) -> String {
+    match std::path::absolute(name) {
+        Ok(path) if path.exists() && !is_alias(name) && !super::is_preset(name) => path.to_string_lossy().into_owned(),
+        _ => hub::repository_id(name).unwrap_or(name).to_owned(),
+    }
+}
+
+pub(crate) enum Place {
+    Folder(PathBuf),
+    Hub(Repository),
+    /// The texts of the small files, by name.
+    Texts(HashMap<String, String>),
+}
+
+impl Place {
+    /// The place that `name` means, and the file if it names one.
+    pub(super) fn locate(name: &str, progress: &Progress) -> Result<(Self, Option<PathBuf>)> {
+        let (path, is_alias) = (Path::new(name), is_alias(name));
+        match hub::repository_id(name) {
+            _ if path.is_dir() && !is_alias => Ok((Self::Folder(path.to_owned()), None)),
+            _ if path.is_file() && !is_alias => {
+                Ok((Self::Folder(path.parent().unwrap_or(path).to_owned()), Some(path.to_owned())))
+            }
+            // `runs/typo` is a missing folder, not a repository, where `runs` exists.
+            Some(id) if is_alias || !path.parent().is_some_and(Path::is_dir) => {
+                Ok((Self::Hub(Repository::new(id, progress)?), None))
+            }
+            _ => Err(error!(
+                Input,
+                "there is no model `{name}`: it is no file or folder, no preset (tiny, mini, d12), and no hub id such as gpt2 or owner/name"
+            )),
+        }
+    }
+
+    /// A checkpoint that travels alone holds the small files in its metadata.
+    pub fn inside(file: &TensorFile) -> Option<Self> {
+        file.header.metadata().clone().filter(|texts| texts.contains_key("config.json")).map(Self::Texts)
+    }
+
+    pub(super) fn first_of(&self, names: &[&str]) -> Result<Option<PathBuf>> {
+        match self {
+            Self::Folder(folder) => Ok(names.iter().map(|name| folder.join(name)).find(|path| path.is_file())),
+            Self::Hub(repository) => repository.first_of(names),
+            Self::Texts(_) => Ok(None),
+        }
+    }
+
+    /// Parses a small file, if it is there.
+    pub(super) fn parse<T>(&self, name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+        if let Self::Texts(texts) = self {
+            return texts.get(name).map(|text| parse(text).map_err(|error| error.within(name))).transpose();
+        }
+        self.first_of(&[name])?
+            .map(|path| parse(&read_small_text(&path)?).map_err(|error| error.within(path.display())))
+            .transpose()
+    }
+
+    /// A file that a model can do without. Another program may have filled the cache and left it out.
+    fn optional(&self, name: &str) -> Result<Option<String>> {
+        self.parse(name, |text| Ok(text.to_owned()))
+            .or_else(|error| if error.kind() == crate::ErrorKind::Offline { Ok(None) } else { Err(error) })
+    }
+
+    pub(super) fn tokenizer(&self) -> Result<Option<Tokenizer>> {
+        let tokenizer = match self.first_of(&["tokenizer.json", "vocab.json"])? {
+            Some(path) if path.ends_with("vocab.json") => {
+                let merges = self
+                    .first_of(&["merges.txt"])?
+                    .ok_or_else(|| error!(Input, "{} has no merges.txt beside it", path.display()))?;
+                Some(Tokenizer::read_pair(&path, &merges)?)
+            }
+            _ => self.parse("tokenizer.json", Tokenizer::from_json)?,
+        };
+        let Some(mut tokenizer) = tokenizer else { return Ok(None) };
+        self.optional("tokenizer_config.json")?
+            .map_or(Ok(()), |text| tokenizer.configure(&text).map_err(|error| error.within("tokenizer_config.json")))?;
+        if tokenizer.chat_template.is_none() {
+            tokenizer.chat_template = self.optional("chat_template.jinja")?;
+        }
+        Ok(Some(tokenizer))
+    }
+
+    /// The files of weights that `path` is, or lists.
+    pub(super) fn open_weights(&self, path: &Path) -> Result<Vec<TensorFile>> {
+        #[derive(serde::Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+        if !path.ends_with(WEIGHTS[1]) {
+            return Ok(vec![TensorFile::open(path)?]);
+        }
+        let names: BTreeSet<_> = read_json::<Index>(path)?.weight_map.into_values().collect();
+        ensure!(!names.is_empty(), Input, "{} lists no files", path.display());
+        let shard = |name: &String| {
+            ensure!(
+                hub::is_plain_name(name),
+                Input,
+                "{} lists `{name}`, which is not a plain file name",
+                path.display()
+            );
+            TensorFile::open(
+                &self
+                    .first_of(&[name])?
+                    .ok_or_else(|| error!(Input, "{name}, which {} lists, is missing", path.display()))?,
+            )
+        };
+        names.iter().map(shard).collect()
+    }
+}

@@ -1,0 +1,173 @@
+"""Checks tilegrad against transformers, PEFT and llama.cpp. llama.cpp's programs must be on PATH.
+
+    python tests/peers/models.py            every check that needs no text
+    python tests/peers/models.py losses FILE    SmolLM2's ten losses on the start of FILE
+    python tests/peers/models.py perplexity FILE    in 8 and 4 bits, beside llama.cpp's own Q4_0
+"""
+
+import json
+import logging
+import re
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from common import BINARY, ROOT, SMOLLM2, output, table, tilegrad
+from peft import PeftModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+PROMPT = "Once upon a time, in 1984, there was"
+TRAIN = "--data tales --sample-every 0 --val-fraction 0 --device cpu"
+
+
+class Refuse(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        raise AssertionError(f"loading gave a warning: {record.getMessage()}")
+
+
+def load(folder: Path | str, adapter: Path | None = None) -> tuple[Any, Any]:
+    """The model and its tokenizer; any warning is a failure."""
+    logger, handler = logging.getLogger("transformers"), Refuse(logging.WARNING)
+    logger.addHandler(handler)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        model = PeftModel.from_pretrained(model, adapter) if adapter else model
+        tokenizer = AutoTokenizer.from_pretrained(adapter or folder)
+    logger.removeHandler(handler)
+    return model.eval(), tokenizer
+
+
+def our_logits(model: Path | str, text: str) -> torch.Tensor:
+    lines = output(Path(BINARY).parent / "examples/logits", model, text).splitlines()
+    return torch.tensor([json.loads(line) for line in lines])
+
+
+def check_logits(name: str, ours: Path | str, model: Any, tokenizer: Any) -> None:
+    with torch.no_grad():
+        theirs = model(**tokenizer(PROMPT, return_tensors="pt")).logits[0]
+    difference = (our_logits(ours, PROMPT) - theirs[-1]).abs().max().item()
+    print(f"{name}: logits differ by {difference:.1e}")
+    assert difference < 1e-3
+
+
+def check_gguf(name: str, model: Path | str, work: Path, weights: str = "f32", tokens: int = 12) -> None:
+    file = work / "model.gguf"
+    tilegrad(f"export --format gguf --overwrite --weights {weights} --model", model, "--out", file)
+    theirs = output("llama-simple", "-m", file, "-n", tokens, PROMPT).removesuffix("\n").split(PROMPT, 1)[1]
+    greedy = f"generate --temperature 0 --device cpu --weights {weights} --max-tokens {tokens} --model"
+    ours = tilegrad(greedy, model, "--prompt", PROMPT)[0]["text"]
+    print(f"{name}, {weights}: llama.cpp continues with {theirs!r}")
+    assert ours == theirs and ours, ours
+
+
+def check_presets(work: Path) -> None:
+    for tokenizer in ["byte", "char", "bpe"]:
+        run, folder = work / tokenizer, work / f"{tokenizer}-hf"
+        (work / "prompt.txt").write_text(PROMPT)
+        small = f"train --layers 2 --width 64 --steps 150 --lr 3e-3 --tokenizer {tokenizer}"
+        tilegrad(f"{small} {TRAIN} --data", work / "prompt.txt", "--out", run)
+        tilegrad("export --format hf --model", run, "--out", folder)
+        check_logits(f"{tokenizer} tokens in transformers", run, *load(folder))
+        if tokenizer != "char":
+            check_gguf(f"{tokenizer} tokens", run, work)
+
+
+def check_pretrained(work: Path) -> None:
+    for name, base in [("gpt2", "openai-community/gpt2"), ("smollm2", SMOLLM2)]:
+        run, adapter, merged = (work / f"{name}-{kind}" for kind in ["run", "peft", "hf"])
+        tilegrad(f"train --lora-rank 4 --steps 3 --lr 2e-3 {TRAIN} --model {base} --out", run)
+        tilegrad("export --format peft --model", run, "--out", adapter)
+        tilegrad("export --format hf --model", run, "--out", merged)
+        check_logits(f"{name} adapter in PEFT", run, *load(base, adapter))
+        check_logits(f"{name} merged in transformers", run, *load(merged))
+        assert (our_logits(run, PROMPT) - our_logits(base, PROMPT)).abs().max() > 0.1
+        check_gguf(f"{name} merged", run, work)
+        # In fewer bits each program rounds its activations its own way, so only the first tokens must agree.
+        for weights in ["bf16", "q8", "q4"]:
+            check_gguf(name, base, work, weights, tokens=3)
+
+
+def check_other_families(work: Path) -> None:
+    """Random models with what SmolLM2 lacks: Llama 3's scaling and a separate head, and Qwen2's biases."""
+    scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+    sizes = {"hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    for family, rope in [("llama", {"rope_type": "llama3"} | scaling), ("qwen2", {"rope_type": "default"})]:
+        torch.manual_seed(1)
+        settings = {"vocab_size": 49152, "num_hidden_layers": 2, "initializer_range": 0.2, "eos_token_id": 0}
+        config = AutoConfig.for_model(family, rope_parameters=rope | {"rope_theta": 500.0}, **sizes, **settings)
+        model = AutoModelForCausalLM.from_config(config)
+        for bias in (parameter for name, parameter in model.named_parameters() if name.endswith("bias")):
+            torch.nn.init.normal_(bias)
+        model.save_pretrained(work / family)
+        tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+        (work / family / "tokenizer.json").write_bytes((work / "smollm2-hf/tokenizer.json").read_bytes())
+        tilegrad("export --format hf --model", work / family, "--out", work / f"{family}-hf")
+        check_logits(f"random {family} in transformers", work / family, load(work / f"{family}-hf")[0], tokenizer)
+        check_gguf(f"random {family}", work / family, work)
+
+
+def check_chat_template() -> None:
+    name, data = f"{SMOLLM2}-Instruct", ROOT / "examples/lighthouse.jsonl"
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    conversations = [json.loads(line)["messages"] for line in data.read_text().splitlines()]
+    theirs = [token for turns in conversations for token in tokenizer.apply_chat_template(turns)["input_ids"]]
+    ours = json.loads(output(Path(BINARY).parent / "examples/logits", name, "--tokens-of", data))
+    print(f"chat template: {len(theirs)} ids of {len(conversations)} conversations")
+    assert ours == theirs
+
+
+def check_losses(text: Path) -> None:
+    model, tokenizer = load(SMOLLM2)
+    tokens = torch.tensor(tokenizer(text.read_text()[:4000]).input_ids[:257])
+    optimizer, theirs = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.95), weight_decay=0.0), []
+    for _ in range(10):
+        loss = torch.nn.functional.cross_entropy(model(tokens[:-1].view(4, 64)).logits.flatten(0, 1), tokens[1:])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        theirs.append(round(loss.item(), 6))
+    events = tilegrad(f"train --model {SMOLLM2} --overfit-batch --device cpu --data", text)
+    difference = max(abs(ours["loss"] - loss) for ours, loss in zip(events[1:11], theirs, strict=True))
+    print(f"transformers: {theirs}\nlargest difference: {difference:.1e}")
+    assert difference < 0.002
+
+
+def compare_perplexity(text: Path, work: Path) -> None:
+    (work / "text.txt").write_text(text.read_text()[:14_000])
+    for weights in ["f32", "q4"]:
+        tilegrad(f"export --model {SMOLLM2} --format gguf --weights {weights} --out", work / f"{weights}.gguf")
+    output("llama-quantize", work / "f32.gguf", work / "their-q4.gguf", "Q4_0")
+    rows = []
+    for weights in ["f32", "bf16", "q8", "q4"]:
+        result = tilegrad(f"eval --model {SMOLLM2} --seq-len 512 --device cpu --weights {weights} --data", work / "text.txt")
+        rows.append(["tilegrad", weights, f"{result[0]['perplexity']:.3f}"])
+    # llama.cpp scores only the second half of each window, so its figures compare with one another alone.
+    for file in ["f32", "q4", "their-q4"]:
+        report = output("llama-perplexity", "-m", work / f"{file}.gguf", "-f", work / "text.txt", "-c", 512)
+        rows.append(["llama.cpp", file, re.findall(r"\]([\d.]+),", report)[-1]])
+    print(table(["Program", "Weights", "Perplexity"], rows))
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        match sys.argv[1:]:
+            case ["losses", text]:
+                check_losses(Path(text))
+            case ["perplexity", text]:
+                compare_perplexity(Path(text), Path(name))
+            case []:
+                check_presets(Path(name))
+                check_pretrained(Path(name))
+                check_other_families(Path(name))
+                check_chat_template()
+            case _:
+                sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    main()

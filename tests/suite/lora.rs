@@ -1,0 +1,97 @@
+//! Adapters, and weights in fewer bits.
+
+use crate::common::{Folder, SMALL, assert_contains, assert_within, fixture, read_tensors, write_tensors};
+
+/// A small model in `base`, whose rows are whole blocks, and some other text in `text`.
+fn start() -> Folder {
+    let folder = Folder::new();
+    folder
+        .run(&format!(
+            "train {} --data tales --steps 60 --lr 1e-2 --out base",
+            SMALL.replace("--width 16", "--width 64")
+        ))
+        .succeeds();
+    folder.write("text", "one two three four five six. ".repeat(40));
+    folder
+}
+
+const TUNE: &str = "train --model base --data text --lora-rank 4 --lr 1e-2 --sample-every 0 --device cpu --json";
+
+fn loss(folder: &Folder, model: &str) -> f64 {
+    folder.run(&format!("eval --model {model} --data text --json --device cpu")).json()["loss"].as_f64().unwrap()
+}
+
+#[test]
+fn adapters_alone_are_trained_saved_exported_and_merged() {
+    let folder = start();
+    let run = folder.run(&format!("{TUNE} --lora-targets c_attn,mlp.c_proj --steps 30 --out run")).succeeds();
+    assert_eq!(run.series("plan", "trainable_parameters"), [(4 * (64 + 192) + 4 * (256 + 64)) as f64]);
+    assert_eq!(
+        read_tensors(folder.path("run/latest.safetensors")).len(),
+        3 * 4 + 1,
+        "four halves, their moments, and the checksum"
+    );
+    folder.run("export --model run --format peft --out adapter").succeeds();
+    folder.run("export --model adapter --format hf --out merged").succeeds();
+    folder.run("export --model run --format llmc --out merged.bin").succeeds();
+    let tuned = loss(&folder, "run");
+    assert!(tuned < loss(&folder, "base") - 0.5);
+    assert_within(&["adapter", "merged", "merged.bin"].map(|model| loss(&folder, model)), &[tuned; 3], 1e-4);
+    folder.run("export --model merged --format peft --out none").fails(1, &["no LoRA adapters"]);
+}
+
+#[test]
+fn a_lora_run_on_4_bit_weights_resumes_exactly_and_notices_a_changed_base() {
+    let folder = start();
+    let whole = folder.run(&format!("{TUNE} --weights q4 --steps 6")).succeeds().series("step", "loss");
+    folder.run(&format!("{TUNE} --weights q4 --steps 3 --out run")).succeeds();
+    assert_eq!(
+        folder.run("train --resume run --steps 6 --json --device cpu").succeeds().series("step", "loss"),
+        whole[3..]
+    );
+    folder.run(&format!("{TUNE} --out base --overwrite")).fails(2, &["the very model"]);
+    folder.run("train --resume base --steps 61 --device cpu").succeeds();
+    folder.run("generate --model run --device cpu").fails(1, &["base has changed"]);
+}
+
+#[test]
+fn fewer_bits_take_less_memory_and_change_the_loss_little() {
+    let folder = start();
+    let memory =
+        |weights| folder.run(&format!("{TUNE} --weights {weights} --dry-run")).json()["memory_bytes"].as_u64().unwrap();
+    assert!(["q4", "q8", "bf16", "f32"].map(memory).is_sorted_by(|a, b| a < b));
+    for (weights, tolerance) in [("bf16", 0.005), ("q8", 0.01), ("q4", 0.1)] {
+        let difference = (loss(&folder, &format!("base --weights {weights}")) - loss(&folder, "base")).abs();
+        assert!(difference > 0.0 && difference < tolerance, "{weights}: {difference}");
+        folder.run(&format!("generate --model base --weights {weights} --device cpu")).succeeds();
+    }
+    folder.run("train --model base --data text --weights q8 --device cpu").fails(2, &["--lora-rank"]);
+    folder.run("export --model base --format hf --weights q8 --out hf").fails(2, &["gguf"]);
+}
+
+#[test]
+fn what_an_adapter_cannot_mean_is_refused_by_name() {
+    let folder = start();
+    folder.run(&format!("{TUNE} --lora-targets q_proj")).fails(2, &["q_proj", "c_attn, c_fc, c_proj"]);
+    folder.run("train --model tiny --data text --lora-rank 4 --device cpu").fails(2, &["from scratch"]);
+    let load = |change: &dyn Fn(&mut serde_json::Value)| {
+        folder.copy_fixture("gpt2-lora", "adapter");
+        folder.edit_json("adapter/adapter_config.json", |config| {
+            config["base_model_name_or_path"] = fixture("gpt2").to_str().into()
+        });
+        folder.edit_json("adapter/adapter_config.json", change);
+        folder.run("export --model adapter --format hf --out merged").fails(1, &[]).stderr
+    };
+    for (field, value) in
+        [("use_dora", true.into()), ("bias", "all".into()), ("rank_pattern", serde_json::json!({ "c_fc": 2 }))]
+    {
+        assert_contains(&load(&|config| config[field] = serde_json::Value::clone(&value)), &[field]);
+    }
+    assert_contains(&load(&|config| config["r"] = 4.into()), &["lora_A", "[3, 44] where [4, 44]"]);
+    let stray = |_: &mut serde_json::Value| {
+        let mut tensors = read_tensors(folder.path("adapter/adapter_model.safetensors"));
+        tensors.insert("base_model.model.lm_head.lora_A.weight".into(), (vec![3, 44], vec![0.0; 132]));
+        write_tensors(folder.path("adapter/adapter_model.safetensors"), &tensors, safetensors::Dtype::F32);
+    };
+    assert_contains(&load(&stray), &["no place for", "lm_head.lora_A"]);
+}
