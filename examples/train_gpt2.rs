@@ -19,6 +19,10 @@ struct Arguments {
     /// Where to compute
     #[arg(long, default_value = "auto")]
     device: DeviceKind,
+    /// Show the run in a window
+    #[cfg(feature = "gui")]
+    #[arg(long)]
+    gui: bool,
 }
 
 fn train(arguments: Arguments) -> tilegrad::Result<()> {
@@ -49,8 +53,13 @@ fn train(arguments: Arguments) -> tilegrad::Result<()> {
     };
 
     let data = Dataset::load(&[arguments.data], Some(model.tokenizer()?), &DataOptions::default())?;
+    let trainer = Trainer::new(model, data, None, options)?;
+    #[cfg(feature = "gui")]
+    if arguments.gui {
+        return trainer.show_in_window();
+    }
     // The events: the plan, the validation loss before, each step, the validation loss after, and a sample.
-    for event in Trainer::new(model, data, None, options)? {
+    for event in trainer {
         println!("{}", event?);
     }
     Ok(())

@@ -1,4 +1,5 @@
-// Copies a block of rows through a dropout mask: dropout itself, or storing keys in the cache. Or clears one.
+// Copies a block of rows through a dropout mask: dropout itself, or storing keys in the cache. Or adds
+// one, scaled by a mask that keeps everything; or clears one.
 
 struct Arguments {
     count: u32, cols: u32, out_at: u32, x_at: u32, x_stride: u32, mask_key: u32, mask_threshold: u32, mask_scale: f32,
@@ -17,7 +18,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
         out[args.out_at + i] = 0.0;
 #else
         let value = x[args.x_at + i / args.cols * args.x_stride + i % args.cols];
-        out[args.out_at + i] = value * dropout_factor(i, args.mask_key, args.mask_threshold, args.mask_scale);
+        out[args.out_at + i] {{ "+=" if PASS == "add" else "=" }} value * dropout_factor(i, args.mask_key, args.mask_threshold, args.mask_scale);
 #endif
     }
 }

@@ -20,9 +20,7 @@ fn main(
     let tiles_across = (args.n + 63u) / 64u;
     let corner_a = group_index(id, count) / tiles_across * 64u;
     let corner_b = group_index(id, count) % tiles_across * 64u;
-    if corner_a >= args.m {
-        return;
-    }
+    // A workgroup past the end loads zeros and stores nothing: naga allows no early return before these instructions.
     // Every invocation has the same count, but naga takes it for uniform only after a load like this.
     if thread == 0u {
         sums[0] = f32(subgroups);

@@ -1,0 +1,149 @@
+//! The searches on the CPU. Each returns every stored vertex's depth and parent.
+
+use super::csr::Csr;
+use super::{Graph, UNREACHED};
+use rayon::prelude::*;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+
+/// The definition.
+pub(super) fn serial(graph: &Csr, source: u32) -> [Vec<u32>; 2] {
+    let [mut depths, mut parents] = [(); 2].map(|()| vec![UNREACHED; graph.offsets.len() - 1]);
+    (depths[source as usize], parents[source as usize]) = (0, source);
+    let mut queue = std::collections::VecDeque::from([source]);
+    while let Some(from) = queue.pop_front() {
+        for &to in graph.of(from) {
+            if depths[to as usize] == UNREACHED {
+                (depths[to as usize], parents[to as usize]) = (depths[from as usize] + 1, from);
+                queue.push_back(to);
+            }
+        }
+    }
+    [depths, parents]
+}
+
+/// Arcs in a level that repay waking other threads.
+const PARALLEL_ARCS: usize = 1 << 14;
+
+struct Levels<'a> {
+    graph: &'a Graph,
+    /// A bit for each vertex. It is the only thing that is read at random, and is small enough to stay in cache.
+    reached: Vec<AtomicU64>,
+    depths: Vec<AtomicU32>,
+    parents: Vec<AtomicU32>,
+    /// Of the vertices being found.
+    depth: u32,
+}
+
+/// Direction-optimising search (Beamer, Asanović and Patterson, 2012). While the frontier is small it follows
+/// the frontier's arcs. While it is large, each unreached vertex looks for one reached neighbour, and stops there.
+pub(super) fn direction_optimising(graph: &Graph, source: u32) -> [Vec<u32>; 2] {
+    let (count, outgoing) = (graph.stored(), &graph.outgoing);
+    let unreached = || (0..count).map(|_| AtomicU32::new(UNREACHED)).collect();
+    let (depths, parents) = rayon::join(unreached, unreached);
+    let mut levels = Levels {
+        graph,
+        reached: (0..count.div_ceil(64)).map(|_| AtomicU64::new(0)).collect(),
+        depths,
+        parents,
+        depth: 0,
+    };
+    levels.reached[source as usize / 64].store(1 << (source % 64), Relaxed);
+    levels.record(source, source);
+
+    let (mut frontier, mut next, mut unexplored) = (vec![source], Vec::new(), outgoing.ends.len());
+    while !frontier.is_empty() {
+        levels.depth += 1;
+        // A frontier that cannot be large is not worth counting.
+        let may_be_large = frontier.len().saturating_mul(outgoing.largest_degree as usize) >= PARALLEL_ARCS;
+        let arcs = if may_be_large { frontier.iter().map(|&vertex| outgoing.of(vertex).len()).sum() } else { 0 };
+        if arcs < PARALLEL_ARCS {
+            next.clear();
+            levels.top_down::<false>(&frontier, &mut next);
+            std::mem::swap(&mut frontier, &mut next);
+        } else if arcs > unexplored / 15 {
+            frontier = levels.bottom_up(frontier.len());
+        } else {
+            let part = |vertices: &[u32]| {
+                let mut next = Vec::new();
+                levels.top_down::<true>(vertices, &mut next);
+                next
+            };
+            frontier = frontier.par_chunks(frontier.len().div_ceil(64)).map(part).collect::<Vec<_>>().concat();
+        }
+        unexplored -= arcs;
+    }
+    [levels.depths, levels.parents].map(|values| values.into_iter().map(AtomicU32::into_inner).collect())
+}
+
+impl Levels<'_> {
+    #[inline]
+    fn record(&self, vertex: u32, parent: u32) {
+        self.depths[vertex as usize].store(self.depth, Relaxed);
+        self.parents[vertex as usize].store(parent, Relaxed);
+    }
+
+    /// Unless other threads are `SHARING` the level, a claim needs no locked instruction.
+    fn top_down<const SHARING: bool>(&self, frontier: &[u32], next: &mut Vec<u32>) {
+        for &from in frontier {
+            for &to in self.graph.outgoing.of(from) {
+                let (word, bit) = (&self.reached[to as usize / 64], 1 << (to % 64));
+                let before = word.load(Relaxed);
+                if before & bit == 0 && (!SHARING || word.fetch_or(bit, Relaxed) & bit == 0) {
+                    if !SHARING {
+                        word.store(before | bit, Relaxed);
+                    }
+                    self.record(to, from);
+                    next.push(to);
+                }
+            }
+        }
+    }
+
+    /// Runs levels until the frontier is small and shrinking, and returns it. A reached neighbour of an unreached
+    /// vertex can only be in the frontier, so the frontier needs no bitmap of its own.
+    fn bottom_up(&mut self, mut size: usize) -> Vec<u32> {
+        let (count, incoming) = (self.graph.stored(), self.graph.incoming());
+        let mut found = vec![0u64; self.reached.len()];
+        loop {
+            let is_reached = |vertex: u32| self.reached[vertex as usize / 64].load(Relaxed) >> (vertex % 64) & 1 == 1;
+            found.par_iter_mut().enumerate().with_min_len(32).for_each(|(index, found)| {
+                // First arcs are read in a loop of their own, with no branch on what they hold, so that their cache
+                // misses overlap.
+                let (mut waiting, mut firsts, mut len) = ([0; 64], [0; 64], 0);
+                for vertex in
+                    bits(index, !self.reached[index].load(Relaxed)).take_while(|&vertex| (vertex as usize) < count)
+                {
+                    let first = incoming.of(vertex).first();
+                    (waiting[len], firsts[len]) = (vertex, first.copied().unwrap_or(vertex));
+                    len += usize::from(first.is_some());
+                }
+                *found = 0;
+                for (&vertex, first) in waiting[..len].iter().zip(firsts) {
+                    if let Some(parent) = Some(first)
+                        .filter(|&first| is_reached(first))
+                        .or_else(|| incoming.of(vertex).iter().copied().find(|&from| is_reached(from)))
+                    {
+                        self.record(vertex, parent);
+                        *found |= 1 << (vertex % 64);
+                    }
+                }
+            });
+            self.reached.iter_mut().zip(&found).for_each(|(reached, found)| *reached.get_mut() |= found);
+            let before = std::mem::replace(&mut size, found.iter().map(|word| word.count_ones() as usize).sum());
+            if size < before && size <= count / 18 {
+                return found.iter().enumerate().flat_map(|(index, &word)| bits(index, word)).collect();
+            }
+            self.depth += 1;
+        }
+    }
+}
+
+/// The vertices whose bits are set in word number `index`.
+#[inline]
+fn bits(index: usize, mut word: u64) -> impl Iterator<Item = u32> {
+    std::iter::from_fn(move || {
+        let vertex = (word != 0).then(|| index as u32 * 64 + word.trailing_zeros());
+        word &= word.wrapping_sub(1);
+        vertex
+    })
+}
