@@ -22,8 +22,14 @@
 //!
 //! Whatever waits for the device is `async`, because a browser cannot block. Elsewhere, wrap such calls
 //! in [`block_on`], or use the trainer and the generator as iterators.
+// Much of the library serves only the command line, which a browser lacks.
+#![cfg_attr(target_arch = "wasm32", allow(dead_code, unused_imports))]
 
+#[cfg(feature = "gui")]
+#[doc(hidden)]
+pub mod app;
 mod backend;
+#[cfg(any(feature = "gui", not(target_arch = "wasm32")))]
 mod bench;
 #[cfg(not(target_arch = "wasm32"))]
 #[doc(hidden)]
@@ -32,7 +38,9 @@ mod data;
 mod error;
 mod formats;
 mod generate;
+pub mod graph;
 mod model;
+pub mod ops;
 mod progress;
 mod train;
 

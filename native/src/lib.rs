@@ -71,7 +71,7 @@ pub mod internal {
     pub use crate::numbers::{BLOCK, Number, decode, encode};
     pub use crate::parallel::{Shared, record_sharing};
     pub use crate::peak::multiply_add_loop;
-    pub use crate::reduce::{column_sums, sum_of_squares};
+    pub use crate::reduce::{add_scaled, column_sums, sum_of_squares};
     pub use crate::rotary::rotary;
     pub use crate::softmax::softmax;
     pub use crate::swiglu::{swiglu, swiglu_backward};

@@ -60,3 +60,14 @@ pub fn column_sums(kernel: Kernel, sums: &mut [f32], matrix: &[f32], accumulate:
     });
     Ok(())
 }
+
+/// `out += factor * x`.
+pub fn add_scaled(kernel: Kernel, out: &mut [f32], x: &[f32], factor: f32) -> Result<()> {
+    same("the length of what is added", x.len(), out.len())?;
+    out.par_chunks_mut(PIECE).zip(x.par_chunks(PIECE)).for_each(|(out, x)| {
+        vectorize!(kernel, |_s| for (out, x) in out.iter_mut().zip(x) {
+            *out += factor * x;
+        });
+    });
+    Ok(())
+}

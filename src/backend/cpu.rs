@@ -82,7 +82,7 @@ impl Ids {
 }
 
 /// Memory that the system, and any container around us, could still give.
-pub(super) fn free_system_memory() -> Option<u64> {
+pub(crate) fn free_system_memory() -> Option<u64> {
     #[cfg(not(target_arch = "wasm32"))]
     {
         let mut system = sysinfo::System::new();
@@ -99,7 +99,7 @@ pub(super) fn free_system_memory() -> Option<u64> {
         Some(free.min(in_container)).filter(|&bytes| bytes > 0)
     }
     #[cfg(target_arch = "wasm32")]
-    Some((4 << 30) - (std::arch::wasm32::memory_size::<0>() as u64) * 65536)
+    Some(3500 << 20) // of the 4 GiB that 32 bits address; what has been freed cannot be told from what is held
 }
 
 impl Backend for Cpu {
@@ -148,7 +148,15 @@ impl Backend for Cpu {
     }
 
     fn finish(&self) -> Pending<'_> {
-        Box::pin(async { Ok(()) })
+        /// It has no size, so boxing it allocates nothing.
+        struct Finished;
+        impl Future for Finished {
+            type Output = Result<()>;
+            fn poll(self: std::pin::Pin<&mut Self>, _: &mut std::task::Context) -> std::task::Poll<Result<()>> {
+                std::task::Poll::Ready(Ok(()))
+            }
+        }
+        Box::pin(Finished)
     }
 
     fn enqueue(&self, operations: &mut (dyn FnMut() -> Result<()> + Send)) -> Result<()> {
@@ -309,6 +317,10 @@ impl Backend for Cpu {
             None if x.number == Number::F32 => self.write(out, 0, x.values()),
             None => self.run(|kernel| native::decode(kernel, out.values_mut(), x.view()?)),
         }
+    }
+
+    fn add_scaled(&self, out: &mut Tensor, x: &Tensor, factor: f32) -> Result<()> {
+        self.run(|kernel| native::add_scaled(kernel, out.values_mut(), x.values(), factor))
     }
 
     fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()> {

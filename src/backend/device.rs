@@ -57,7 +57,7 @@ pub struct Device {
     pub(crate) backend: Arc<dyn Backend>,
     pub(crate) name: String,
     pub(crate) kernel: String,
-    memory_limit: Option<u64>,
+    pub(crate) memory_limit: Option<u64>,
     /// For the CPU: its kernel and number of threads.
     pub(crate) cpu: Option<(Kernel, usize)>,
     #[cfg(feature = "gpu")]
@@ -160,6 +160,28 @@ impl Device {
             #[cfg(feature = "gpu")]
             gpu: None,
         })
+    }
+
+    /// Runs `work` where issuing operations is cheapest: on the CPU, on one of the device's own threads,
+    /// which saves each operation a hand-off.
+    pub fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let (mut work, mut result) = (Some(work), None);
+        self.backend.enqueue(&mut || work.take().map(|work| work()).transpose().map(|value| result = value))?;
+        Ok(result.expect("a back end runs what it is given"))
+    }
+
+    /// Measures the CPU's multiply-adds on registers alone, on all the device's threads, for a twentieth of a
+    /// second. `None` for a GPU.
+    pub fn peak_gflops(&self) -> Option<f64> {
+        let (kernel, _) = self.cpu?;
+        let rate = |_: rayon::BroadcastContext| {
+            let (start, mut flop) = (web_time::Instant::now(), 0.0);
+            while start.elapsed().as_millis() < 50 {
+                flop += tilegrad_native::internal::multiply_add_loop(kernel, 20_000);
+            }
+            flop / start.elapsed().as_secs_f64() / 1e9
+        };
+        self.run(|| Ok(rayon::broadcast(rate).iter().sum())).ok()
     }
 
     /// The name of the kernel in use, such as `avx512`.

@@ -9,6 +9,7 @@ mod device;
 pub(crate) mod gpu;
 mod tensor;
 
+pub(crate) use cpu::free_system_memory;
 pub(crate) use device::thread_count;
 pub use device::{Device, DeviceKind, DeviceOptions};
 pub(crate) use tensor::{Ids, Memory, Output, Shape, Tensor};
@@ -218,6 +219,9 @@ pub(crate) trait Backend: Send + Sync {
 
     /// With a mask, this is dropout, and its own backward pass.
     fn copy(&self, out: &mut Tensor, x: &Tensor, mask: Option<Dropout>) -> Result<()>;
+
+    /// `out += factor * x`.
+    fn add_scaled(&self, out: &mut Tensor, x: &Tensor, factor: f32) -> Result<()>;
 
     /// Turns each row, times `factor`, into probabilities.
     fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()>;

@@ -11,7 +11,7 @@ use tilegrad_native::{Kernel, ladder, plain};
 pub(crate) const SHAPE: [usize; 3] = [256, 3072, 768];
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Rung {
+pub struct Rung {
     pub rung: String,
     pub gflops: f64,
     /// Over the first rung.

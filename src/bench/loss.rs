@@ -1,6 +1,6 @@
 //! The output head and loss with both gradients, at sizes whose logits would not fit.
 
-use super::limits::{peak_gflops, peak_resident_mib};
+use super::limits::peak_resident_mib;
 use super::{random_ids, randomised};
 use crate::backend::{HeadLoss, LossWorkspace, Memory, Number, Output};
 use crate::error::ensure;
@@ -61,7 +61,7 @@ pub(crate) async fn run(
     backend.write(&mut weights, 0, &vec![1.0 / tokens as f32; tokens])?;
     backend.finish().await?;
 
-    let (peak_before, start) = (peak_gflops(device), std::time::Instant::now());
+    let (peak_before, start) = (device.peak_gflops(), std::time::Instant::now());
     backend.head_loss(HeadLoss {
         total: Output::overwrite(&mut total),
         d_hidden: Some(&mut d_hidden),
@@ -81,7 +81,7 @@ pub(crate) async fn run(
         loss,
         seconds,
         gflops: 6.0 * tokens as f64 * width as f64 * vocab as f64 / seconds / 1e9,
-        peak_gflops: peak_before.zip(peak_gflops(device)).map(|(before, after)| before.max(after)),
+        peak_gflops: peak_before.zip(device.peak_gflops()).map(|(before, after)| before.max(after)),
         logits_mib: (4 * tokens as u64 * vocab as u64) >> 20,
         inputs_and_gradients_mib: inputs >> 20,
         workspace_mib: workspace_bytes.div_ceil(1 << 20),

@@ -178,6 +178,9 @@ impl Backend for Profiled {
             inner.copy(out, x, mask)
         })
     }
+    fn add_scaled(&self, out: &mut Tensor, x: &Tensor, factor: f32) -> Result<()> {
+        self.time("add", 0.0, 2 * x.bytes(), |inner| inner.add_scaled(out, x, factor))
+    }
     fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()> {
         self.time("softmax", 0.0, 2 * values.bytes(), |inner| inner.softmax(values, factor))
     }

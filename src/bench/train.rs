@@ -1,6 +1,6 @@
 //! Whole training steps on random tokens, alternating with the machine's peak.
 
-use super::limits::{peak_gflops, peak_resident_mib, read_bandwidth};
+use super::limits::{peak_resident_mib, read_bandwidth};
 use super::profile::Profiled;
 use super::{median, random_ids};
 use crate::formats::config::Config;
@@ -113,7 +113,7 @@ pub(crate) async fn run(
             Event::Step { step, .. } if step <= WARM_UP => drop(profiled.as_ref().map(|profiled| profiled.take())),
             Event::Step { step_ms, .. } => {
                 times.push(step_ms);
-                peaks.extend(peak_gflops(&device));
+                peaks.extend(device.peak_gflops());
             }
             _ => {}
         }

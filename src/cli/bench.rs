@@ -3,7 +3,6 @@
 use super::Out;
 use super::flags::{DeviceFlags, LoraFlags, ModelFlags};
 use crate::backend::{Form, LOSS_BUDGET};
-use crate::bench::limits::peak_gflops;
 use crate::bench::{generate, ladder, loss, matmul, train};
 use crate::{Device, DeviceKind, DeviceOptions, Precision, Result, TrainOptions};
 use serde_json::json;
@@ -18,6 +17,8 @@ pub(super) enum Bench {
     Loss(Loss),
     /// Time generation, beside what the memory's bandwidth allows
     Generate(Generate),
+    /// Time breadth-first search, beside the serial one
+    Bfs(super::bfs::BenchBfs),
     /// Show where speed comes from: one product, from three loops to the fastest kernel
     Ladder(Ladder),
 }
@@ -135,6 +136,7 @@ impl Bench {
             Self::Train(bench) => bench.run(out).await,
             Self::Loss(bench) => bench.run(out).await,
             Self::Generate(bench) => bench.run(out).await,
+            Self::Bfs(bench) => bench.run(out).await,
             Self::Ladder(bench) => bench.run(out).await,
         }
     }
@@ -158,7 +160,7 @@ impl Matmul {
         for (name, shape) in names.into_iter().zip(shapes) {
             let (gflops, peak) = (
                 matmul::gflops(&device, shape, form, self.precision, self.bias_relu, seconds).await?,
-                peak_gflops(&device),
+                device.peak_gflops(),
             );
             let mut row = json!({ "shape": name, "kernel": device.kernel(), "gflops": gflops, "peak_gflops": peak });
             let mut line = format!("{name:>16} {gflops:8.1} GFLOP/s{}", share(gflops, peak));

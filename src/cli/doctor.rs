@@ -3,7 +3,7 @@
 use super::Out;
 use super::flags::DeviceFlags;
 use crate::backend::Form;
-use crate::bench::{conformance, limits, matmul};
+use crate::bench::{conformance, matmul};
 use crate::error::ensure;
 use crate::{Device, DeviceKind, Result};
 use indicatif::HumanBytes;
@@ -106,7 +106,7 @@ impl Doctor {
         if !self.no_timing {
             let (gflops, peak) = (
                 matmul::gflops(device, [256, 768, 768], Form::Forward, crate::Precision::F32, false, 0.2).await?,
-                limits::peak_gflops(device),
+                device.peak_gflops(),
             );
             lines += &format!(
                 "\n  256x768x768 at {gflops:.0} GFLOP/s{}",

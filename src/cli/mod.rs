@@ -1,6 +1,7 @@
 //! The command line: arguments and terminal output. Not public API; the binary calls [`main`].
 
 mod bench;
+mod bfs;
 mod chat;
 mod doctor;
 mod flags;
@@ -46,11 +47,19 @@ enum Command {
     Tokenize(models::Tokenize),
     /// Write a model for other programs
     Export(models::Export),
+    /// Search a graph breadth-first
+    Bfs(bfs::Bfs),
     /// Measure speed
     #[command(subcommand)]
     Bench(bench::Bench),
     /// List the devices and kernels, check each against its plain twin, and time it
     Doctor(doctor::Doctor),
+    /// Open the window, with the curves of any runs
+    Gui {
+        /// Runs to overlay, and to follow while they are written
+        #[arg(value_name = "RUN")]
+        runs: Vec<std::path::PathBuf>,
+    },
     /// Print a completion script for a shell
     Completions {
         /// The shell
@@ -108,8 +117,13 @@ pub fn main() -> ExitCode {
             Command::Chat(chat) => chat.run(out).await,
             Command::Tokenize(tokenize) => tokenize.run(out),
             Command::Export(export) => export.run(out).await,
+            Command::Bfs(bfs) => bfs.run(out).await,
             Command::Bench(bench) => bench.run(out).await,
             Command::Doctor(doctor) => doctor.run(out).await,
+            #[cfg(feature = "gui")]
+            Command::Gui { runs } => crate::app::desktop::open(&runs, None),
+            #[cfg(not(feature = "gui"))]
+            Command::Gui { .. } => Err(error!(Usage, "this build has no window (feature `gui`)")),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Arguments::command(), "tilegrad", &mut script);

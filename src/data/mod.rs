@@ -15,7 +15,7 @@ pub use dataset::Dataset;
 pub(crate) use dataset::Fingerprint;
 pub(crate) use order::Order;
 pub use sources::DataOptions;
-pub(crate) use sources::Sources;
+pub(crate) use sources::{Sources, read_lines};
 pub(crate) use tokenizer::TextStream;
 pub use tokenizer::Tokenizer;
 pub(crate) use windows::{Fitted, Window};

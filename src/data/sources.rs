@@ -13,7 +13,6 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-const MAX_JSON_LINE: usize = 64 << 20;
 const MAX_FOLDER_DEPTH: usize = 64;
 /// A new BPE is learned from about this much text, taken evenly from all of it.
 const BPE_SAMPLE: u64 = 32 << 20;
@@ -36,7 +35,8 @@ pub struct DataOptions {
 
 pub(super) enum Content {
     Text(PathBuf),
-    Tales,
+    /// The built-in corpus, or a file that a browser was given.
+    Memory(std::sync::Arc<dyn AsRef<[u8]> + Send + Sync>),
     Tokens(PathBuf),
 }
 
@@ -83,12 +83,22 @@ fn open<'a>(path: &Path, consumed: &'a Cell<u64>) -> std::io::Result<Box<dyn Rea
             self.0.read(to).inspect(|&count| self.1.set(self.1.get() + count as u64))
         }
     }
-    let mut file = BufReader::new(Counting(File::open(path)?, consumed));
+    unpacked(BufReader::new(Counting(File::open(path)?, consumed)))
+}
+
+fn unpacked<'a>(mut file: impl BufRead + 'a) -> std::io::Result<Box<dyn Read + 'a>> {
     Ok(if file.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
         Box::new(flate2::bufread::MultiGzDecoder::new(file))
     } else {
         Box::new(file)
     })
+}
+
+/// Hands over each line of a text file, gzipped or not and in any encoding. An error gains the line's number.
+pub(crate) fn read_lines(path: &Path, progress: &Progress, visit: &mut dyn FnMut(&str) -> Result<()>) -> Result<()> {
+    let (name, consumed) = (path.display().to_string(), Cell::new(0));
+    TextReader::new(open(path, &consumed).or_cannot("read", path)?, &name, None, progress)
+        .each_line(String::new(), visit)
 }
 
 impl Sources {
@@ -121,14 +131,27 @@ impl Sources {
                 (Ok(found), _) if found.is_dir() => sources.add_folder(path)?,
                 (Ok(found), _) if found.is_file() => sources.add_named_file(path, name)?,
                 (Ok(_), _) => sources.spool(File::open(path).or_cannot("read", path)?, &name)?,
-                (Err(_), "tales") => {
-                    sources.list.push(Source { name, content: Content::Tales, bytes: TALES.len() as u64 })
-                }
+                (Err(_), "tales") => sources.list.push(Source {
+                    name,
+                    content: Content::Memory(std::sync::Arc::new(TALES)),
+                    bytes: TALES.len() as u64,
+                }),
                 (Err(_), "tinyshakespeare") => sources.add_named_file(&tiny_shakespeare(&options.progress)?, name)?,
                 (Err(cause), _) => return Err(cause).or_cannot("read", path),
             }
         }
         Ok(sources)
+    }
+
+    #[cfg(feature = "gui")]
+    pub fn of_bytes(name: &str, bytes: std::sync::Arc<Vec<u8>>, options: &DataOptions) -> Result<Self> {
+        let mut start = Vec::new();
+        unpacked(&bytes[..])
+            .and_then(|file| file.take(SNIFF_BYTES as u64).read_to_end(&mut start))
+            .or_cannot("read", Path::new(name))?;
+        ensure!(!is_binary(&start, None), Input, "{name} is not text; save it as a plain text file");
+        let list = vec![Source { name: name.to_owned(), bytes: bytes.len() as u64, content: Content::Memory(bytes) }];
+        Ok(Self { list, ..Self::find(&[] as &[&str], options)? })
     }
 
     fn spool(&mut self, mut input: impl Read, name: &str) -> Result<()> {
@@ -223,7 +246,10 @@ impl Sources {
 
     fn read_source(&self, source: &Source, consumed: &Cell<u64>, notices: &Progress, visit: Visit) -> Result<()> {
         match &source.content {
-            Content::Tales => visit(Piece::Text(TALES, true)),
+            Content::Memory(bytes) => {
+                let input = unpacked((**bytes).as_ref()).or_cannot("read", Path::new(&source.name))?;
+                self.read_file(TextReader::new(input, &source.name, self.encoding, notices), &source.name, visit)
+            }
             Content::Text(path) => {
                 let input = open(path, consumed).or_cannot("read", path)?;
                 self.read_file(TextReader::new(input, &source.name, self.encoding, notices), &source.name, visit)
@@ -246,7 +272,7 @@ impl Sources {
     }
 
     fn read_file(&self, mut reader: TextReader<impl Read>, name: &str, visit: Visit) -> Result<()> {
-        let mut pending = reader.next_block()?.unwrap_or_default();
+        let pending = reader.next_block()?.unwrap_or_default();
         let lower = name.to_lowercase();
         let extension = Path::new(lower.trim_end_matches(".gz")).extension().and_then(|extension| extension.to_str());
         let first_line = pending.trim_start().lines().next().unwrap_or_default();
@@ -262,30 +288,10 @@ impl Sources {
             }
             return Ok(());
         }
-        let (field, mut number) = (self.options.text_field.as_deref(), 0);
-        loop {
-            let next = reader.next_block()?;
-            let whole_lines = if next.is_some() { pending.rfind('\n').map_or(0, |end| end + 1) } else { pending.len() };
-            for line in pending[..whole_lines].lines() {
-                number += 1;
-                // Files joined with `cat` carry their byte-order marks along.
-                let line = line.trim_start_matches('\u{feff}').trim();
-                if !line.is_empty() {
-                    visit_record(line, field, visit)
-                        .map_err(|error| error.within(format_args!("{name}, line {number}")))?;
-                }
-            }
-            let Some(next) = next else { return Ok(()) };
-            pending.replace_range(..whole_lines, "");
-            ensure!(
-                pending.len() <= MAX_JSON_LINE,
-                Input,
-                "{name}, line {}: a line may hold at most {} MiB",
-                number + 1,
-                MAX_JSON_LINE >> 20
-            );
-            pending.push_str(&next);
-        }
+        let field = self.options.text_field.as_deref();
+        reader.each_line(pending, &mut |line| {
+            if line.trim().is_empty() { Ok(()) } else { visit_record(line, field, visit) }
+        })
     }
 
     /// A tokenizer with one token for each character in the text, in code-point order, as nanoGPT makes.

@@ -1,11 +1,12 @@
 //! Bytes to text, as people save it: any byte-order mark, UTF-16, legacy encodings and any line ending.
 
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::{Progress, Result};
 use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use std::io::Read;
 
 const BLOCK_BYTES: u64 = 1 << 20;
+const MAX_LINE_BYTES: usize = 64 << 20;
 /// How much of a file's start tells text from binary.
 pub(super) const SNIFF_BYTES: usize = 8192;
 
@@ -90,6 +91,31 @@ impl<'a, R: Read> TextReader<'a, R> {
             ));
         }
         Ok(Some(text))
+    }
+
+    /// Hands over each line of `pending`, which has been read already, and of the rest.
+    pub fn each_line(mut self, mut pending: String, visit: &mut dyn FnMut(&str) -> Result<()>) -> Result<()> {
+        let (name, mut number) = (self.name, 0u64);
+        loop {
+            let next = self.next_block()?;
+            let whole_lines = if next.is_some() { pending.rfind('\n').map_or(0, |end| end + 1) } else { pending.len() };
+            for line in pending[..whole_lines].lines() {
+                number += 1;
+                // Files joined with `cat` carry their byte-order marks along.
+                visit(line.trim_start_matches('\u{feff}'))
+                    .map_err(|error| error.within(format_args!("{name}, line {number}")))?;
+            }
+            let Some(next) = next else { return Ok(()) };
+            pending.replace_range(..whole_lines, "");
+            ensure!(
+                pending.len() <= MAX_LINE_BYTES,
+                Input,
+                "{name}, line {}: a line may hold at most {} MiB",
+                number + 1,
+                MAX_LINE_BYTES >> 20
+            );
+            pending.push_str(&next);
+        }
     }
 
     fn read(&mut self, bytes: &mut Vec<u8>, most: u64) -> Result<()> {

@@ -264,6 +264,15 @@ impl Blueprint {
         Ok(Self { tokenizer, ..self })
     }
 
+    /// Takes the weights that training changes from a checkpoint.
+    #[cfg(feature = "gui")]
+    pub fn take_trained(&mut self, file: TensorFile) -> Result<()> {
+        let adapters = self.parameters.lora.is_some();
+        *(if adapters { &mut self.adapters } else { &mut self.base }) =
+            Some(Stored::match_tensors(vec![file], &self.parameters, adapters)?);
+        Ok(())
+    }
+
     /// What tells this model from another, wherever its files are.
     pub fn identity(&self) -> Result<serde_json::Value> {
         let (parameters, config) =

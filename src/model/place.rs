@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 pub(super) const WEIGHTS: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
 
-pub(super) fn holds_model(name: &str) -> bool {
+pub(crate) fn holds_model(name: &str) -> bool {
     [checkpoint::LATEST, WEIGHTS[0], WEIGHTS[1], peft::WEIGHTS].iter().any(|file| Path::new(name).join(file).is_file())
 }
 
@@ -52,6 +52,13 @@ impl Place {
                 "there is no model `{name}`: it is no file or folder, no preset (tiny, mini, d12), and no hub id such as gpt2 or owner/name"
             )),
         }
+    }
+
+    /// The configuration of a model on the hub, without its weights.
+    #[cfg(feature = "gui")]
+    pub fn config_on_hub(name: &str, progress: &Progress) -> Result<Option<crate::formats::config::Config>> {
+        let (place @ Self::Hub(_), _) = Self::locate(name, progress)? else { return Ok(None) };
+        place.parse("config.json", crate::formats::config::Config::from_json)
     }
 
     /// A checkpoint that travels alone holds the small files in its metadata.

@@ -12,7 +12,7 @@ use crate::formats::peft;
 use crate::formats::tensor_file::TensorFile;
 use crate::model::place::lasting_name;
 use crate::model::{Blueprint, is_preset, load_tokenizer, write_texts};
-use crate::{DataOptions, Dataset, Device, ModelOptions, Progress, Result, Tokenizer};
+use crate::{DataOptions, Dataset, Device, Model, ModelOptions, Progress, Result, Tokenizer};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use std::path::{Path, PathBuf};
@@ -37,8 +37,8 @@ pub(crate) struct Job {
 }
 
 /// `run.json`.
-#[derive(Serialize, Deserialize)]
-struct Settings {
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Settings {
     version: u64,
     #[serde(flatten)]
     job: Job,
@@ -232,13 +232,36 @@ pub(crate) fn check_free(folder: &Path, overwrite: bool) -> Result<()> {
     Ok(())
 }
 
+impl Settings {
+    /// Takes `folder` for a new run of `model`.
+    pub fn begin_run(&self, folder: &Path, model: &Model, overwrite: bool) -> Result<Run> {
+        check_free(folder, overwrite)?;
+        let run = Run::lock(folder)?;
+        check_free(folder, overwrite)?; // another process may have begun and ended meanwhile
+        FILES.iter().try_for_each(|file| remove(&folder.join(file)))?;
+        write_texts(folder, model.description(true, true)?)?;
+        self.write(folder).map(|()| run)
+    }
+
+    /// Also clears away what a killed process left half written.
+    fn write(&self, folder: &Path) -> Result<()> {
+        FILES.iter().try_for_each(|file| remove(&folder.join(format!("{file}{}", AtomicFile::SUFFIX))))?;
+        write_json(&folder.join(SETTINGS), self)
+    }
+}
+
 impl Prepared {
     pub fn plan(&self) -> &Plan {
         &self.settled.plan
     }
 
+    #[cfg(feature = "gui")]
+    pub fn settings(&self) -> Settings {
+        self.settings.clone()
+    }
+
     /// Continues from a checkpoint that is not in a run's folder. The blueprint holds its weights.
-    #[cfg(target_arch = "wasm32")]
+    #[cfg(feature = "gui")]
     pub fn continuing(self, checkpoint: TensorFile) -> Self {
         Self { checkpoint: Some(checkpoint), ..self }
     }
@@ -266,16 +289,10 @@ impl Prepared {
         settled.ranks.agree(shared)?;
 
         let model = blueprint.build(&device)?;
-        if let (None, Some(folder)) = (&run, out.filter(|_| settled.ranks.leads())) {
-            check_free(folder, overwrite)?;
-            run = Some(Run::lock(folder)?);
-            check_free(folder, overwrite)?; // another process may have begun and ended meanwhile
-            FILES.iter().try_for_each(|file| remove(&folder.join(file)))?;
-            write_texts(folder, model.description(true, true)?)?;
-        }
-        if let Some(Run { folder, .. }) = &run {
-            FILES.iter().try_for_each(|file| remove(&folder.join(format!("{file}{}", AtomicFile::SUFFIX))))?;
-            write_json(&folder.join(SETTINGS), &settings)?;
+        match (&run, out) {
+            (Some(resumed), _) => settings.write(&resumed.folder)?,
+            (None, Some(folder)) if settled.ranks.leads() => run = Some(settings.begin_run(folder, &model, overwrite)?),
+            _ => {}
         }
         Trainer::start(model, settled, run, checkpoint.as_ref())
     }

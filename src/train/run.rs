@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 pub(crate) const METRICS: &str = "metrics.jsonl";
 
-pub(super) struct Run {
+pub(crate) struct Run {
     pub folder: PathBuf,
     /// The system releases it when the process ends, however that happens.
     _lock: File,

@@ -324,6 +324,23 @@ impl Trainer {
     }
 }
 
+#[cfg(feature = "gui")]
+impl Trainer {
+    pub(crate) fn folder(&self) -> Option<&std::path::Path> {
+        self.run.as_ref().map(|run| &*run.folder)
+    }
+
+    /// Writes a checkpoint, after moving into a new run's folder with the metrics so far, if those are given.
+    pub(crate) async fn save_now(&mut self, new: Option<(Run, &str)>) -> Result<()> {
+        if let Some((mut run, metrics)) = new {
+            crate::formats::files::write_whole(&run.folder.join(super::run::METRICS), metrics.as_bytes())?;
+            run.continue_at(self.step)?;
+            self.run = Some(run);
+        }
+        self.save(None).await.map(drop)
+    }
+}
+
 #[cfg(not(target_arch = "wasm32"))]
 impl Iterator for Trainer {
     type Item = Result<Event>;

@@ -104,15 +104,15 @@ fn a_full_disk_leaves_the_last_checkpoint_whole() {
 #[test]
 fn the_best_checkpoint_is_kept_beside_the_latest() {
     let folder = Folder::new();
-    // What helps at first, that there are only two letters, is outweighed once their order is learned.
+    // The held-out letter only grows less likely, so the first checkpoint stays the best.
     folder.write("train", "ab".repeat(500));
-    folder.write("val", "a".repeat(33));
+    folder.write("val", "z".repeat(17));
     let run = folder
         .run(&format!(
             "train {SMALL} --data train --val-data val --steps 150 --lr 1e-2 --eval-every 2 --out run --json"
         ))
         .succeeds();
-    let losses = run.series("eval", "loss");
+    let losses = &run.series("eval", "loss")[1..];
     let (best, last) = (losses.iter().copied().fold(f64::MAX, f64::min), losses[losses.len() - 1]);
     assert!(best < last - 0.1);
     let loss = |model| {

@@ -7,7 +7,7 @@ fn start() -> Folder {
     let folder = Folder::new();
     folder
         .run(&format!(
-            "train {} --data tales --steps 60 --lr 1e-2 --out base",
+            "train {} --data tales --steps 400 --lr 1e-2 --out base",
             SMALL.replace("--width 16", "--width 64")
         ))
         .succeeds();
@@ -24,7 +24,7 @@ fn loss(folder: &Folder, model: &str) -> f64 {
 #[test]
 fn adapters_alone_are_trained_saved_exported_and_merged() {
     let folder = start();
-    let run = folder.run(&format!("{TUNE} --lora-targets c_attn,mlp.c_proj --steps 30 --out run")).succeeds();
+    let run = folder.run(&format!("{TUNE} --lora-targets c_attn,mlp.c_proj --steps 150 --out run")).succeeds();
     assert_eq!(run.series("plan", "trainable_parameters"), [(4 * (64 + 192) + 4 * (256 + 64)) as f64]);
     assert_eq!(
         read_tensors(folder.path("run/latest.safetensors")).len(),
@@ -35,7 +35,7 @@ fn adapters_alone_are_trained_saved_exported_and_merged() {
     folder.run("export --model adapter --format hf --out merged").succeeds();
     folder.run("export --model run --format llmc --out merged.bin").succeeds();
     let tuned = loss(&folder, "run");
-    assert!(tuned < loss(&folder, "base") - 0.5);
+    assert!(tuned < loss(&folder, "base") - 0.5, "{tuned}");
     assert_within(&["adapter", "merged", "merged.bin"].map(|model| loss(&folder, model)), &[tuned; 3], 1e-4);
     folder.run("export --model merged --format peft --out none").fails(1, &["no LoRA adapters"]);
 }
@@ -50,7 +50,7 @@ fn a_lora_run_on_4_bit_weights_resumes_exactly_and_notices_a_changed_base() {
         whole[3..]
     );
     folder.run(&format!("{TUNE} --out base --overwrite")).fails(2, &["the very model"]);
-    folder.run("train --resume base --steps 61 --device cpu").succeeds();
+    folder.run("train --resume base --steps 401 --device cpu").succeeds();
     folder.run("generate --model run --device cpu").fails(1, &["base has changed"]);
 }
 

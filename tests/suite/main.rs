@@ -6,9 +6,11 @@ mod command_line;
 mod common;
 mod damaged_files;
 mod data;
+mod examples;
 mod generation;
 #[cfg(feature = "gpu")]
 mod gpu;
+mod graphs;
 #[cfg(feature = "hub")]
 mod hub;
 mod lora;
@@ -17,3 +19,5 @@ mod pretrained;
 mod pytorch;
 mod ranks;
 mod training;
+#[cfg(feature = "gui")]
+mod window;

@@ -51,7 +51,7 @@ fn tiny_shakespeare_gives_nanogpts_token_counts() {
 #[ignore = "downloads SmolLM2-135M, and needs TILEGRAD_TEST_DATA"]
 fn smollm2_gives_the_losses_of_transformers() {
     // From `tests/peers/models.py losses`.
-    let expected = [0.0];
+    let expected = [3.806852, 2.946023, 2.325399, 1.816818, 1.39348, 1.019263, 0.717403, 0.465579, 0.273645, 0.138961];
     let command = "train --model HuggingFaceTB/SmolLM2-135M --overfit-batch --steps 10 --device cpu --json";
     let run =
         Outcome::of(Folder::new().online(command).args(["--data", &test_data("text/tinyshakespeare.txt")])).succeeds();

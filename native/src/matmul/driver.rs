@@ -110,6 +110,12 @@ impl<'a> Task<'a> {
         for panel_rows in pieces(0..self.c.rows(), micro.a_panel) {
             let a_panel = a_block.block(0, panel_rows.clone(), 0..depth.len());
             let a = self.a_items(pack_a, a_panel, a_scratch, staging);
+            // The next panel of A is asked for meanwhile; it is in a far cache at best.
+            let next_rows = panel_rows.end..self.c.rows().min(panel_rows.end + micro.a_panel);
+            let mut a_ahead = Lookahead::new(
+                a_block.block(0, next_rows, 0..depth.len()),
+                micro.a_panel / micro.mr * cols.div_ceil(micro.nr),
+            );
             for rows in pieces(panel_rows.clone(), micro.mr) {
                 let mut tile = Tile {
                     rows: rows.len(),
@@ -127,6 +133,7 @@ impl<'a> Task<'a> {
                 };
                 for tile_cols in pieces(0..cols, micro.nr) {
                     ahead.advance();
+                    a_ahead.advance();
                     tile.cols = tile_cols.len();
                     // SAFETY: the tile lies in this task's block of C, and its operands in views of checked
                     // shapes or in panels just packed for this micro-kernel, which detection made available.
@@ -187,7 +194,7 @@ impl<'a> Task<'a> {
     }
 }
 
-/// Prefetches the next block of B a few lines for each tile, so that packing it finds it in cache.
+/// Prefetches an operand's next block, a few lines for each tile, so that it is in cache when its turn comes.
 #[derive(Default)]
 struct Lookahead {
     run: usize,
@@ -200,6 +207,9 @@ struct Lookahead {
 
 impl Lookahead {
     fn new(block: MatRef, tiles: usize) -> Self {
+        if block.shape.is_empty() {
+            return Self::default();
+        }
         let block = if block.shape.col_stride == 1 { block } else { block.t() };
         if block.shape.col_stride != 1 || block.number.is_blocked() {
             return Self::default();

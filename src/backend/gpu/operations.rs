@@ -135,7 +135,7 @@ impl Backend for Gpu {
     }
 
     fn free_memory(&self) -> Option<u64> {
-        self.shares_memory.then(crate::backend::cpu::free_system_memory).flatten()
+        self.shares_memory.then(crate::backend::free_system_memory).flatten()
     }
 
     fn loss_chunk(&self, tokens: usize, vocabulary: usize, budget: usize) -> Shape {
@@ -342,6 +342,11 @@ impl Backend for Gpu {
 
     fn copy(&self, out: &mut Tensor, x: &Tensor, mask: Option<Dropout>) -> Result<()> {
         self.copy_block(out.whole(), x.whole(), mask)
+    }
+
+    fn add_scaled(&self, out: &mut Tensor, x: &Tensor, factor: f32) -> Result<()> {
+        let arguments = words![x.len(), x.cols(), 0u32, 0u32, x.cols(), 0u32, 0u32, factor];
+        self.run(("copy", "add"), [&[out.buffer()], &[x.buffer()]], arguments, x.len().div_ceil(256), 3 * x.len())
     }
 
     fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()> {

@@ -73,6 +73,12 @@ pub(crate) struct Queue {
     state: Mutex<State>,
 }
 
+enum Size {
+    Direct([u32; 2]),
+    /// Three words that an earlier dispatch writes, at this byte of a buffer.
+    Indirect(wgpu::Buffer, u64),
+}
+
 #[derive(Default)]
 struct State {
     /// By the numbers of buffers written and read.
@@ -80,7 +86,7 @@ struct State {
     pipelines: AHashMap<Shader, wgpu::ComputePipeline>,
     /// By the number written, and the buffers' ids.
     bind_groups: AHashMap<(usize, [u64; MAX_BINDINGS]), wgpu::BindGroup>,
-    recorded: Vec<(wgpu::ComputePipeline, wgpu::BindGroup, [u32; 2])>,
+    recorded: Vec<(wgpu::ComputePipeline, wgpu::BindGroup, Size)>,
     arguments: Vec<u8>,
     cost: f64,
     idle_readers: Vec<wgpu::Buffer>,
@@ -147,7 +153,7 @@ impl Queue {
         let inner = create_buffer(
             &self.device,
             4 * words.max(1).next_multiple_of(4) as u64,
-            Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST,
+            Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST | Usage::INDIRECT,
         );
         self.check()?;
         state.counts.objects += 1;
@@ -156,17 +162,23 @@ impl Queue {
     }
 
     pub fn dispatch(&self, dispatch: Dispatch) -> Result<()> {
+        self.dispatch_sized_by(dispatch, None)
+    }
+
+    /// With `counts`, the numbers of workgroups are read on the device, from that word of that buffer on.
+    pub fn dispatch_sized_by(&self, dispatch: Dispatch, counts: Option<(&Buffer, usize)>) -> Result<()> {
         let state = &mut *lock(&self.state);
         if state.cost + dispatch.cost > self.limits.submission_cost || state.recorded.len() + 1 == MAX_DISPATCHES {
             self.submit(state, None)?;
         }
-        self.record(state, dispatch)
+        self.record(state, dispatch, counts)
     }
 
     fn record(
         &self,
         state: &mut State,
         Dispatch { shader, writes, reads, arguments, groups, cost }: Dispatch,
+        counts: Option<(&Buffer, usize)>,
     ) -> Result<()> {
         if groups == 0 {
             return Ok(());
@@ -194,11 +206,10 @@ impl Queue {
             self.device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries })
         });
         let rows = groups.div_ceil(self.limits.groups);
-        state.recorded.push((
-            state.pipelines[&shader].clone(),
-            bind_group.clone(),
-            [groups.div_ceil(rows) as u32, rows as u32],
-        ));
+        let size = counts.map_or(Size::Direct([groups.div_ceil(rows) as u32, rows as u32]), |(buffer, at)| {
+            Size::Indirect(buffer.inner.clone(), 4 * at as u64)
+        });
+        state.recorded.push((state.pipelines[&shader].clone(), bind_group.clone(), size));
         state.arguments.extend_from_slice(bytemuck::cast_slice(arguments));
         state.arguments.resize(state.recorded.len() * SLOT_BYTES, 0);
         state.cost += cost;
@@ -265,14 +276,18 @@ impl Queue {
             self.record(
                 state,
                 Dispatch { shader, writes: &[&self.counter], reads: &[], arguments: &[], groups: 1, cost: 0.0 },
+                None,
             )?;
             // The queue orders this write after earlier submissions, so each can use the same slots.
             self.queue.write_buffer(&self.arguments, 0, &state.arguments);
             let mut pass = encoder.begin_compute_pass(&Default::default());
-            for (slot, (pipeline, bind_group, [x, y])) in state.recorded.drain(..).enumerate() {
+            for (slot, (pipeline, bind_group, size)) in state.recorded.drain(..).enumerate() {
                 pass.set_pipeline(&pipeline);
                 pass.set_bind_group(0, &bind_group, &[(slot * SLOT_BYTES) as u32]);
-                pass.dispatch_workgroups(x, y, 1);
+                match size {
+                    Size::Direct([x, y]) => pass.dispatch_workgroups(x, y, 1),
+                    Size::Indirect(buffer, at) => pass.dispatch_workgroups_indirect(&buffer, at),
+                }
             }
             state.arguments.clear();
             state.cost = 0.0;

@@ -34,7 +34,7 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
         ($($name:literal)*) => { [$(($name, include_str!(concat!("../../../wgsl/", $name, ".wgsl")))),*] };
     }
     let files = files!(
-        "activation" "adamw" "attention" "column_sums" "common" "copy" "counter" "embedding" "matmul" "matmul_cooperative"
+        "activation" "adamw" "attention" "bfs" "column_sums" "common" "copy" "counter" "embedding" "matmul" "matmul_cooperative"
         "matmul_naive" "matmul_tiled" "matmul_vector" "norm" "reduce" "rotary" "softmax" "sum" "swiglu" "weights"
     );
     let mut templates = Environment::new();
@@ -96,6 +96,11 @@ impl Shader {
             ("column_sums", "norm"),
             ("copy", ""),
             ("copy", "clear"),
+            ("copy", "add"),
+            ("bfs", "start"),
+            ("bfs", "plan"),
+            ("bfs", "expand"),
+            ("bfs", "gather"),
             ("counter", ""),
             ("rotary", ""),
             ("swiglu", "forward"),

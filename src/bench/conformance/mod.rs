@@ -38,7 +38,7 @@ pub(crate) async fn run(device: &crate::Device) -> Result<Vec<Check>> {
     suite.rotary().await?;
     suite.swiglu().await?;
     suite.softmax().await?;
-    suite.dropout().await?;
+    suite.add_and_dropout().await?;
     suite.optimiser().await?;
     Ok(suite.checks)
 }

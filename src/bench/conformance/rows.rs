@@ -107,7 +107,11 @@ impl Suite<'_> {
         Ok(())
     }
 
-    pub(super) async fn dropout(&mut self) -> Result<()> {
+    pub(super) async fn add_and_dropout(&mut self) -> Result<()> {
+        let (x, mut sum) = (self.random(7, 45, 1.0)?, self.target(7, 45, true)?);
+        self.backend.add_scaled(&mut sum.tensor, &x.tensor, -0.5)?;
+        self.expect_in("add", &sum, &x.values.iter().map(|x| -0.5 * x).collect::<Vec<_>>()).await?;
+
         let (x, mut out, mask) = (self.random(131, 67, 1.0)?, self.blank(131, 67)?, Dropout::new(0.3, 11));
         self.backend.copy(&mut out, &x.tensor, Some(mask))?;
         self.expect(

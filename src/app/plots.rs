@@ -1,0 +1,113 @@
+//! Draws curves.
+
+use super::curves::{Axis, Curves, Series, smoothed};
+use super::style::{choose, colour};
+use eframe::egui::{self, Ui};
+use egui_plot::{HoverPosition, Legend, Line, LineStyle, Plot, PlotUi, Points};
+
+/// Points in one line: about one a pixel.
+const DETAIL: usize = 1200;
+
+#[derive(Clone, Copy)]
+pub(super) struct View {
+    pub axis: Axis,
+    pub log: bool,
+    pub smoothing: f64,
+}
+
+impl View {
+    pub fn controls(&mut self, ui: &mut Ui) {
+        choose(ui, &mut self.axis, &[(Axis::Step, "By step"), (Axis::Time, "By time")]);
+        ui.checkbox(&mut self.log, "Log scale");
+        ui.add(egui::Slider::new(&mut self.smoothing, 0.0..=0.99).show_value(false).text("Smoothing"));
+    }
+
+    /// Each setting has a zoom of its own.
+    fn plot(self, name: &str, height: f32) -> Plot<'static> {
+        let value = move |y: f64| {
+            let y = if self.log { 10f64.powf(y) } else { y };
+            match y.abs() {
+                0.0 => "0".to_owned(),
+                ..0.01 => format!("{y:.1e}"),
+                100.0.. => format!("{y:.0}"),
+                _ => format!("{y:.3}").trim_end_matches('0').trim_end_matches('.').to_owned(),
+            }
+        };
+        let hover = move |at: &HoverPosition| {
+            let HoverPosition::NearDataPoint { plot_name, position, .. } = at else { return None };
+            let place = if self.axis == Axis::Step {
+                format!("step {:.0}", position.x)
+            } else {
+                format!("{:.1} s", position.x)
+            };
+            Some(format!("{plot_name}\n{} at {place}", value(position.y)).trim().to_owned())
+        };
+        let plot = Plot::new((name, self.axis as usize, self.log))
+            .height(height)
+            .allow_scroll(false)
+            .show_background(false)
+            .grid_spacing(24.0..=400.0);
+        plot.y_axis_min_width(34.0).y_axis_formatter(move |mark, _| value(mark.value)).label_formatter(hover)
+    }
+
+    fn points(self, plot: &PlotUi, series: &Series, detail: usize) -> Vec<[f64; 2]> {
+        let visible = (!plot.auto_bounds().x).then(|| (plot.plot_bounds().min()[0], plot.plot_bounds().max()[0]));
+        series.points(self.axis, visible, detail)
+    }
+
+    fn scaled(self, mut points: Vec<[f64; 2]>) -> Vec<[f64; 2]> {
+        points.iter_mut().filter(|_| self.log).for_each(|point| point[1] = point[1].max(1e-12).log10());
+        points
+    }
+
+    /// Training and validation loss. A lone run has a colour for each; several have one colour each.
+    pub fn losses(self, ui: &mut Ui, name: &str, runs: &[&Curves], height: f32) {
+        let plot = self
+            .plot(name, height)
+            .legend(Legend::default().follow_insertion_order(true))
+            .x_axis_label(if self.axis == Axis::Step { "step" } else { "seconds" });
+        let is_empty = runs.iter().all(|run| run.step == 0);
+        if is_empty {
+            plot.include_x(0.0).include_x(100.0).include_y(0.0).include_y(if self.log { 1.0 } else { 6.0 })
+        } else {
+            plot
+        }
+        .show(ui, |plot| {
+            for (index, run) in runs.iter().enumerate() {
+                let (raw, held_out) =
+                    (self.points(plot, &run.loss, DETAIL), self.scaled(self.points(plot, &run.validation, DETAIL / 4)));
+                let (names, colours) = if run.name.is_empty() && runs.len() == 1 {
+                    (["training", "validation"], [0, 1])
+                } else {
+                    ([if run.name.is_empty() { "this run" } else { &run.name }; 2], [index; 2])
+                };
+                plot.line(
+                    Line::new(names[0], self.scaled(smoothed(&raw, self.smoothing)))
+                        .color(colour(colours[0]))
+                        .width(2.0),
+                );
+                plot.line(Line::new("", self.scaled(raw)).color(colour(colours[0]).gamma_multiply(0.25)));
+                if !held_out.is_empty() {
+                    plot.line(
+                        Line::new(names[1], held_out.clone())
+                            .color(colour(colours[1]))
+                            .style(LineStyle::dashed_dense())
+                            .width(1.5),
+                    );
+                    plot.points(Points::new(names[1], held_out).color(colour(colours[1])).radius(3.0));
+                }
+            }
+        });
+    }
+
+    pub fn small(self, ui: &mut Ui, name: &str, series: impl Iterator<Item = impl std::borrow::Borrow<Series>>) {
+        let linear = Self { log: false, ..self };
+        linear.plot(name, 96.0).include_y(0.0).show(ui, |plot| {
+            for (index, series) in series.enumerate() {
+                plot.line(
+                    Line::new("", linear.points(plot, series.borrow(), DETAIL / 4)).color(colour(index)).width(1.5),
+                );
+            }
+        });
+    }
+}
