@@ -1,8 +1,8 @@
 """Checks tilegrad against transformers, PEFT and llama.cpp. llama.cpp's programs must be on PATH.
 
-    python tests/peers/models.py            every check that needs no text
-    python tests/peers/models.py losses FILE    SmolLM2's ten losses on the start of FILE
-    python tests/peers/models.py perplexity FILE    in 8 and 4 bits, beside llama.cpp's own Q4_0
+python tests/peers/models.py            every check that needs no text
+python tests/peers/models.py losses FILE    SmolLM2's ten losses on the start of FILE
+python tests/peers/models.py perplexity FILE    in 8 and 4 bits, beside llama.cpp's own Q4_0
 """
 
 import json
@@ -144,7 +144,9 @@ def compare_perplexity(text: Path, work: Path) -> None:
     output("llama-quantize", work / "f32.gguf", work / "their-q4.gguf", "Q4_0")
     rows = []
     for weights in ["f32", "bf16", "q8", "q4"]:
-        result = tilegrad(f"eval --model {SMOLLM2} --seq-len 512 --device cpu --weights {weights} --data", work / "text.txt")
+        result = tilegrad(
+            f"eval --model {SMOLLM2} --seq-len 512 --device cpu --weights {weights} --data", work / "text.txt"
+        )
         rows.append(["tilegrad", weights, f"{result[0]['perplexity']:.3f}"])
     # llama.cpp scores only the second half of each window, so its figures compare with one another alone.
     for file in ["f32", "q4", "their-q4"]:
