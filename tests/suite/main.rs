@@ -18,6 +18,7 @@ mod models;
 mod pretrained;
 mod pytorch;
 mod ranks;
+mod released;
 mod training;
 #[cfg(feature = "gui")]
 mod window;

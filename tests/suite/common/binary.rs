@@ -45,7 +45,12 @@ impl Folder {
 
     pub fn copy_fixture(&self, name: &str, to: &str) {
         for file in std::fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
-            self.write(&format!("{to}/{}", file.file_name().display()), std::fs::read(file.path()).unwrap());
+            let [from, to] = [name, to].map(|folder| format!("{folder}/{}", file.file_name().display()));
+            if file.path().is_dir() {
+                self.copy_fixture(&from, &to);
+            } else {
+                self.write(&to, std::fs::read(file.path()).unwrap());
+            }
         }
     }
 
