@@ -36,6 +36,7 @@ mod bench;
 pub mod cli;
 mod data;
 mod error;
+mod files;
 mod formats;
 mod generate;
 pub mod graph;

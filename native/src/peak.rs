@@ -50,7 +50,7 @@ fn panel_loop(micro: &Micro, iterations: usize) -> f64 {
 #[inline(always)]
 fn chains<S: Simd, const CHAINS: usize>(s: S, iterations: usize) -> f64 {
     // Full mantissas: zeros draw less power, and would let the clock run higher than any real product does.
-    let (a, b) = (s.splat(black_box(-0.987_654_3)), s.splat(black_box(1.234_567_9e-3)));
+    let (a, b) = (s.splat(black_box(-0.987_654_3)), s.splat(black_box(1.234_567e-3)));
     let mut sums = [a; CHAINS];
     for (i, sum) in sums.iter_mut().enumerate() {
         *sum = s.splat(black_box(i as f32));

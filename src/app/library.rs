@@ -3,8 +3,8 @@
 use super::protocol::{Bytes, Setup};
 use crate::data::Sources;
 use crate::error::{ensure, error};
+use crate::files::Blob;
 use crate::formats::config::Config;
-use crate::formats::files::Blob;
 use crate::formats::tensor_file::TensorFile;
 use crate::model::place::Place;
 use crate::model::{Blueprint, is_preset};

@@ -5,7 +5,7 @@ use super::flags::DeviceFlags;
 use crate::Result;
 use crate::bench::limits::peak_resident_mib;
 use crate::error::{ensure, error};
-use crate::formats::files::write_whole;
+use crate::files::write_whole;
 use crate::graph::Graph;
 use serde_json::json;
 use std::path::PathBuf;

@@ -3,7 +3,7 @@
 use super::Out;
 use super::flags::{DATA_HELP, DeviceFlags, MODEL_HELP, ModelFlags, TextFlags, check_replaceable, limit_threads};
 use crate::error::ensure;
-use crate::formats::files::RUN_LOCK;
+use crate::files::RUN_LOCK;
 use crate::formats::llmc;
 use crate::model::load_tokenizer;
 use crate::progress::{printable, to_stderr};

@@ -200,7 +200,7 @@ impl Sources {
         let before = self.list.len();
         let wanted = |entry: &walkdir::DirEntry| {
             let hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
-            entry.depth() == 0 || !(hidden || entry.path().join(crate::formats::files::RUN_LOCK).exists())
+            entry.depth() == 0 || !(hidden || entry.path().join(crate::files::RUN_LOCK).exists())
         };
         for entry in
             walkdir::WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter().filter_entry(wanted)
@@ -379,7 +379,7 @@ fn visit_record(line: &str, field: Option<&str>, visit: Visit) -> Result<()> {
 
 /// Andrej Karpathy's 1 MB of Shakespeare, from the cache or the web.
 fn tiny_shakespeare(progress: &Progress) -> Result<PathBuf> {
-    let cache = crate::formats::hub::user_cache()
+    let cache = crate::files::user_cache()
         .ok_or_else(|| error!(Io, "there is no home folder for downloads; set XDG_CACHE_HOME"))?;
     let path = cache.join("tilegrad/tinyshakespeare.txt");
     if !path.is_file() {

@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::formats::files::read_small_text;
+use crate::files::read_small_text;
 use ahash::AHashMap;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -120,8 +120,7 @@ impl Tokenizer {
                 .ok_or_else(|| error!(Input, "{}, line {}: expected two tokens", merges.display(), index + 1))?;
             pairs.push((pair.0.to_owned(), pair.1.to_owned()));
         }
-        let model =
-            BPE::builder().vocab_and_merges(crate::formats::files::read_json::<AHashMap<_, _>>(vocabulary)?, pairs);
+        let model = BPE::builder().vocab_and_merges(crate::files::read_json::<AHashMap<_, _>>(vocabulary)?, pairs);
         Self::byte_level(model.build().map_err(failed)?)
     }
 
@@ -250,8 +249,9 @@ impl Tokenizer {
             .map(|token| token.content.as_str())
     }
 
-    pub(crate) fn is_special(&self, id: u32) -> bool {
-        self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).is_some_and(|token| token.special)
+    /// For a token that is matched whole, before any merging: whether it is special.
+    pub(crate) fn added_token_is_special(&self, id: u32) -> Option<bool> {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).map(|token| token.special)
     }
 
     /// The contents of `tokenizer.json`.

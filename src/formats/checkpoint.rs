@@ -1,10 +1,10 @@
 //! Our checkpoints: safetensors whose metadata gives a version and the trainer's state, and whose last
 //! tensor is the CRC-32 of every byte before it.
 
-use super::files::Sink;
 use super::tensor_file::{self, TensorFile};
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::files::Sink;
 use safetensors::Dtype;
 
 const VERSION: u32 = 1;

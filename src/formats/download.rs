@@ -22,7 +22,15 @@ pub(crate) struct Client {
     progress: Progress,
 }
 
-/// What the hub says of a file.
+/// What the hub says of an address.
+pub(crate) enum Answer {
+    File(Description),
+    /// The repository and the commit exist, and lack the file.
+    NoSuchFile,
+    /// A mirror's 404, which does not say what is missing.
+    NotFound,
+}
+
 pub(crate) struct Description {
     pub commit: Option<String>,
     pub etag: Option<String>,
@@ -50,6 +58,17 @@ impl From<Error> for Failure {
 fn origin(url: &str) -> Option<String> {
     let uri: Uri = url.parse().ok()?;
     Some(format!("{}://{}", uri.scheme()?, uri.authority()?))
+}
+
+/// Where a redirect from `url`, whose origin is `host`, leads. Its location may be relative (RFC 9110, 10.2.2).
+fn resolve(url: &str, host: &str, location: &str) -> String {
+    let base = match location {
+        _ if origin(location).is_some() => "",
+        _ if location.starts_with("//") => url.split_inclusive(':').next().unwrap_or_default(),
+        _ if location.starts_with('/') => host,
+        _ => url.split('?').next().unwrap_or_default().trim_end_matches(|c| c != '/'),
+    };
+    format!("{base}{location}")
 }
 
 fn header<B>(response: &Response<B>, name: &str) -> Option<String> {
@@ -103,32 +122,40 @@ impl Client {
                 return Err(Failure::Passing(error!(Offline, "{host} answers {status}; try again later")));
             }
             match header(&response, "location").filter(|_| status.is_redirection() && !is_answer(&response)) {
-                Some(path) if path.starts_with('/') && !path.starts_with("//") => url = format!("{host}{path}"),
-                Some(address) => url = address,
+                Some(location) => url = resolve(&url, &host, &location),
                 None => return Ok(response),
             }
         }
         Err(error!(Io, "the server redirects more than {MAX_REDIRECTS} times").into())
     }
 
-    /// `None` if the repository has no such file.
-    pub fn describe(&self, url: &str) -> Result<Option<Description>> {
+    pub fn describe(&self, url: &str) -> Result<Answer> {
         // A large file is a redirect to storage, and only the redirect itself describes it.
         let describes = |response: &Response<_>| header(response, "x-linked-size").is_some();
         let response = retry(|| 0, || self.request("HEAD", url, 0, describes))?;
         let status = response.status();
-        if status == 404 {
-            return Ok(None);
+        let code = header(&response, "x-error-code");
+        match (status.as_u16(), code.as_deref()) {
+            (404, Some("EntryNotFound")) => return Ok(Answer::NoSuchFile),
+            (404, None) => return Ok(Answer::NotFound),
+            (_, Some("GatedRepo")) => {
+                return Err(error!(
+                    Input,
+                    "it is gated: accept its terms on the hub, and set HF_TOKEN to a token of that account"
+                ));
+            }
+            _ => {}
         }
-        let refused = matches!(status.as_u16(), 401 | 403);
+        // A missing repository is a 401 without a token, and a 404 with one.
+        let refused = matches!(status.as_u16(), 401 | 403) || code.as_deref() == Some("RepoNotFound");
         ensure!(
             !refused,
             Input,
-            "there is no such folder here, and the hub answers {status}: check the name, or set HF_TOKEN if the model is private or gated"
+            "there is no such folder here, and the hub answers {status}: check the name, or set HF_TOKEN if the model is private"
         );
         ensure!(status.is_success() || status.is_redirection(), Io, "the hub answers {status}");
         let either = |first, second| header(&response, first).or_else(|| header(&response, second));
-        Ok(Some(Description {
+        Ok(Answer::File(Description {
             commit: header(&response, "x-repo-commit"),
             etag: either("x-linked-etag", "etag")
                 .map(|etag| etag.trim_start_matches("W/").trim_matches('"').to_owned()),

@@ -1,8 +1,8 @@
 //! Writes GGUF version 3, which llama.cpp reads.
 
-use super::files::{AtomicFile, Sink};
 use crate::Result;
 use crate::backend::Number;
+use crate::files::{AtomicFile, Sink};
 use std::path::Path;
 
 const ALIGNMENT: usize = 32;

@@ -1,6 +1,7 @@
 //! The Hugging Face hub, and the cache that every tool shares for it.
 
 use crate::error::{ensure, error};
+use crate::files::{path_variable, user_cache};
 use crate::{Progress, Result};
 use std::path::PathBuf;
 
@@ -18,16 +19,6 @@ fn variable(name: &str) -> Option<String> {
 
 fn switched_on(name: &str) -> bool {
     variable(name).is_some_and(|value| matches!(value.to_ascii_lowercase().as_str(), "1" | "on" | "yes" | "true"))
-}
-
-fn path_variable(name: &str) -> Option<PathBuf> {
-    let path = PathBuf::from(std::env::var_os(name).filter(|value| !value.is_empty())?);
-    Some(path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest))).unwrap_or(path))
-}
-
-/// Where this user's caches are.
-pub(crate) fn user_cache() -> Option<PathBuf> {
-    path_variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")))
 }
 
 fn hf_home() -> Option<PathBuf> {
@@ -111,7 +102,8 @@ impl Repository {
             if let Some(path) = self.fetch(name)? {
                 return Ok(Some(path));
             }
-            self.absence_mark(name).map_or(Ok(()), |mark| super::files::write_whole(&mark, b""))?;
+            // In a cache that is read-only, the next run merely asks again.
+            let _ = self.absence_mark(name).map(|mark| crate::files::write_whole(&mark, b""));
         }
         Ok(None)
     }
@@ -120,7 +112,7 @@ impl Repository {
 #[cfg(feature = "hub")]
 impl Repository {
     fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
-        use super::download::{Client, Expected};
+        use super::download::{Answer, Client, Expected};
         use crate::error::IoContext;
         use std::fs;
 
@@ -136,12 +128,13 @@ impl Repository {
         // A mirror may serve branches alone, so a commit that it does not know is asked for as `main`.
         let (mut address, mut found) = (url(&revision), client.describe(&url(&revision)));
         if revision != "main"
-            && !matches!(found, Ok(Some(_)))
+            && !matches!(found, Ok(Answer::File(_) | Answer::NoSuchFile))
             && !found.as_ref().is_err_and(|e| e.kind() == crate::ErrorKind::Offline)
         {
             (address, found) = (url("main"), client.describe(&url("main")));
         }
-        let Some(file) = found.map_err(|error| error.within(format_args!("cannot download {}", self.id)))? else {
+        let Answer::File(file) = found.map_err(|error| error.within(format_args!("cannot download {}", self.id)))?
+        else {
             return Ok(None);
         };
         let (Some(commit), Some(etag)) =
@@ -169,7 +162,7 @@ impl Repository {
             linked.or_else(|_| fs::rename(&blob, &link)).or_cannot("write", &link)?;
         }
         if commit != revision {
-            super::files::write_whole(&self.folder().join("refs/main"), commit.as_bytes())?;
+            crate::files::write_whole(&self.folder().join("refs/main"), commit.as_bytes())?;
         }
         Ok(Some(link))
     }

@@ -1,11 +1,11 @@
 //! llm.c's token and model files. Each opens with 256 little-endian 32-bit integers.
 
 use super::config::Config;
-use super::files::{AtomicFile, Blob, Sink};
 use super::tensor_file::read_numbers;
 use crate::Result;
 use crate::backend::Number;
 use crate::error::{IoContext, ensure, error};
+use crate::files::{AtomicFile, Blob, Sink};
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;

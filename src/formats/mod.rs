@@ -4,7 +4,6 @@ pub(crate) mod checkpoint;
 pub(crate) mod config;
 #[cfg(feature = "hub")]
 pub(crate) mod download;
-pub(crate) mod files;
 pub(crate) mod gguf;
 pub(crate) mod hub;
 pub(crate) mod llmc;

@@ -1,9 +1,9 @@
 //! Safetensors files, read and written a tensor at a time so that none is ever in memory twice.
 
-use super::files::Blob;
 use crate::Result;
 use crate::backend::Number;
 use crate::error::{IoContext, ensure, error};
+use crate::files::Blob;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use std::path::{Path, PathBuf};

@@ -2,7 +2,7 @@
 
 use super::parameters::{Layout, Parameter, WeightType, transposed};
 use crate::error::{ensure, error};
-use crate::formats::files::{AtomicFile, Sink, write_whole};
+use crate::files::{AtomicFile, Sink, write_whole};
 use crate::formats::{llmc, peft, tensor_file};
 use crate::{Model, Result};
 use safetensors::Dtype;

@@ -92,9 +92,12 @@ fn tokenizer_keys(tokenizer: &Tokenizer, config: &Config) -> Result<Vec<(String,
     if merges.is_empty() {
         merges.push("<no> <merge>".to_owned()); // an empty list is refused; this pair never occurs
     }
-    let (ids, (normal, control, unused)) = (0..config.vocabulary as u32, (1, 3, 5));
-    let token_type =
-        |id| if tokenizer.is_special(id) { control } else { tokenizer.token_text(id).map_or(unused, |_| normal) };
+    let (ids, (normal, control, user_defined, unused)) = (0..config.vocabulary as u32, (1, 3, 4, 5));
+    let token_type = |id| match tokenizer.added_token_is_special(id) {
+        Some(true) => control,
+        Some(false) => user_defined,
+        None => tokenizer.token_text(id).map_or(unused, |_| normal),
+    };
     let keys = [
         ("ggml.model", text("gpt2")),
         ("ggml.pre", text(splitting)),

@@ -1,7 +1,7 @@
 //! Where a model's files are: a folder, the hub, or inside one checkpoint.
 
 use crate::error::{ensure, error};
-use crate::formats::files::{read_json, read_small_text};
+use crate::files::{read_json, read_small_text};
 use crate::formats::hub::{self, Repository};
 use crate::formats::tensor_file::TensorFile;
 use crate::formats::{checkpoint, peft};

@@ -36,9 +36,14 @@ impl Stored {
         for (index, file) in files.iter().enumerate() {
             checkpoint::verify(file)?;
             for name in file.header.offset_keys().into_iter().filter(|name| is_weight(name)) {
-                places.insert(
-                    if name.starts_with(root) || name == HEAD { name.clone() } else { format!("{root}{name}") },
-                    (index, name),
+                let full_name =
+                    if name.starts_with(root) || name == HEAD { name.clone() } else { format!("{root}{name}") };
+                let is_new = places.insert(full_name, (index, name.clone())).is_none();
+                ensure!(
+                    is_new,
+                    Input,
+                    "{} holds `{name}`, which the model has already; remove one",
+                    file.path.display()
                 );
             }
         }

@@ -2,8 +2,8 @@
 
 use crate::backend::{AdamW, Backend, Memory, Tensor, Trained};
 use crate::error::ensure;
+use crate::files::Sink;
 use crate::formats::checkpoint::{self, State};
-use crate::formats::files::Sink;
 use crate::formats::tensor_file::TensorFile;
 use crate::model::network::{Keep, Purpose};
 use crate::model::parameters::{Gradients, Layout, ParameterList, Weights};

@@ -3,8 +3,8 @@
 use super::Event;
 use super::learner::{Learner, write_checkpoint};
 use crate::error::{IoContext, error};
+use crate::files::{AtomicFile, RUN_LOCK};
 use crate::formats::checkpoint::{self, BEST, LATEST, State};
-use crate::formats::files::{AtomicFile, RUN_LOCK};
 use crate::formats::tensor_file::TensorFile;
 use crate::{Model, Result};
 use std::fs::{self, File};

@@ -333,7 +333,7 @@ impl Trainer {
     /// Writes a checkpoint, after moving into a new run's folder with the metrics so far, if those are given.
     pub(crate) async fn save_now(&mut self, new: Option<(Run, &str)>) -> Result<()> {
         if let Some((mut run, metrics)) = new {
-            crate::formats::files::write_whole(&run.folder.join(super::run::METRICS), metrics.as_bytes())?;
+            crate::files::write_whole(&run.folder.join(super::run::METRICS), metrics.as_bytes())?;
             run.continue_at(self.step)?;
             self.run = Some(run);
         }

@@ -56,6 +56,11 @@ fn hub(storage: &Server) -> Server {
     let (storage, config) = (storage.address.clone(), std::fs::read(fixture("gpt2/config.json")).unwrap());
     let large = format!("x-linked-etag: \"{:x}\"\r\nx-linked-size: {}\r\n", Sha256::digest(weights()), weights().len());
     serve(move |head, earlier| match head.split(' ').nth(1).unwrap() {
+        path if path.starts_with("/team/gated/") => response(403, "x-error-code: GatedRepo\r\n", b""),
+        path if path.starts_with("/team/typo/") => response(404, "x-error-code: RepoNotFound\r\n", b""),
+        path if path.starts_with("/team/renamed/") => {
+            response(307, &format!("location: {}\r\n", path.replace("renamed", "model")), b"")
+        }
         path if !path.starts_with("/team/model/") => response(401, "", b""),
         path if path.ends_with("/config.json") && earlier == 0 => response(503, "", b""),
         path if path.ends_with("/config.json") => {
@@ -64,7 +69,7 @@ fn hub(storage: &Server) -> Server {
         path if path.ends_with("/model.safetensors") => {
             response(302, &format!("x-repo-commit: {COMMIT}\r\n{large}location: {storage}/blob\r\n"), b"")
         }
-        _ => response(404, "", b""),
+        _ => response(404, "x-error-code: EntryNotFound\r\n", b""),
     })
 }
 
@@ -106,7 +111,21 @@ fn a_broken_download_continues_into_the_standard_cache() {
     );
     assert_eq!(evaluate(&folder, &hub, "team/model", "1").json(), online);
     assert!(hub.requests.lock().unwrap().is_empty());
+}
+
+#[test]
+fn the_hubs_redirects_are_followed_and_its_refusals_told_apart() {
+    let storage = serve(|head, _| match head.split(' ').nth(1).unwrap() {
+        "/blob" => response(302, "location: moved\r\n", b""),
+        _ => response(200, "", &weights()),
+    });
+    let (hub, folder) = (hub(&storage), Folder::new());
+    evaluate(&folder, &hub, "team/renamed", "0").succeeds();
+    let asks_main_for_more = |head: &String| head.contains("/main/") && !head.contains("config.json");
+    assert!(!hub.requests.lock().unwrap().iter().any(asks_main_for_more), "every file comes from one commit");
     evaluate(&folder, &hub, "team/private", "0").fails(1, &["401", "HF_TOKEN"]);
+    evaluate(&folder, &hub, "team/typo", "0").fails(1, &["404", "check the name"]);
+    evaluate(&folder, &hub, "team/gated", "0").fails(1, &["accept its terms"]);
 }
 
 #[test]

@@ -20,7 +20,8 @@ fn start() -> (Folder, Tensors, Vec<Vec<f32>>) {
 #[test]
 fn reads_f16_and_bf16() {
     let (folder, tensors, exact) = start();
-    let roundings: [(_, fn(f32) -> f32); 2] =
+    type Round = fn(f32) -> f32;
+    let roundings: [(_, Round); 2] =
         [(Dtype::F16, |x| half::f16::from_f32(x).to_f32()), (Dtype::BF16, |x| half::bf16::from_f32(x).to_f32())];
     for (dtype, round) in roundings {
         write_tensors(folder.path("model/model.safetensors"), &tensors, dtype);
@@ -44,6 +45,8 @@ fn reads_shards_bare_names_masks_and_a_repeated_head() {
     std::fs::remove_file(folder.path("model/model.safetensors")).unwrap();
     folder.write("model/model.safetensors.index.json", format!("\u{feff}{}", json!({ "weight_map": places })));
     assert!(load(&folder, "model").unwrap() == exact);
+    write_tensors(folder.path("model/b.safetensors"), &first, Dtype::F32);
+    assert_contains(&load(&folder, "model").unwrap_err().to_string(), &["b.safetensors", "has already"]);
     std::fs::remove_file(folder.path("model/b.safetensors")).unwrap();
     assert_contains(&load(&folder, "model").unwrap_err().to_string(), &["b.safetensors", "missing"]);
 }

@@ -175,6 +175,15 @@ impl Adapter {
     }
 
     fn limits(&self, granted: &wgpu::Limits, preset: Option<&str>) -> Result<Limits> {
+        // The kernels are written for WebGPU's defaults, which a native adapter need not reach.
+        let needs = [
+            ("storage buffers in a shader", granted.max_storage_buffers_per_shader_stage, 8),
+            ("invocations in a workgroup", granted.max_compute_invocations_per_workgroup, 256),
+            ("bytes of workgroup memory", granted.max_compute_workgroup_storage_size, 16 << 10),
+        ];
+        for (what, has, needed) in needs {
+            ensure!(has >= needed, Device, "{} allows {has} {what}, and {needed} are needed", self.name());
+        }
         let binding_words =
             (granted.max_storage_buffer_binding_size.min(granted.max_buffer_size).min(1 << 31) / 16 * 4) as usize;
         let limits = Limits {

@@ -126,17 +126,9 @@ pub(super) fn allocate(queue: &Queue, shapes: &[Shape], number: Number, grouped:
     let places: Vec<_> = shapes.iter().map(|&shape| place(shape)).collect();
     let buffers =
         sizes.iter().map(|&words| queue.buffer(words_of(number, words)).map(Arc::new)).collect::<Result<Vec<_>>>()?;
-    let tensor = |(&shape, places): (&Shape, Vec<(usize, usize, Range<usize>)>)| {
-        Tensor::new(
-            shape,
-            number,
-            Storage::Gpu(
-                places
-                    .into_iter()
-                    .map(|(index, at, rows)| Shard { buffer: buffers[index].clone(), at, rows })
-                    .collect(),
-            ),
-        )
+    let shard = |(index, at, rows): (usize, _, _)| Shard { buffer: buffers[index].clone(), at, rows };
+    let tensor = |(&shape, places): (&Shape, Vec<_>)| {
+        Tensor::new(shape, number, Storage::Gpu(places.into_iter().map(shard).collect()))
     };
     Ok(shapes.iter().zip(places).map(tensor).collect())
 }

@@ -4,7 +4,7 @@ use super::Gpu;
 use super::matmul::{Design, Multiply};
 use crate::backend::{Backend, Form, Memory, Tensor};
 use crate::error::ensure;
-use crate::formats::files::{read_json, write_json};
+use crate::files::{read_json, write_json};
 use crate::{Progress, Result};
 use std::time::Instant;
 use tilegrad_native::plain;
@@ -121,7 +121,7 @@ async fn measure(gpu: &Gpu, key: Vec<String>, designs: &[Design], progress: &Pro
 pub(super) async fn tune(gpu: &mut Gpu, identity: [String; 2], designs: &[Design], progress: &Progress) -> Result<()> {
     let key = [&identity[..], &[env!("CARGO_PKG_VERSION").to_owned()]].concat();
     let file = format!("tilegrad/tuning-{:08x}.json", crc32fast::hash(identity[0].as_bytes()));
-    let path = crate::formats::hub::user_cache().map(|cache| cache.join(file));
+    let path = crate::files::user_cache().map(|cache| cache.join(file));
     let find = |name: &String| designs.iter().copied().find(|design| design.name() == *name && !design.is_half());
     let is_usable =
         |tuning: &Tuning| tuning.key == key && tuning.designs.as_flattened().iter().all(|name| find(name).is_some());

@@ -134,3 +134,14 @@ fn folder_of(path: &Path) -> &Path {
 
 /// The file that marks a folder as a run, and is locked while a process writes to it.
 pub(crate) const RUN_LOCK: &str = ".tilegrad-run";
+
+/// A path from the environment, with `~` expanded.
+pub(crate) fn path_variable(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(std::env::var_os(name).filter(|value| !value.is_empty())?);
+    Some(path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest))).unwrap_or(path))
+}
+
+/// Where this user's caches are.
+pub(crate) fn user_cache() -> Option<PathBuf> {
+    path_variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")))
+}
