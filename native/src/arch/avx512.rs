@@ -2,10 +2,13 @@
 // Every intrinsic below is sound for one reason: `Avx512` and `F32x16` exist only after detection.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
+#[cfg(avx512_model)]
+use super::avx512_model::*;
 use crate::matmul::micro::{Micro, Tile, vector_tile};
 use crate::numbers::Number;
 use crate::simd::{Simd, Vector, operators};
 use half::{bf16, f16};
+#[cfg(not(avx512_model))]
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -17,25 +20,27 @@ pub(crate) struct F32x16(__m512);
 
 impl Avx512 {
     pub(crate) fn detect() -> Option<Self> {
-        let present = is_x86_feature_detected!("avx512f") && super::avx2::Avx2::detect().is_some();
+        let present =
+            (cfg!(avx512_model) || is_x86_feature_detected!("avx512f")) && super::avx2::Avx2::detect().is_some();
         present.then_some(Self(()))
     }
 
     pub(crate) fn bf16(self) -> Option<&'static Micro> {
-        is_x86_feature_detected!("avx512bf16").then_some(&BF16)
+        (cfg!(avx512_model) || is_x86_feature_detected!("avx512bf16")).then_some(&BF16)
     }
 }
 
-pub(crate) static F32: Micro = Micro { a_panel: 48, kc: 768, block_bytes: 384 << 10, ..Micro::vector(64, tile_f32) };
+pub(crate) static F32: Micro =
+    Micro { a_panel: 48, strip: 6, kc: 768, block_bytes: 384 << 10, ..Micro::vector(64, tile_f32) };
 static BF16: Micro = Micro { input: Number::Bf16, group: 2, run: tile_bf16, ..F32 };
 
-#[target_feature(enable = "avx512f")]
+#[cfg_attr(not(avx512_model), target_feature(enable = "avx512f"))]
 unsafe fn tile_f32(tile: &Tile) {
     unsafe { vector_tile::<_, 4>(Avx512(()), tile, Vector::mul_add) }
 }
 
 /// Each 32-bit lane holds two bf16 values that are adjacent in k, so the f32 loop serves unchanged.
-#[target_feature(enable = "avx512f,avx512bf16")]
+#[cfg_attr(not(avx512_model), target_feature(enable = "avx512f,avx512bf16"))]
 unsafe fn tile_bf16(tile: &Tile) {
     let pairs = |v: F32x16| unsafe { transmute::<__m512, __m512bh>(v.0) };
     unsafe { vector_tile::<_, 4>(Avx512(()), tile, |a, b, c| F32x16(_mm512_dpbf16_ps(c.0, pairs(a), pairs(b)))) }
@@ -52,7 +57,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn enter<R>(self, f: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f")]
+        #[cfg_attr(not(avx512_model), target_feature(enable = "avx512f"))]
         fn avx512<R>(f: impl FnOnce() -> R) -> R {
             f()
         }

@@ -9,7 +9,8 @@ pub(super) const SIDE: usize = 32;
 
 /// The units read from the cluster's second-level cache, which is megabytes, so blocks are large.
 pub(super) const fn micro(input: Number, group: usize, run: unsafe fn(&Tile)) -> Micro {
-    Micro { mr: SIDE, nr: SIDE, a_panel: SIDE, input, group, strided: false, kc: 768, block_bytes: 1536 << 10, run }
+    let (kc, block_bytes) = (768, 1536 << 10);
+    Micro { mr: SIDE, nr: SIDE, a_panel: SIDE, strip: SIDE, input, group, strided: false, kc, block_bytes, run }
 }
 
 /// Where a unit puts its 32 rows of 32 sums.

@@ -1,5 +1,6 @@
 //! Products that need no tiles. With a side of at most four and a long operand that runs along k, as in
-//! decoding a token, that operand is read once, in order, and never packed. With k of one, C is updated row by row.
+//! decoding a token, that operand is read once, in order, and never packed. Where A is one row or one column,
+//! each row of C is a sum of rows of B.
 
 use super::Matmul;
 use super::pack::Widen;
@@ -136,21 +137,48 @@ unsafe fn dots<S: Simd, T: Widen>(s: S, vector: &[f32], rows: [*const u8; STREAM
     totals
 }
 
-/// `c = alpha * a b + beta * c`, where a is one column and b one row of f32.
-pub(super) fn outer_product(product: &Matmul, c: &mut MatMut, a: MatRef, b: MatRef) {
-    let (b, beta) = (b.row(0), product.beta);
-    vectorize!(product.kernel, |s| for i in 0..c.rows() {
-        let factor = s.splat(product.alpha * a.get(i, 0));
-        let update = |c: &mut [f32], b: &[f32]| {
-            let before = if beta == 0.0 { s.splat(0.0) } else { s.splat(beta) * s.load(c) };
-            s.store(c, factor.mul_add(s.load(b), before));
-        };
-        let (mut cs, mut bs) = (c.row(i).chunks_exact_mut(s.lanes()), b.chunks_exact(s.lanes()));
-        for (c, b) in cs.by_ref().zip(bs.by_ref()) {
-            update(c, b);
+/// `c = alpha * a b + beta * c`, where b has rows of f32. A few of them at a time are added to each row of c.
+pub(super) fn sums_of_rows(product: &Matmul, c: &mut MatMut, a: MatRef, b: MatRef) {
+    let (k, beta) = (a.cols(), |p| if p == 0 { product.beta } else { 1.0 });
+    let (quarter, term) = (k / STREAMS, |i, p| (product.alpha * a.get(i, p), b.row(p)));
+    vectorize!(product.kernel, |s| {
+        for p in 0..quarter {
+            for i in 0..c.rows() {
+                let rows: [_; STREAMS] = std::array::from_fn(|stream| term(i, p + stream * quarter));
+                add_rows(s, c.row(i), beta(p), rows);
+            }
         }
-        if !bs.remainder().is_empty() {
-            update(cs.into_remainder(), bs.remainder());
+        for p in quarter * STREAMS..k {
+            for i in 0..c.rows() {
+                add_rows(s, c.row(i), beta(p), [term(i, p)]);
+            }
         }
     });
+}
+
+/// `c = beta * c + Σ factor * row`.
+#[inline(always)]
+fn add_rows<S: Simd, const N: usize>(s: S, c: &mut [f32], beta: f32, rows: [(f32, &[f32]); N]) {
+    assert!(rows.iter().all(|(_, row)| row.len() == c.len()));
+    let whole = c.len() - c.len() % S::LANES;
+    for j in (0..whole).step_by(S::LANES) {
+        // SAFETY: a whole vector lies at j, in c and in each row.
+        unsafe {
+            let mut sum = if beta == 0.0 { s.splat(0.0) } else { s.splat(beta) * s.read(c.as_ptr().add(j)) };
+            for (factor, row) in rows {
+                if N > 1 {
+                    prefetch(row.as_ptr().wrapping_add(j).cast::<u8>().wrapping_add(AHEAD));
+                }
+                sum = s.splat(factor).mul_add(s.read(row.as_ptr().add(j)), sum);
+            }
+            sum.write(c.as_mut_ptr().add(j));
+        }
+    }
+    if whole < c.len() {
+        let mut sum = if beta == 0.0 { s.splat(0.0) } else { s.splat(beta) * s.load(&c[whole..]) };
+        for (factor, row) in rows {
+            sum = s.splat(factor).mul_add(s.load(&row[whole..]), sum);
+        }
+        s.store(&mut c[whole..], sum);
+    }
 }

@@ -12,6 +12,9 @@ pub(crate) struct Micro {
     pub nr: usize,
     /// Rows in a packed panel of A: a multiple of `mr`.
     pub a_panel: usize,
+    /// Rows of A that pass over one panel of B before the next: `mr`, or a multiple of `a_panel` if the nearest
+    /// cache holds a panel of B.
+    pub strip: usize,
     /// The type of both operands, and how many values adjacent in k make up one item.
     pub input: Number,
     pub group: usize,
@@ -32,11 +35,12 @@ impl Micro {
             mr: VECTOR_ROWS,
             nr,
             a_panel: 24,
+            strip: 48,
             input: Number::F32,
             group: 1,
             strided: true,
             kc: 384,
-            block_bytes: 192 << 10,
+            block_bytes: 768 << 10,
             run,
         }
     }
@@ -139,9 +143,10 @@ unsafe fn sized_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const WHO
     let row_bytes = VECTORS * S::LANES * size_of::<f32>();
     if WHOLE && b_step == row_bytes && (a_step == 4 || a_stride == 4) {
         let unrolled = steps - steps % 4;
-        let ahead = |b: *const u8| {
-            (0..row_bytes / 16).for_each(|line| prefetch_nearest(b.wrapping_add(8 * row_bytes + 64 * line)))
-        };
+        // A narrow panel of B is in the nearest cache already; a wide one streams through it.
+        let lines = if row_bytes > 64 { row_bytes / 16 } else { 0 };
+        let ahead =
+            |b: *const u8| (0..lines).for_each(|line| prefetch_nearest(b.wrapping_add(8 * row_bytes + 64 * line)));
         if a_step == 4 {
             // Hidden from the compiler, which would otherwise derive each row from the one before, at every step.
             let rows: [*const u8; ROWS] = std::hint::black_box(std::array::from_fn(|i| a.wrapping_add(i * a_stride)));

@@ -5,6 +5,7 @@ mod convert;
 pub(crate) mod dot;
 mod driver;
 mod epilogue;
+mod lookahead;
 pub(crate) mod micro;
 mod pack;
 mod packed;

@@ -9,6 +9,7 @@ use super::{Matmul, Source};
 use crate::Kernel;
 use crate::numbers::Number;
 use crate::view::Geometry;
+use std::ops::Range;
 
 /// Up to this many rows or columns, a product of operands that both run along k is a set of dot products.
 pub(super) const DOT_SIDE: usize = 4;
@@ -20,6 +21,8 @@ const SKINNY_ROWS: usize = 12;
 const TINY_VALUES: usize = 8192;
 /// Below this on any side, starting a matrix unit and padding its tiles costs more than it gains.
 const UNIT_SIDE: usize = 32;
+/// Below this depth, reading the operands costs little beside writing the result.
+const SHALLOW: usize = 64;
 /// Multiply-adds that repay waking one more thread.
 const WORK_PER_THREAD: usize = 1 << 18;
 
@@ -27,8 +30,8 @@ const WORK_PER_THREAD: usize = 1 << 18;
 pub(super) enum Path {
     /// Matrix-vector and the like, with no tiles.
     Dot,
-    /// One column times one row.
-    Outer,
+    /// Each row of C is a sum of rows of B: A is one row, or one column.
+    Rows,
     /// Tiles, with each operand either packed or read where it lies.
     Tiled { pack_a: bool, pack_b: bool },
 }
@@ -40,7 +43,11 @@ pub(super) struct Plan {
     pub mc: usize,
     pub nc: usize,
     pub kc: usize,
+    /// As in [`Micro`].
+    pub strip: usize,
     pub threads: usize,
+    /// This many of the last blocks are each two tasks, so that threads of unequal speed finish together.
+    halved: usize,
 }
 
 /// The micro-kernel that takes both operands as they are, or else the one for f32.
@@ -87,8 +94,8 @@ impl Plan {
                 && (16..=DOT_DEPTH).contains(&k)
             {
                 path = Path::Dot;
-            } else if k == 1 && b.has_f32_rows() {
-                path = Path::Outer;
+            } else if (k == 1 || m == 1) && b.has_f32_rows() {
+                path = Path::Rows;
             } else if micro.strided && micro.input == Number::F32 && b.has_f32_rows() {
                 let tiny = k.saturating_mul(n) <= TINY_VALUES && m <= 128;
                 if tiny || m <= SKINNY_ROWS {
@@ -101,6 +108,8 @@ impl Plan {
             }
         }
         let kc = even_share(k.max(1), kc, 16);
+        // A shallow product spends its time writing C, which is quickest along the rows.
+        let strip = if kc < SHALLOW { micro.mr } else { micro.strip };
 
         // Memory, not arithmetic, limits a thin product: count its short side as a whole tile.
         let work = [m.max(8), n.max(8), k.max(8), c.batch].into_iter().fold(1, usize::saturating_mul);
@@ -117,17 +126,15 @@ impl Plan {
         if threads > 1 {
             // Several tasks a thread even out the finish. Short tasks repack B and narrow ones reread A,
             // so halve whichever side is longer.
-            let wanted = threads
-                * if tiled && m <= SKINNY_ROWS {
-                    1
-                } else if tiled {
-                    6
-                } else {
-                    2
-                };
+            let each = match path {
+                Path::Dot => 2,
+                _ if m <= SKINNY_ROWS => 1,
+                _ => 3,
+            };
+            let (wanted, shortest) = (threads * each, if kc < SHALLOW && tiled { 64 } else { usize::MAX });
             let (mut row_parts, mut col_parts) = (1, n.div_ceil(nc));
             while c.batch * m.div_ceil(mc) * n.div_ceil(nc) < wanted && (mc > row_unit || nc > micro.nr) {
-                if nc > micro.nr && (nc * 2 >= mc || mc <= row_unit) {
+                if nc > micro.nr && (nc * 2 >= mc && mc <= shortest || mc <= row_unit) {
                     col_parts += 1;
                     nc = n.div_ceil(col_parts).next_multiple_of(micro.nr);
                 } else {
@@ -136,7 +143,29 @@ impl Plan {
                 }
             }
         }
-        Self { path, micro, mc, nc, kc, threads }
+        let mut plan = Self { path, micro, mc, nc, kc, strip, threads, halved: 0 };
+        if threads > 1 && plan.tasks(c) > threads && nc >= 4 * micro.nr {
+            plan.halved = threads;
+        }
+        plan
+    }
+
+    pub fn tasks(&self, c: &Geometry) -> usize {
+        c.batch * c.rows.div_ceil(self.mc) * c.cols.div_ceil(self.nc) + self.halved
+    }
+
+    /// The matrix, rows and columns of one task. Half of a ragged block may be empty.
+    pub fn task(&self, c: &Geometry, index: usize) -> (usize, Range<usize>, Range<usize>) {
+        let (down, across) = (c.rows.div_ceil(self.mc), c.cols.div_ceil(self.nc));
+        let (blocks, half) = (c.batch * down * across, (self.nc / 2).next_multiple_of(self.micro.nr));
+        let (block, within) = match index {
+            _ if index < blocks - self.halved => (index, 0..self.nc),
+            _ if index < blocks => (index, 0..half),
+            _ => (index - self.halved, half..self.nc),
+        };
+        let (row, col) = (block / across % down * self.mc, block % across * self.nc);
+        let cols = c.cols.min(col + within.start)..c.cols.min(col + within.end);
+        (block / across / down, row..c.rows.min(row + self.mc), cols)
     }
 }
 
