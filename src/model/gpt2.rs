@@ -25,17 +25,16 @@ struct Block {
 }
 
 pub(super) struct Activations {
-    norm1: Normed,       // [N, C]
     qkv: Tensor,         // [N, 3C]
     attended: Tensor,    // [N, C]
     log_sums: Tensor,    // [N, H]
     middle: Tensor,      // [N, C]: the residual stream between the two halves
-    norm2: Normed,       // [N, C]
     before_gelu: Tensor, // [N, F]
     after_gelu: Tensor,  // [N, F]
 }
 
 pub(super) struct Scratch {
+    normed: Normed,   // [N, C]: either norm's output, which is cheaper to make again than to keep
     d_narrow: Tensor, // [N, C]
     d_masked: Tensor, // [N, C]: the stream's gradient after dropout
     d_qkv: Tensor,    // [N, 3C]
@@ -50,13 +49,13 @@ impl Blocks for Gpt2 {
     fn forward(
         &self,
         cx: &mut Context,
-        Turn { layer, x, a, .. }: Turn<Self>,
+        Turn { layer, x, a, s }: Turn<Self>,
         out: Option<&mut Tensor>,
         cache: Option<&mut Tensor>,
     ) -> Result<()> {
         let block = self.blocks[layer];
-        block.norm1.forward(cx, &mut a.norm1, x)?;
-        block.qkv.forward(cx, &mut a.qkv, &a.norm1.out, Then::Nothing)?;
+        block.norm1.forward(cx, &mut s.normed, x)?;
+        block.qkv.forward(cx, &mut a.qkv, &s.normed.out, Then::Nothing)?;
         cx.backend.attention(&mut a.attended, &mut a.log_sums, &a.qkv, cache, self.attention_shape(cx, layer))?;
         block.attention_out.forward(
             cx,
@@ -65,21 +64,22 @@ impl Blocks for Gpt2 {
             Then::AddTo(x, cx.mask(layer, Site::AttentionBranch)),
         )?;
 
-        block.norm2.forward(cx, &mut a.norm2, &a.middle)?;
+        block.norm2.forward(cx, &mut s.normed, &a.middle)?;
         let gelu = Then::Activate(self.settings.activation, cx.gradients.is_some().then_some(&mut a.before_gelu));
-        block.up.forward(cx, &mut a.after_gelu, &a.norm2.out, gelu)?;
+        block.up.forward(cx, &mut a.after_gelu, &s.normed.out, gelu)?;
         let Some(out) = out else { return Ok(()) };
         block.down.forward(cx, out, &a.after_gelu, Then::AddTo(&a.middle, cx.mask(layer, Site::MlpBranch)))
     }
 
     fn backward(&self, cx: &mut Context, Turn { layer, x, a, s }: Turn<Self>, d_stream: &mut Tensor) -> Result<()> {
-        let (block, Scratch { d_narrow, d_masked, d_qkv, d_wide }) = (self.blocks[layer], s);
+        let (block, Scratch { normed, d_narrow, d_masked, d_qkv, d_wide }) = (self.blocks[layer], s);
 
         let d_mlp = cx.masked(d_masked, d_stream, layer, Site::MlpBranch)?;
         let gelu = Then::Slope(self.settings.activation, &a.before_gelu);
         block.down.backward(cx, Output::overwrite(d_wide), d_mlp, &a.after_gelu, gelu)?;
-        block.up.backward(cx, Output::overwrite(d_narrow), d_wide, &a.norm2.out, Then::Nothing)?;
-        block.norm2.backward(cx, Output::add_to(d_stream), d_narrow, &a.middle, &a.norm2)?;
+        block.norm2.forward(cx, normed, &a.middle)?;
+        block.up.backward(cx, Output::overwrite(d_narrow), d_wide, &normed.out, Then::Nothing)?;
+        block.norm2.backward(cx, Output::add_to(d_stream), d_narrow, &a.middle, normed)?;
 
         let d_attention = cx.masked(d_masked, d_stream, layer, Site::AttentionBranch)?;
         block.attention_out.backward(cx, Output::overwrite(d_narrow), d_attention, &a.attended, Then::Nothing)?;
@@ -91,8 +91,9 @@ impl Blocks for Gpt2 {
             &a.qkv,
             self.attention_shape(cx, layer),
         )?;
-        block.qkv.backward(cx, Output::overwrite(d_narrow), d_qkv, &a.norm1.out, Then::Nothing)?;
-        block.norm1.backward(cx, Output::add_to(d_stream), d_narrow, x, &a.norm1)
+        block.norm1.forward(cx, normed, x)?;
+        block.qkv.backward(cx, Output::overwrite(d_narrow), d_qkv, &normed.out, Then::Nothing)?;
+        block.norm1.backward(cx, Output::add_to(d_stream), d_narrow, x, normed)
     }
 
     fn first_parameter(&self, layer: usize) -> ParameterId {
@@ -103,14 +104,13 @@ impl Blocks for Gpt2 {
         let Config { width: c, mlp_width: f, heads, .. } = self.config;
         let [qkv, attended, log_sums, middle, before_gelu, after_gelu] =
             memory.tensors(tokens, [3 * c, c, heads, c, f, f])?;
-        let (norm1, norm2) = (Normed::new(memory, tokens, c)?, Normed::new(memory, tokens, c)?);
-        Ok(Activations { norm1, qkv, attended, log_sums, middle, norm2, before_gelu, after_gelu })
+        Ok(Activations { qkv, attended, log_sums, middle, before_gelu, after_gelu })
     }
 
-    fn scratch(&self, memory: &mut Memory, _: usize, backward_tokens: usize) -> Result<Scratch> {
+    fn scratch(&self, memory: &mut Memory, tokens: usize, backward_tokens: usize) -> Result<Scratch> {
         let Config { width: c, mlp_width: f, .. } = self.config;
         let [d_narrow, d_masked, d_qkv, d_wide] = memory.tensors(backward_tokens, [c, c, 3 * c, f])?;
-        Ok(Scratch { d_narrow, d_masked, d_qkv, d_wide })
+        Ok(Scratch { normed: Normed::new(memory, tokens, c)?, d_narrow, d_masked, d_qkv, d_wide })
     }
 }
 
@@ -148,7 +148,7 @@ impl Buffers for Activations {
     fn each(&mut self) -> impl Iterator<Item = (&mut Tensor, bool)> {
         let narrow = [&mut self.qkv, &mut self.before_gelu, &mut self.after_gelu].map(|tensor| (tensor, true));
         let exact = [&mut self.attended, &mut self.log_sums, &mut self.middle].map(|tensor| (tensor, false));
-        narrow.into_iter().chain(exact).chain(self.norm1.each()).chain(self.norm2.each())
+        narrow.into_iter().chain(exact)
     }
 }
 
@@ -157,5 +157,6 @@ impl Buffers for Scratch {
         [&mut self.d_narrow, &mut self.d_masked, &mut self.d_qkv, &mut self.d_wide]
             .into_iter()
             .map(|tensor| (tensor, false))
+            .chain(self.normed.each())
     }
 }

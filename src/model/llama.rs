@@ -28,12 +28,10 @@ struct Block {
 }
 
 pub(super) struct Activations {
-    norm1: Normed,    // [N, C]
     qkv: Tensor,      // [N, Q + 2K], with queries and keys turned by their positions
     attended: Tensor, // [N, Q]
     log_sums: Tensor, // [N, H]
     middle: Tensor,   // [N, C]: the residual stream between the two halves
-    norm2: Normed,    // [N, C]
     gate: Tensor,     // [N, F]
     up: Tensor,       // [N, F]
 }
@@ -42,6 +40,7 @@ pub(super) struct Scratch {
     /// [len, head_size], for the positions that `angles_for` names.
     angles: Tensor,
     angles_for: std::ops::Range<usize>,
+    normed: Normed,     // [N, C]: either norm's output, which is cheaper to make again than to keep
     parts: [Tensor; 3], // [N, Q], [N, K], [N, K]: before turning; backward, their gradients
     gated: Tensor,      // [N, F]; backward, it goes on to hold the gate's gradient
     d_narrow: Tensor,   // [N, C]
@@ -63,11 +62,11 @@ impl Blocks for Llama {
         cache: Option<&mut Tensor>,
     ) -> Result<()> {
         let block = self.blocks[layer];
-        block.norm1.forward(cx, &mut a.norm1, x)?;
+        block.norm1.forward(cx, &mut s.normed, x)?;
         for ((projection, part), rotary) in
             block.projections.iter().zip(&mut s.parts).zip(self.rotaries(&s.angles, false))
         {
-            projection.forward(cx, part, &a.norm1.out, Then::Nothing)?;
+            projection.forward(cx, part, &s.normed.out, Then::Nothing)?;
             cx.backend.rotary(&mut a.qkv, part, rotary)?;
         }
         cx.backend.attention(&mut a.attended, &mut a.log_sums, &a.qkv, cache, self.attention_shape(cx, layer))?;
@@ -78,25 +77,27 @@ impl Blocks for Llama {
             Then::AddTo(x, cx.mask(layer, Site::AttentionBranch)),
         )?;
 
-        block.norm2.forward(cx, &mut a.norm2, &a.middle)?;
-        block.gate.forward(cx, &mut a.gate, &a.norm2.out, Then::Nothing)?;
-        block.up.forward(cx, &mut a.up, &a.norm2.out, Then::Nothing)?;
+        block.norm2.forward(cx, &mut s.normed, &a.middle)?;
+        block.gate.forward(cx, &mut a.gate, &s.normed.out, Then::Nothing)?;
+        block.up.forward(cx, &mut a.up, &s.normed.out, Then::Nothing)?;
         let Some(out) = out else { return Ok(()) };
         cx.backend.swiglu(&mut s.gated, &a.gate, &a.up)?;
         block.down.forward(cx, out, &s.gated, Then::AddTo(&a.middle, cx.mask(layer, Site::MlpBranch)))
     }
 
     fn backward(&self, cx: &mut Context, Turn { layer, x, a, s }: Turn<Self>, d_stream: &mut Tensor) -> Result<()> {
-        let (block, Scratch { angles, parts, gated, d_narrow, d_masked, d_qkv, d_wide, .. }) = (self.blocks[layer], s);
+        let block = self.blocks[layer];
+        let Scratch { angles, normed, parts, gated, d_narrow, d_masked, d_qkv, d_wide, .. } = s;
 
         let d_mlp = cx.masked(d_masked, d_stream, layer, Site::MlpBranch)?;
         cx.backend.swiglu(gated, &a.gate, &a.up)?; // cheaper to make again than to keep
         block.down.backward(cx, Output::overwrite(d_wide), d_mlp, gated, Then::Nothing)?;
         let d_gate = gated;
         cx.backend.swiglu_backward(d_gate, d_wide, &a.gate, &a.up)?;
-        block.up.backward(cx, Output::overwrite(d_narrow), d_wide, &a.norm2.out, Then::Nothing)?;
-        block.gate.backward(cx, Output::add_to(d_narrow), d_gate, &a.norm2.out, Then::Nothing)?;
-        block.norm2.backward(cx, Output::add_to(d_stream), d_narrow, &a.middle, &a.norm2)?;
+        block.norm2.forward(cx, normed, &a.middle)?;
+        block.up.backward(cx, Output::overwrite(d_narrow), d_wide, &normed.out, Then::Nothing)?;
+        block.gate.backward(cx, Output::add_to(d_narrow), d_gate, &normed.out, Then::Nothing)?;
+        block.norm2.backward(cx, Output::add_to(d_stream), d_narrow, &a.middle, normed)?;
 
         let (d_attention, d_attended) = (cx.masked(d_masked, d_stream, layer, Site::AttentionBranch)?, &mut parts[0]);
         block.attention_out.backward(cx, Output::overwrite(d_attended), d_attention, &a.attended, Then::Nothing)?;
@@ -108,12 +109,13 @@ impl Blocks for Llama {
             &a.qkv,
             self.attention_shape(cx, layer),
         )?;
+        block.norm1.forward(cx, normed, x)?;
         for ((projection, d_part), rotary) in block.projections.iter().zip(parts).zip(self.rotaries(angles, true)) {
             let d_normed = Output { tensor: d_narrow, accumulate: rotary.columns.start > 0 };
             cx.backend.rotary(d_part, d_qkv, rotary)?;
-            projection.backward(cx, d_normed, d_part, &a.norm1.out, Then::Nothing)?;
+            projection.backward(cx, d_normed, d_part, &normed.out, Then::Nothing)?;
         }
-        block.norm1.backward(cx, Output::add_to(d_stream), d_narrow, x, &a.norm1)
+        block.norm1.backward(cx, Output::add_to(d_stream), d_narrow, x, normed)
     }
 
     /// Fills the table of angles, unless it already covers these positions.
@@ -145,8 +147,7 @@ impl Blocks for Llama {
     fn activations(&self, memory: &mut Memory, tokens: usize) -> Result<Activations> {
         let (Config { width: c, mlp_width: f, heads, .. }, [q, k]) = (&self.config, widths(&self.config));
         let [qkv, attended, log_sums, middle, gate, up] = memory.tensors(tokens, [q + 2 * k, q, *heads, *c, *f, *f])?;
-        let (norm1, norm2) = (Normed::new(memory, tokens, *c)?, Normed::new(memory, tokens, *c)?);
-        Ok(Activations { norm1, qkv, attended, log_sums, middle, norm2, gate, up })
+        Ok(Activations { qkv, attended, log_sums, middle, gate, up })
     }
 
     fn scratch(&self, memory: &mut Memory, tokens: usize, backward_tokens: usize) -> Result<Scratch> {
@@ -154,7 +155,8 @@ impl Blocks for Llama {
         let ([angles, gated], parts) =
             (memory.tensors(tokens, [self.config.head_size, f])?, memory.tensors(tokens, [q, k, k])?);
         let [d_narrow, d_masked, d_qkv, d_wide] = memory.tensors(backward_tokens, [c, c, q + 2 * k, f])?;
-        Ok(Scratch { angles, angles_for: 0..0, parts, gated, d_narrow, d_masked, d_qkv, d_wide })
+        let normed = Normed::new(memory, tokens, c)?;
+        Ok(Scratch { angles, angles_for: 0..0, normed, parts, gated, d_narrow, d_masked, d_qkv, d_wide })
     }
 }
 
@@ -208,13 +210,13 @@ impl Buffers for Activations {
     fn each(&mut self) -> impl Iterator<Item = (&mut Tensor, bool)> {
         let narrow = [&mut self.qkv, &mut self.gate, &mut self.up].map(|tensor| (tensor, true));
         let exact = [&mut self.attended, &mut self.log_sums, &mut self.middle].map(|tensor| (tensor, false));
-        narrow.into_iter().chain(exact).chain(self.norm1.each()).chain(self.norm2.each())
+        narrow.into_iter().chain(exact)
     }
 }
 
 impl Buffers for Scratch {
     fn each(&mut self) -> impl Iterator<Item = (&mut Tensor, bool)> {
         let others = [&mut self.gated, &mut self.d_narrow, &mut self.d_masked, &mut self.d_qkv, &mut self.d_wide];
-        self.parts.iter_mut().chain(others).map(|tensor| (tensor, false))
+        self.parts.iter_mut().chain(others).map(|tensor| (tensor, false)).chain(self.normed.each())
     }
 }
