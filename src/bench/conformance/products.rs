@@ -43,24 +43,27 @@ impl Suite<'_> {
             let linear = out.plus_before(
                 &product.iter().enumerate().map(|(i, sum)| 0.5 * sum + bias.values[i % n]).collect::<Vec<_>>(),
             );
-            let (then, finish): (_, &dyn Fn(usize) -> f64) = match case % 4 {
-                0 => (Then::Activate(Activation::GeluTanh, Some(&mut kept)), &|i| {
+            // Each epilogue goes with the form that a model gives it, since a GPU compiles a kernel for each pair.
+            let keeps = form == Form::Forward && case % 2 == 0;
+            let (then, finish): (_, &dyn Fn(usize) -> f64) = match form {
+                Form::Forward if keeps => (Then::Activate(Activation::GeluTanh, Some(&mut kept)), &|i| {
                     plain::activation(Activation::GeluTanh, linear[i]).0
                 }),
-                1 => (Then::Slope(Activation::GeluTanh, &other.tensor), &|i| {
+                Form::InputGradient => (Then::Slope(Activation::GeluTanh, &other.tensor), &|i| {
                     linear[i] * plain::activation(Activation::GeluTanh, other.values[i]).1
                 }),
-                2 => (Then::AddTo(&other.tensor, None), &|i| linear[i] + other.values[i]),
-                _ => (Then::AddTo(&other.tensor, Some(mask)), &|i| {
+                Form::Forward if case % 4 == 1 => (Then::AddTo(&other.tensor, None), &|i| linear[i] + other.values[i]),
+                Form::Forward => (Then::AddTo(&other.tensor, Some(mask)), &|i| {
                     linear[i] * f64::from(mask.factor(i as u32)) + other.values[i]
                 }),
+                Form::WeightGradient => (Then::Nothing, &|i| linear[i]),
             };
             self.backend.matmul(
                 out.output(),
                 Product { scale: 0.5, bias: Some(&bias.tensor), then, ..Product::new(form, &a.tensor, &b.tensor) },
             )?;
             self.expect("matmul epilogue", &out.tensor, &(0..m * n).map(finish).collect::<Vec<_>>()).await?;
-            if case % 4 == 0 {
+            if keeps {
                 self.expect("matmul epilogue", &kept, &linear).await?;
             }
             let mut sums = self.target(1, n, case % 2 == 0)?;
@@ -113,13 +116,13 @@ impl Suite<'_> {
         let inputs =
             [0.0, 1.0 / 1024.0, 0.75, 2.5, 5.0, 10.0, 13.5, 44.0, 100.0, 1e4, largest].map(|x| [x, -x]).concat();
         let count = inputs.len();
-        let (x, ones, one) =
-            (self.known(count, 1, &inputs)?, self.known(count, 1, &vec![1.0; count])?, self.known(1, 1, &[1.0])?);
+        let (x, column) = (self.known(1, count, &inputs)?, self.known(count, 1, &inputs)?);
+        let (ones, one) = (self.known(count, 1, &vec![1.0; count])?, self.known(1, 1, &[1.0])?);
         for activation in [Activation::Relu, Activation::GeluTanh, Activation::GeluErf, Activation::Sigmoid] {
-            let (mut values, mut slopes) = (self.blank(count, 1)?, self.blank(count, 1)?);
-            let times_one = |a, then| Product { then, ..Product::new(Form::Forward, a, &one.tensor) };
+            let (mut values, mut slopes) = (self.blank(1, count)?, self.blank(1, count)?);
+            let times_one = |b, then| Product { then, ..Product::new(Form::Forward, &one.tensor, b) };
             self.backend
-                .matmul(Output::overwrite(&mut values), times_one(&x.tensor, Then::Activate(activation, None)))?;
+                .matmul(Output::overwrite(&mut values), times_one(&column.tensor, Then::Activate(activation, None)))?;
             self.backend
                 .matmul(Output::overwrite(&mut slopes), times_one(&ones.tensor, Then::Slope(activation, &x.tensor)))?;
             let (values, slopes) = (self.backend.read_all(&values).await?, self.backend.read_all(&slopes).await?);
