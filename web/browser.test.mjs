@@ -27,7 +27,10 @@ const QUIET = "--disable-quic --no-first-run --disable-background-networking --d
 const WEBGPU = "--enable-unsafe-webgpu --enable-features=Vulkan --use-vulkan=swiftshader --use-webgpu-adapter=swiftshader --use-angle=swiftshader";
 const NO_WEBGPU = "--enable-unsafe-swiftshader";
 /** The app draws its own buttons, so they are found by where they are. */
-const BUTTONS = { start: [136, 22], download: [282, 22], webgpu: [212, 221], generate: [446, 22], write: [318, 270] };
+const BUTTONS = {
+  start: [133, 22], download: [273, 22], generate: [420, 22], webgpu: [194, 196], models: [130, 142], thirdModel: [130, 226],
+  asChosen: [540, 66], write: [318, 245],
+};
 const SMALL = "?steps=30&batch_size=2&seq_len=16";
 
 async function open(context, flags, query) {
@@ -58,7 +61,7 @@ async function open(context, flags, query) {
     /** Waits for a report that `wanted` accepts, and fails on an error. */
     async sees(wanted) {
       const found = `reports.find((r) => r.report === "error" || (${wanted})(r))`;
-      const report = await (await page.waitForFunction(found, null, { timeout: 300_000, polling: 100 })).jsonValue();
+      const report = await (await page.waitForFunction(found, null, { timeout: Number(process.env.PATIENCE_MS ?? 300_000), polling: 100 })).jsonValue();
       assert.notEqual(report.report, "error", report.text);
       await page.waitForTimeout(1000); // for the app to draw it
       return report;
@@ -116,6 +119,7 @@ test("without WebGPU it trains on the CPU, and takes its model back", async (con
   await user.drops("mine.safetensors", readFileSync(model));
   assert.ok((await user.sees((r) => r.setup?.model === "mine.safetensors")).result.Ok);
   await user.clicks("generate");
+  await user.clicks("asChosen");
   await user.clicks("write");
   await user.sees((r) => r.report === "text");
 });
@@ -148,7 +152,7 @@ test("a run on dropped text survives a reload, and sends nothing", async (contex
 
 test("a model of the hub is fetched once, and fine-tuned", async (context) => {
   // A small model stands in for the real one, served by the test in the hub's place.
-  tilegrad("export --model tiny --format hf --overwrite --out", join(scratch, "hub"));
+  run(..."export --model tiny --format hf --overwrite --out".split(" "), join(scratch, "hub"));
   const user = await open(context, NO_WEBGPU, SMALL);
   let fetched = 0;
   await user.page.context().route("https://huggingface.co/distilbert/distilgpt2/resolve/main/*", (route) => {
@@ -156,10 +160,8 @@ test("a model of the hub is fetched once, and fine-tuned", async (context) => {
     const path = join(scratch, "hub", route.request().url().split("/").pop());
     return route.fulfill({ path, headers: { "access-control-allow-origin": "*" } });
   });
-  for (const y of [165, 254]) {
-    await user.page.mouse.click(130, y, { delay: 100 }); // the list of models, then its third line
-    await user.page.waitForTimeout(1000);
-  }
+  await user.clicks("models");
+  await user.clicks("thirdModel");
   assert.ok((await user.sees((r) => r.setup?.model === "distilgpt2")).result.Ok[1] > 1e9, "the real size is known beforehand");
   await user.clicks("start");
   await user.sees((r) => r.report === "stored");

@@ -3,7 +3,7 @@
 use super::curves::{Axis, Curves, Series, smoothed};
 use super::style::{choose, colour};
 use eframe::egui::{self, Ui};
-use egui_plot::{HoverPosition, Legend, Line, LineStyle, Plot, PlotUi, Points};
+use egui_plot::{GridInput, GridMark, HoverPosition, Legend, Line, LineStyle, Plot, PlotUi, Points};
 
 /// Points in one line: about one a pixel.
 const DETAIL: usize = 1200;
@@ -15,6 +15,18 @@ pub(super) struct View {
     pub smoothing: f64,
 }
 
+/// Grid lines at round values (1, 2 or 5 times a power of ten), at least `gaps` of the least spacing apart.
+fn round_marks(GridInput { bounds: (low, high), base_step_size, .. }: GridInput, gaps: f64) -> Vec<GridMark> {
+    let least = gaps * base_step_size;
+    let power = 10f64.powf(least.log10().floor());
+    let Some(step) = [1.0, 2.0, 5.0, 10.0].map(|digit| digit * power).into_iter().find(|&step| step >= least) else {
+        return Vec::new();
+    };
+    // A mark fades with its step, so each claims the whole range.
+    let mark = |index: i32| GridMark { value: ((low / step).ceil() + f64::from(index)) * step, step_size: high - low };
+    (0..200).map(mark).take_while(|mark| mark.value <= high).collect()
+}
+
 impl View {
     pub fn controls(&mut self, ui: &mut Ui) {
         choose(ui, &mut self.axis, &[(Axis::Step, "By step"), (Axis::Time, "By time")]);
@@ -23,7 +35,7 @@ impl View {
     }
 
     /// Each setting has a zoom of its own.
-    fn plot(self, name: &str, height: f32) -> Plot<'static> {
+    fn plot(self, ui: &Ui, name: &str, height: f32) -> Plot<'static> {
         let value = move |y: f64| {
             let y = if self.log { 10f64.powf(y) } else { y };
             match y.abs() {
@@ -46,7 +58,11 @@ impl View {
             .height(height)
             .allow_scroll(false)
             .show_background(false)
-            .grid_spacing(24.0..=400.0);
+            .grid_color(ui.visuals().widgets.inactive.bg_fill)
+            .grid_spacing(22.0..=44.0)
+            .x_grid_spacer(|input| round_marks(input, 3.0))
+            .y_grid_spacer(|input| round_marks(input, 1.0))
+            .x_axis_formatter(|mark, _| format!("{}", (mark.value * 1e3).round() / 1e3 + 0.0));
         plot.y_axis_min_width(34.0).y_axis_formatter(move |mark, _| value(mark.value)).label_formatter(hover)
     }
 
@@ -63,16 +79,15 @@ impl View {
     /// Training and validation loss. A lone run has a colour for each; several have one colour each.
     pub fn losses(self, ui: &mut Ui, name: &str, runs: &[&Curves], height: f32) {
         let plot = self
-            .plot(name, height)
+            .plot(ui, name, height)
             .legend(Legend::default().follow_insertion_order(true))
             .x_axis_label(if self.axis == Axis::Step { "step" } else { "seconds" });
         let is_empty = runs.iter().all(|run| run.step == 0);
-        if is_empty {
+        let frame = |plot: Plot<'static>| {
             plot.include_x(0.0).include_x(100.0).include_y(0.0).include_y(if self.log { 1.0 } else { 6.0 })
-        } else {
-            plot
-        }
-        .show(ui, |plot| {
+        };
+        let plot = if is_empty { frame(plot) } else { plot };
+        plot.show(ui, |plot| {
             for (index, run) in runs.iter().enumerate() {
                 let (raw, held_out) =
                     (self.points(plot, &run.loss, DETAIL), self.scaled(self.points(plot, &run.validation, DETAIL / 4)));
@@ -100,13 +115,12 @@ impl View {
         });
     }
 
-    pub fn small(self, ui: &mut Ui, name: &str, series: impl Iterator<Item = impl std::borrow::Borrow<Series>>) {
+    pub fn small(self, ui: &mut Ui, name: &str, series: &[&Series]) {
         let linear = Self { log: false, ..self };
-        linear.plot(name, 96.0).include_y(0.0).show(ui, |plot| {
-            for (index, series) in series.enumerate() {
-                plot.line(
-                    Line::new("", linear.points(plot, series.borrow(), DETAIL / 4)).color(colour(index)).width(1.5),
-                );
+        let has_points = series.iter().any(|series| series.recent(1).is_some());
+        linear.plot(ui, name, 96.0).include_y(0.0).show_axes(has_points).show_grid(has_points).show(ui, |plot| {
+            for (index, series) in series.iter().enumerate() {
+                plot.line(Line::new("", linear.points(plot, series, DETAIL / 4)).color(colour(index)).width(1.5));
             }
         });
     }

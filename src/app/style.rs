@@ -31,6 +31,7 @@ pub(super) fn install(ctx: &egui::Context) {
             (visuals.panel_fill, visuals.window_fill, visuals.faint_bg_color, visuals.extreme_bg_color) =
                 (page, card, card, page);
             (visuals.selection.bg_fill, visuals.selection.stroke.color) = (COLOURS[0], Color32::WHITE);
+            visuals.weak_text_alpha = 0.72;
             let widgets = &mut visuals.widgets;
             (widgets.inactive.bg_fill, widgets.inactive.weak_bg_fill, widgets.noninteractive.bg_stroke.color) =
                 (control, control, control);

@@ -26,7 +26,7 @@ impl App {
         flow(ui, 3, 190.0, |ui, index| {
             card(ui, |ui| {
                 caption(ui, small[index].0);
-                self.view.small(ui, small[index].0, runs.iter().map(|run| small[index].1(run)));
+                self.view.small(ui, small[index].0, &runs.iter().map(|run| small[index].1(run)).collect::<Vec<_>>());
             });
         });
         flow(ui, 2, 280.0, |ui, index| {
