@@ -282,6 +282,10 @@ impl Sources {
             Some(_) => false,
         };
         if !json_lines {
+            if extension == Some("json") && first_line.starts_with('[') && !self.read_before.get() {
+                let advice = "to train on its records, give them one to a line, as `jq -c '.[]'` does";
+                self.options.progress.notice(&format!("{name} is read as plain text, brackets and all; {advice}."));
+            }
             visit(Piece::Text(&pending, true)).map_err(|error| error.within(name))?;
             while let Some(block) = reader.next_block()? {
                 visit(Piece::Text(&block, false))?;
@@ -367,6 +371,7 @@ fn visit_record(line: &str, field: Option<&str>, visit: Visit) -> Result<()> {
         Some(Value::String(text)) if text.contains('\r') => visit(Piece::Text(&with_unix_lines(&text), true)),
         Some(Value::String(text)) => visit(Piece::Text(&text, true)),
         Some(_) => Err(error!(Input, "`{field}` is not a string")),
+        None if record.is_empty() => Err(error!(Input, "the object is empty")),
         None => {
             let fields = record.keys().take(8).map(|key| format!("`{key}`")).collect::<Vec<_>>().join(", ");
             Err(error!(

@@ -10,6 +10,7 @@ pub(crate) struct Repository {
     id: String,
     /// The root of the cache.
     cache: PathBuf,
+    #[cfg_attr(not(feature = "hub"), expect(dead_code, reason = "only a download shows progress"))]
     progress: Progress,
 }
 

@@ -26,7 +26,8 @@ enum Format {
 
 fn number(field: Option<&str>, what: &str) -> Result<u64> {
     let field = field.filter(|field| !field.is_empty()).ok_or_else(|| error!(Input, "{what} is missing"))?;
-    field.parse().map_err(|_| {
+    // pandas writes a column of ids as 7.0 once it has held a gap.
+    field.strip_suffix(".0").unwrap_or(field).parse().map_err(|_| {
         error!(
             Input,
             "{what} is `{}`, not a whole number from 0 to 2^64 - 1",
@@ -37,9 +38,15 @@ fn number(field: Option<&str>, what: &str) -> Result<u64> {
 
 /// The first separator on the line splits it all, so that a decimal comma further on does no harm.
 fn fields(line: &str) -> impl Iterator<Item = &str> {
-    let after_first = line.trim_start_matches(' ').trim_start_matches(|c| !matches!(c, ' ' | '\t' | ',' | ';'));
+    let line = line.trim_start_matches(' ');
+    let unquoted = line.strip_prefix('"').and_then(|rest| rest.split_once('"')).map_or(line, |(_, rest)| rest);
+    let after_first = unquoted.trim_start_matches(|c| !matches!(c, ' ' | '\t' | ',' | ';'));
     let separator = after_first.trim_start_matches(' ').chars().next().filter(|c| matches!(c, ',' | ';'));
-    let parts = line.split(move |c: char| separator.map_or(c.is_ascii_whitespace(), |separator| c == separator));
+    let mut is_quoted = false;
+    let parts = line.split(move |c: char| {
+        is_quoted ^= c == '"';
+        !is_quoted && separator.map_or(c.is_ascii_whitespace(), |separator| c == separator)
+    });
     parts
         .filter(move |field| separator.is_some() || !field.is_empty())
         .map(|field| field.trim_matches([' ', '\t', '"']))
@@ -74,6 +81,7 @@ impl Reader {
         let keyword = text.split_whitespace().next().unwrap_or_default();
         if text.starts_with(['#', '%'])
             || text.starts_with("//")
+            || (is_new && text.starts_with("sep="))
             || text.trim_matches([',', ';', '"', '\t', ' ']).is_empty()
             || (keyword == "c" && (is_new || self.format == Format::Dimacs))
         {

@@ -102,6 +102,8 @@ fn json_lines_name_their_field_and_their_broken_line() {
     );
     folder.write("b.jsonl", "{\"text\":\"x\"}\n\n{\"text\":\"y\n");
     assert_contains(&read(&folder, &["b.jsonl"], |_| {}).unwrap_err().to_string(), &["b.jsonl, line 3", "not JSON"]);
+    folder.write("c.json", "[{\"text\":\"x\"}]");
+    assert_contains(&read(&folder, &["c.json"], |_| {}).unwrap().1, &["c.json", "plain text"]);
 }
 
 #[test]
