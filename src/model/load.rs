@@ -247,7 +247,7 @@ impl Blueprint {
             .config
             .clone()
             .ending_with(tokenizer.as_ref().map_or(file.config.start_token, |tokenizer| tokenizer.end_token));
-        Self { base: Some(Stored::Llmc(file)), ..Self::random(config) }.with_tokenizer(tokenizer)
+        Self { base: Some(Stored::Llmc(Box::new(file))), ..Self::random(config) }.with_tokenizer(tokenizer)
     }
 
     fn with_tokenizer(self, mut tokenizer: Option<Tokenizer>) -> Result<Self> {

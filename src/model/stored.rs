@@ -18,7 +18,7 @@ pub(crate) type Staging = [Vec<f32>; 2];
 pub(super) enum Stored {
     /// For each parameter, its file and its name there.
     Safetensors(Vec<TensorFile>, HashMap<String, (usize, String)>),
-    Llmc(llmc::ModelFile),
+    Llmc(Box<llmc::ModelFile>),
 }
 
 /// Older files store masks and tables of angles beside the weights. The dot matters: `c_attn.bias` is a weight.

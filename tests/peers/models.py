@@ -95,7 +95,8 @@ def check_other_families(work: Path) -> None:
     """Random models with what SmolLM2 lacks: Llama 3's scaling and a separate head, and Qwen2's biases."""
     scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
     sizes = {"hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
-    for family, rope in [("llama", {"rope_type": "llama3"} | scaling), ("qwen2", {"rope_type": "default"})]:
+    ropes: dict[str, dict] = {"llama": {"rope_type": "llama3", **scaling}, "qwen2": {"rope_type": "default"}}
+    for family, rope in ropes.items():
         torch.manual_seed(1)
         settings = {"vocab_size": 49152, "num_hidden_layers": 2, "initializer_range": 0.2, "eos_token_id": 0}
         config = AutoConfig.for_model(family, rope_parameters=rope | {"rope_theta": 500.0}, **sizes, **settings)

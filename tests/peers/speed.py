@@ -1,9 +1,10 @@
 """Times tilegrad and its peers in turn, and rewrites the tables of docs/performance.md and the README's chart.
 
     cargo build --release --bins --examples
-    python tests/peers/speed.py [--rounds N] [--no-compile] [--mnist DIR] [SECTION...]
+    python tests/peers/speed.py [--rounds N] [--no-compile] [--mnist DIR] [--text FILE] [SECTION...]
 
-The sections are steps, loss, matmul, generation, bfs and mnist. Run nothing else meanwhile.
+The sections are steps, loss, matmul, generation, bfs, mnist, memory, scaling, tokenising and wasm.
+Run nothing else meanwhile.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import limits
 import peers
 from common import BINARY, HERE, ROOT, SMOLLM2, json_lines, output, table, tilegrad
 
@@ -96,7 +98,7 @@ def loss(_: argparse.Namespace) -> str:
 
 
 def matmul(_: argparse.Namespace) -> str:
-    output("cargo", "build", "--release", "--manifest-path", HERE / "crates/Cargo.toml")
+    output("cargo", "build", "--release", "--bins", "--manifest-path", HERE / "crates/Cargo.toml")
     shapes = re.findall(r'"(\d+x\d+x\d+)"', (ROOT / "src/bench/matmul.rs").read_text())
     names, bf16, parts = ["OpenBLAS", "oneDNN", "MKL", "gemm", "matrixmultiply"], has_bf16(), []
     for threads in sorted({1, CORES}):
@@ -180,11 +182,18 @@ def main() -> None:
     sections: dict[str, Callable[[argparse.Namespace], str]] = {
         section.__name__: section for section in [steps, loss, matmul, generation, bfs, mnist]
     }
+    sections |= {
+        "memory": lambda _: limits.memory(),
+        "scaling": lambda _: limits.scaling(),
+        "tokenising": lambda arguments: limits.tokenising(arguments.text),
+        "wasm": lambda _: limits.wasm(),
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each side in the steps section")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--mnist", help="the folder of MNIST's files; without it that section is left alone")
+    parser.add_argument("--text", type=Path, default=ROOT / "src/data/tales.txt", help="what to tokenise, repeated")
     arguments = parser.parse_args()
     page = ROOT / "docs/performance.md"
     for name in arguments.sections or [name for name in sections if name != "mnist" or arguments.mnist]:

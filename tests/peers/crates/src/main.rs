@@ -26,7 +26,9 @@ fn main() {
     // SAFETY: the matrices have the sizes and strides given.
     let (gemm, matrixmultiply) = unsafe {
         (
-            gflops(flop, || gemm::gemm(m, n, k, c, 1, wide, false, a, 1, deep, b, 1, wide, 0.0, 1.0, false, false, false, threads)),
+            gflops(flop, || {
+                gemm::gemm(m, n, k, c, 1, wide, false, a, 1, deep, b, 1, wide, 0.0, 1.0, false, false, false, threads)
+            }),
             gflops(flop, || matrixmultiply::sgemm(m, k, n, 1.0, a, deep, 1, b, wide, 1, 0.0, c, wide, 1)),
         )
     };
