@@ -97,7 +97,14 @@ impl Tokenizer {
     }
 
     pub(crate) fn from_json(text: &str) -> Result<Self> {
-        // The crate panics on some damaged files instead of returning an error.
+        // The crate panics on some damaged files instead of returning an error, and a browser cannot catch that.
+        // The likeliest damage, bad JSON in the decoder's settings, is found first.
+        #[derive(serde::Deserialize)]
+        struct Syntax {
+            #[serde(rename = "decoder")]
+            _decoder: Option<Value>,
+        }
+        serde_json::from_str::<Syntax>(text).map_err(failed)?;
         std::panic::catch_unwind(|| text.parse())
             .map_err(|_| failed("it cannot be parsed"))?
             .map_err(failed)

@@ -54,6 +54,13 @@ def check_logits(name: str, ours: Path | str, model: Any, tokenizer: Any) -> Non
     assert difference < 1e-3
 
 
+def total_loss(model: Path | str, weights: str, text: str, work: Path) -> float:
+    (work / "scored.txt").write_text(text)
+    command = f"eval --device cpu --seq-len 64 --weights {weights} --model"
+    result = tilegrad(command, model, "--data", work / "scored.txt")[0]
+    return result["loss"] * result["tokens"]
+
+
 def check_gguf(name: str, model: Path | str, work: Path, weights: str = "f32", tokens: int = 12) -> None:
     file = work / "model.gguf"
     tilegrad(f"export --format gguf --overwrite --weights {weights} --model", model, "--out", file)
@@ -61,7 +68,15 @@ def check_gguf(name: str, model: Path | str, work: Path, weights: str = "f32", t
     greedy = f"generate --temperature 0 --device cpu --weights {weights} --max-tokens {tokens} --model"
     ours = tilegrad(greedy, model, "--prompt", PROMPT)[0]["text"]
     print(f"{name}, {weights}: llama.cpp continues with {theirs!r}")
-    assert ours == theirs and ours, ours
+    if ours != theirs and weights != "f32":
+        # In fewer bits each program rounds its activations its own way, which may decide a near tie.
+        words = [re.findall(r"\s*\S+", text) for text in [ours, theirs]]
+        parting = next(index for index, (one, other) in enumerate(zip(*words, strict=False)) if one != other)
+        scores = [total_loss(model, weights, PROMPT + "".join(some[: parting + 1]), work) for some in words]
+        print(f"  tilegrad continues with {ours!r}, which it favours by {scores[1] - scores[0]:.2f} nats")
+        assert abs(scores[1] - scores[0]) < 0.1
+    else:
+        assert ours == theirs and ours, ours
 
 
 def check_presets(work: Path) -> None:
@@ -86,7 +101,6 @@ def check_pretrained(work: Path) -> None:
         check_logits(f"{name} merged in transformers", run, *load(merged))
         assert (our_logits(run, PROMPT) - our_logits(base, PROMPT)).abs().max() > 0.1
         check_gguf(f"{name} merged", run, work)
-        # In fewer bits each program rounds its activations its own way, so only the first tokens must agree.
         for weights in ["bf16", "q8", "q4"]:
             check_gguf(name, base, work, weights, tokens=3)
 
