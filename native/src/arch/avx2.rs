@@ -138,30 +138,43 @@ impl Vector for F32x8 {
     }
 }
 
-/// A [`BlockDot`](crate::matmul::dot::BlockDot). The instruction multiplies unsigned by signed bytes, so each
-/// weight hands its sign to the value that it meets.
+/// A [`BlockDot`](crate::matmul::dot::BlockDot). The instruction multiplies unsigned by signed bytes. So an 8-bit
+/// weight hands its sign to the value that it meets, and a 4-bit one keeps its offset of 8 until the sum is made.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub(crate) unsafe fn block_dot(number: Number, blocks: &[u8], vector: &[Bytes]) -> f32 {
     #[inline(always)]
-    unsafe fn run<const BYTES: usize>(blocks: &[u8], vector: &[Bytes]) -> f32 {
+    unsafe fn add<const BYTES: usize>(sum: __m256, block: &[u8; BYTES], x: &Bytes) -> __m256 {
         unsafe {
-            let mut sum = _mm256_setzero_ps();
-            for (block, x) in blocks.as_chunks::<BYTES>().0.iter().zip(vector) {
-                super::prefetch(block.as_ptr().wrapping_add(2 * AHEAD));
-                let weights = if BYTES == Number::Q8.block_bytes() {
-                    _mm256_loadu_si256(block[2..].as_ptr().cast())
-                } else {
-                    let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(block[2..].as_ptr().cast()));
-                    let halves = _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4));
-                    _mm256_sub_epi8(_mm256_and_si256(halves, _mm256_set1_epi8(15)), _mm256_set1_epi8(8))
-                };
-                let signed = _mm256_sign_epi8(_mm256_loadu_si256(x.integers.as_ptr().cast()), weights);
-                let dots =
-                    _mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), signed), _mm256_set1_epi16(1));
-                let scale = _mm256_cvtph_ps(_mm_set1_epi16(i16::from_le_bytes([block[0], block[1]])));
-                sum = _mm256_fmadd_ps(_mm256_cvtepi32_ps(dots), _mm256_mul_ps(scale, _mm256_set1_ps(x.scale)), sum);
+            let lanes = |unsigned, signed| {
+                _mm256_cvtepi32_ps(_mm256_madd_epi16(_mm256_maddubs_epi16(unsigned, signed), _mm256_set1_epi16(1)))
+            };
+            let (integers, x_scale) = (_mm256_loadu_si256(x.integers.as_ptr().cast()), _mm256_set1_ps(x.scale));
+            let dots = if BYTES == Number::Q8.block_bytes() {
+                let weights = _mm256_loadu_si256(block[2..].as_ptr().cast());
+                _mm256_mul_ps(lanes(_mm256_abs_epi8(weights), _mm256_sign_epi8(integers, weights)), x_scale)
+            } else {
+                let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(block[2..].as_ptr().cast()));
+                let halves = _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4));
+                let weights = _mm256_and_si256(halves, _mm256_set1_epi8(15));
+                // Each of the eight lanes takes off an eighth of the offset's part.
+                _mm256_fmsub_ps(lanes(weights, integers), x_scale, _mm256_set1_ps(x.sum))
+            };
+            _mm256_fmadd_ps(dots, _mm256_cvtph_ps(_mm_set1_epi16(i16::from_le_bytes([block[0], block[1]]))), sum)
+        }
+    }
+    #[inline(always)]
+    unsafe fn run<const BYTES: usize>(blocks: &[u8], vector: &[Bytes]) -> f32 {
+        let ((pairs, last), (x_pairs, x_last)) = (blocks.as_chunks::<BYTES>().0.as_chunks(), vector.as_chunks());
+        unsafe {
+            let (mut even, mut odd) = (_mm256_setzero_ps(), _mm256_setzero_ps());
+            for ([first, second], [x, y]) in pairs.iter().zip(x_pairs) {
+                super::prefetch(first.as_ptr().wrapping_add(2 * AHEAD));
+                (even, odd) = (add(even, first, x), add(odd, second, y));
             }
-            F32x8(sum).sum()
+            if let ([block], [x]) = (last, x_last) {
+                even = add(even, block, x);
+            }
+            F32x8(_mm256_add_ps(even, odd)).sum()
         }
     }
     unsafe { if number == Number::Q8 { run::<34>(blocks, vector) } else { run::<18>(blocks, vector) } }

@@ -21,6 +21,9 @@ pub(crate) const AHEAD: usize = 1024;
 pub(crate) struct Bytes {
     pub integers: [i8; BLOCK],
     pub scale: f32,
+    /// `scale` times the sum of `integers`: with it, 4-bit weights can be taken unsigned.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    pub sum: f32,
 }
 
 /// The dot product of a row of Q8 or Q4 blocks and as many [`Bytes`], on integer instructions.
@@ -100,6 +103,7 @@ fn quantize<S: Simd>(s: S, to: &mut [Bytes], values: &[f32]) {
             .iter_mut()
             .zip(values)
             .for_each(|(to, value)| *to = (value * inverse + 12_582_912.0).to_bits() as i8);
+        to.sum = to.scale * to.integers.iter().map(|&integer| i32::from(integer)).sum::<i32>() as f32;
     }
 }
 
