@@ -3,6 +3,7 @@
 use super::csr::Csr;
 use super::{Graph, UNREACHED};
 use rayon::prelude::*;
+use std::hint::black_box;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 /// The definition.
@@ -23,6 +24,8 @@ pub(super) fn serial(graph: &Csr, source: u32) -> [Vec<u32>; 2] {
 
 /// Arcs in a level that repay waking other threads.
 const PARALLEL_ARCS: usize = 1 << 14;
+/// Arcs in a level that also repay claiming with atomics, which pass the bitmap from core to core.
+const SHARED_CLAIM_ARCS: usize = 1 << 18;
 
 struct Levels<'a> {
     graph: &'a Graph,
@@ -50,25 +53,19 @@ pub(super) fn direction_optimising(graph: &Graph, source: u32) -> [Vec<u32>; 2] 
     levels.reached[source as usize / 64].store(1 << (source % 64), Relaxed);
     levels.record(source, source);
 
-    let (mut frontier, mut next, mut unexplored) = (vec![source], Vec::new(), outgoing.ends.len());
+    let (mut frontier, mut found, mut unexplored) = (vec![source], Vec::new(), outgoing.ends.len());
     while !frontier.is_empty() {
         levels.depth += 1;
         // A frontier that cannot be large is not worth counting.
         let may_be_large = frontier.len().saturating_mul(outgoing.largest_degree as usize) >= PARALLEL_ARCS;
         let arcs = if may_be_large { frontier.iter().map(|&vertex| outgoing.of(vertex).len()).sum() } else { 0 };
-        if arcs < PARALLEL_ARCS {
-            next.clear();
-            levels.top_down::<false>(&frontier, &mut next);
-            std::mem::swap(&mut frontier, &mut next);
-        } else if arcs > unexplored / 15 {
+        if arcs >= PARALLEL_ARCS && arcs > unexplored / 15 {
             frontier = levels.bottom_up(frontier.len());
+        } else if arcs < SHARED_CLAIM_ARCS {
+            levels.top_down_alone(&mut frontier, &mut found);
         } else {
-            let part = |vertices: &[u32]| {
-                let mut next = Vec::new();
-                levels.top_down::<true>(vertices, &mut next);
-                next
-            };
-            frontier = frontier.par_chunks(frontier.len().div_ceil(64)).map(part).collect::<Vec<_>>().concat();
+            let parts = frontier.par_chunks(frontier.len().div_ceil(64));
+            frontier = parts.map(|part| levels.top_down_shared(part)).collect::<Vec<_>>().concat();
         }
         unexplored -= arcs;
     }
@@ -82,21 +79,45 @@ impl Levels<'_> {
         self.parents[vertex as usize].store(parent, Relaxed);
     }
 
-    /// Unless other threads are `SHARING` the level, a claim needs no locked instruction.
-    fn top_down<const SHARING: bool>(&self, frontier: &[u32], next: &mut Vec<u32>) {
+    /// One level on this thread. Whether an arc finds a vertex cannot be predicted, so nothing branches on it:
+    /// every arc is written to `found`, and only a new vertex keeps its place.
+    fn top_down_alone(&mut self, frontier: &mut Vec<u32>, found: &mut Vec<[u32; 2]>) {
+        let (outgoing, mut len) = (&self.graph.outgoing, 0);
+        for (index, &from) in frontier.iter().enumerate() {
+            if index % 32 == 0 {
+                // Reading a value from each cache line of the next lists makes their misses overlap.
+                let lists = frontier[index..].iter().take(32).map(|&from| outgoing.of(from));
+                black_box(lists.flat_map(|ends| ends.iter().step_by(16).take(8)).fold(0, |any, end| any | end));
+            }
+            let ends = outgoing.of(from);
+            if found.len() < len + ends.len() {
+                found.resize(len + ends.len() + 1024, [0; 2]);
+            }
+            for &to in ends {
+                let (word, bit) = (self.reached[to as usize / 64].get_mut(), 1 << (to % 64));
+                found[len] = [to, from];
+                len += usize::from(*word & bit == 0);
+                *word |= bit;
+            }
+        }
+        found[..len].iter().for_each(|&[to, from]| self.record(to, from));
+        frontier.clear();
+        frontier.extend(found[..len].iter().map(|&[to, _]| to));
+    }
+
+    /// Part of a level, while other threads claim vertices too.
+    fn top_down_shared(&self, frontier: &[u32]) -> Vec<u32> {
+        let mut next = Vec::new();
         for &from in frontier {
             for &to in self.graph.outgoing.of(from) {
                 let (word, bit) = (&self.reached[to as usize / 64], 1 << (to % 64));
-                let before = word.load(Relaxed);
-                if before & bit == 0 && (!SHARING || word.fetch_or(bit, Relaxed) & bit == 0) {
-                    if !SHARING {
-                        word.store(before | bit, Relaxed);
-                    }
+                if word.load(Relaxed) & bit == 0 && word.fetch_or(bit, Relaxed) & bit == 0 {
                     self.record(to, from);
                     next.push(to);
                 }
             }
         }
+        next
     }
 
     /// Runs levels until the frontier is small and shrinking, and returns it. A reached neighbour of an unreached

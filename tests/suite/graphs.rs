@@ -51,6 +51,8 @@ fn the_cpu_agrees_with_the_serial_search() {
     [1, 3].into_iter().for_each(|threads| check_random_graphs(&cpu(None, threads), 30_000));
     check(&hubs(100_000), &cpu(None, 2), &[0, 7]);
     check(&Graph::grid(100_000, 1).unwrap(), &cpu(None, 2), &[0]);
+    // Its third level is large enough for threads to share, and too small a part of the whole to go bottom-up.
+    check(&Graph::uniform(100_000, 6_500_000, false, 1).unwrap(), &cpu(None, 3), &[0, 1, 2, 3, 4, 5]);
 }
 
 #[test]
