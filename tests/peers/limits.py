@@ -1,7 +1,6 @@
 """The figures that need no peer, or a small one: memory, scaling, start-up, tokenising and WebAssembly."""
 
 import json
-import os
 import statistics
 import subprocess
 import tempfile
@@ -14,11 +13,11 @@ QUIET_RUN = "--data tales --val-fraction 0 --sample-every 0 --device cpu --steps
 
 
 def seconds_and_mib(arguments: str) -> tuple[float, int]:
-    start = time.perf_counter()
-    process = subprocess.Popen([BINARY, *arguments.split()], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, arguments
-    return time.perf_counter() - start, usage.ru_maxrss // 1024
+    """By GNU time: a direct child of this process would inherit its peak."""
+    with tempfile.NamedTemporaryFile("r") as report:
+        output("time", "--output", report.name, "--format", "%e %M", BINARY, *arguments.split())
+        seconds, kib = report.read().split()
+    return float(seconds), int(kib) // 1024
 
 
 def memory() -> str:

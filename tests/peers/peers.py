@@ -111,7 +111,7 @@ def bfs(arcs_file: str, vertices: int, sources: list[int]) -> float:
 
     arcs = np.fromfile(arcs_file, dtype=np.int32).reshape(-1, 2)
     offsets = np.searchsorted(arcs[:, 0], np.arange(vertices + 1))
-    graph = csr_matrix((np.ones(len(arcs)), arcs[:, 1], offsets), shape=(vertices, vertices))
+    graph = csr_matrix((np.ones(len(arcs)), arcs[:, 1].copy(), offsets), shape=(vertices, vertices))
     return seconds(lambda: [csgraph.breadth_first_order(graph, source) for source in sources], 0, 1) / len(sources)
 
 

@@ -73,6 +73,7 @@ def steps(arguments: argparse.Namespace) -> str:
             our_runs.append(tilegrad(command)[0])
             runs = [apart("step", model, batch_size, seq_len, count, f"{how} {mode}") | {"how": how} for how in modes]
             their_runs.append(min(runs, key=lambda run: run["seconds"]))
+            modes = [their_runs[-1]["how"]]  # the first round picks the faster
         ours, theirs = median_of(our_runs, "step_ms"), median_of(their_runs, "seconds")
         ratio, share = theirs["seconds"] * 1e3 / ours["step_ms"], ours["gflops"] / ours["peak_gflops"]
         times = [f"{ours['step_ms']:.0f} ms", f"{share:.0%}", f"{theirs['seconds'] * 1e3:.0f} ms, {theirs['how']}"]

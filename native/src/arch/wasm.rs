@@ -14,7 +14,8 @@ pub(crate) struct Wasm;
 #[derive(Clone, Copy)]
 pub(crate) struct F32x4(v128);
 
-pub(crate) static F32: Micro = Micro::vector(8, tile);
+/// Four rows, not six: an engine on x86-64 keeps some of the 16 registers for itself, and would spill the sums.
+pub(crate) static F32: Micro = Micro { mr: 4, ..Micro::vector(8, tile) };
 
 unsafe fn tile(tile: &Tile) {
     // SAFETY: the caller keeps the contract of `Tile`.
