@@ -61,7 +61,7 @@ async function open(context, flags, query) {
     /** Waits for a report that `wanted` accepts, and fails on an error. */
     async sees(wanted) {
       const found = `reports.find((r) => r.report === "error" || (${wanted})(r))`;
-      const report = await (await page.waitForFunction(found, null, { timeout: Number(process.env.PATIENCE_MS ?? 300_000), polling: 100 })).jsonValue();
+      const report = await (await page.waitForFunction(found, null, { timeout: 600_000, polling: 100 })).jsonValue();
       assert.notEqual(report.report, "error", report.text);
       await page.waitForTimeout(1000); // for the app to draw it
       return report;

@@ -13,8 +13,8 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-/// Tokens beyond this many bytes go to a temporary file.
-const IN_MEMORY: usize = if cfg!(target_arch = "wasm32") { usize::MAX } else { 32 << 20 };
+/// Tokens beyond this many bytes go to a temporary file, except in a browser, which has none.
+const IN_MEMORY: usize = 32 << 20;
 
 /// Marks a token of an example that is not learned: it is in a prompt.
 const PROMPT: u32 = 1 << 31;
@@ -133,7 +133,7 @@ impl Builder {
                 2 => bytes.extend(tokens.iter().flat_map(|&token| (token as u16).to_le_bytes())),
                 _ => bytes.extend_from_slice(bytemuck::cast_slice(tokens)),
             }
-            if bytes.len() > IN_MEMORY {
+            if bytes.len() > IN_MEMORY && !cfg!(target_arch = "wasm32") {
                 let file = spill.take().map_or_else(tempfile::tempfile, Ok).map_err(full)?;
                 spill.insert(file).write_all(&bytes).map_err(full)?;
                 bytes.clear();
