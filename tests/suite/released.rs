@@ -26,6 +26,12 @@ fn checkpoints_and_token_files_of_version_1_open() {
     assert_within(&[result["loss"].as_f64().unwrap()], &[3.011725], 1e-5);
 }
 
+#[test]
+fn a_model_downloaded_from_the_page_of_version_1_opens() {
+    let result = stored().run("eval --model downloaded.safetensors --data text.txt --device cpu --json").json();
+    assert_within(&[result["loss"].as_f64().unwrap()], &[2.987561], 1e-5);
+}
+
 /// A run stores only the name `tales`, and refuses to resume on changed data.
 #[test]
 fn the_built_in_tales_are_as_released() {
