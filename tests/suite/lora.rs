@@ -7,7 +7,7 @@ fn start() -> Folder {
     let folder = Folder::new();
     folder
         .run(&format!(
-            "train {} --data tales --steps 400 --lr 1e-2 --out base",
+            "train {} --data tales --steps 400 --lr 2e-3 --out base",
             SMALL.replace("--width 16", "--width 64")
         ))
         .succeeds();

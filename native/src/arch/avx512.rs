@@ -61,7 +61,10 @@ impl Simd for Avx512 {
         fn avx512<R>(f: impl FnOnce() -> R) -> R {
             f()
         }
-        unsafe { avx512(f) }
+        #[cfg_attr(avx512_model, allow(unused_unsafe))]
+        unsafe {
+            avx512(f)
+        }
     }
     #[inline(always)]
     fn splat(self, x: f32) -> F32x16 {
