@@ -37,6 +37,12 @@ fn matches_pytorch_whole_and_in_shards() {
 }
 
 #[test]
+#[ignore = "needs a GPU; a software one will do"]
+fn llama_decodes_what_a_whole_pass_computes() {
+    crate::decoding::check(&gpu("default"));
+}
+
+#[test]
 #[ignore = "needs a GPU, GPT-2 and TILEGRAD_TEST_DATA"]
 fn gpt2_gives_llmcs_first_losses_within_webgpus_default_limits() {
     let run =

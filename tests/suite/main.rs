@@ -6,8 +6,10 @@ mod command_line;
 mod common;
 mod damaged_files;
 mod data;
+mod decoding;
 mod examples;
 mod generation;
+mod gguf;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod graphs;

@@ -20,6 +20,19 @@ fn runs_of_version_1_resume() {
     }
 }
 
+/// Its dropout masks were laid over batches padded to their longest example, two batches to a step.
+pub fn resume_the_chat_run(flags: &str) {
+    let resumed = stored().run(&format!("train --resume chat-run --steps 7 --json {flags}")).succeeds();
+    assert_within(&resumed.series("step", "loss"), &[5.0871997, 4.958426, 4.8267212], 1e-5);
+    assert_within(&resumed.series("step", "grad_norm"), &[1.1024975, 1.1121009, 1.1185313], 1e-5);
+    assert_within(&resumed.series("eval", "loss"), &[5.0915216], 1e-5);
+}
+
+#[test]
+fn a_chat_run_of_version_1_with_dropout_and_accumulation_resumes() {
+    resume_the_chat_run("--device cpu");
+}
+
 #[test]
 fn checkpoints_and_token_files_of_version_1_open() {
     let result = stored().run("eval --model run/best.safetensors --data tokens.bin --device cpu --json").json();

@@ -2,6 +2,8 @@
 
 mod binary;
 mod library;
+mod llama;
 
 pub use binary::*;
 pub use library::*;
+pub use llama::*;
