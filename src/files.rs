@@ -132,9 +132,6 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// The file that marks a folder as a run, and is locked while a process writes to it.
-pub(crate) const RUN_LOCK: &str = ".tilegrad-run";
-
 /// A path from the environment, with `~` expanded.
 pub(crate) fn path_variable(name: &str) -> Option<PathBuf> {
     let path = PathBuf::from(std::env::var_os(name).filter(|value| !value.is_empty())?);

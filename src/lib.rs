@@ -36,6 +36,7 @@ mod bench;
 pub mod cli;
 mod data;
 mod error;
+mod evaluate;
 mod files;
 mod formats;
 mod generate;
@@ -46,12 +47,13 @@ mod progress;
 mod train;
 
 pub use backend::{Device, DeviceKind, DeviceOptions};
-pub use data::{DataOptions, Dataset, TALES, Tokenizer};
+pub use data::{DataOptions, Dataset, Message, TALES, Tokenizer};
 pub use error::{Error, ErrorKind, Result};
+pub use evaluate::Evaluation;
 pub use generate::{GenerateOptions, Generator};
 pub use model::{ExportFormat, Model, ModelOptions, WeightType};
 pub use progress::{Progress, Update};
-pub use train::{Evaluation, Event, Plan, Precision, Schedule, TrainOptions, Trainer};
+pub use train::{Event, Plan, Precision, ResumeOptions, Schedule, TrainOptions, Trainer};
 
 /// Waits for one of this crate's futures on the calling thread.
 #[cfg(not(target_arch = "wasm32"))]

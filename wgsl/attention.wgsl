@@ -3,21 +3,29 @@
 // Masked scores are skipped, never set to an infinity.
 
 struct Arguments {
-    first_group: u32, end_group: u32, len: u32, past: u32, heads: u32, kv_heads: u32, scale: f32,
-    q_stride: u32, kv_at: u32, kv_stride: u32, mask_key: u32, mask_threshold: u32, mask_scale: f32,
+    first_group: u32, end_group: u32, sequences: u32, only_targets: u32, has_cache: u32, heads: u32, kv_heads: u32, scale: f32,
+    q_stride: u32, kv_at: u32, kv_stride: u32,
+    mask_key: u32, mask_threshold: u32, mask_scale: f32, mask_len: u32, mask_first_sequence: u32,
 }
+// As in native/src/attention/sequences.rs: positions `shared_len` with the one before, then `cached`, then `rows`.
+struct Sequence { first_row: u32, rows: u32, shared_len: u32, cached: u32, cache_row: u32, first_target: u32, targets: u32 }
+
 @group(0) @binding(0) var<uniform> args: Arguments;
 #if PASS == "forward"
-@group(0) @binding(1) var<storage, read_write> out: array<f32>;      // [N, heads × HEAD]
-@group(0) @binding(2) var<storage, read_write> log_sums: array<f32>; // [batch, heads, len]
-@group(0) @binding(3) var<storage, read> qkv: array<f32>;
-@group(0) @binding(4) var<storage, read> kv: array<f32>;             // qkv again, or the cache
+@group(0) @binding(1) var<storage, read_write> out: array<f32>;      // [queries, heads × HEAD]
+@group(0) @binding(2) var<storage, read_write> log_sums: array<f32>; // [queries, heads]
+@group(0) @binding(3) var<storage, read> sequences: array<Sequence>;
+@group(0) @binding(4) var<storage, read> target_rows: array<u32>;
+@group(0) @binding(5) var<storage, read> qkv: array<f32>;
+@group(0) @binding(6) var<storage, read> kv: array<f32>;             // qkv again, or the cache
 #else
 @group(0) @binding(1) var<storage, read_write> d_qkv: array<f32>;
-@group(0) @binding(2) var<storage, read> d_out: array<f32>;
-@group(0) @binding(3) var<storage, read> out: array<f32>;
-@group(0) @binding(4) var<storage, read> log_sums: array<f32>;
-@group(0) @binding(5) var<storage, read> qkv: array<f32>;
+@group(0) @binding(2) var<storage, read> sequences: array<Sequence>;
+@group(0) @binding(3) var<storage, read> target_rows: array<u32>;
+@group(0) @binding(4) var<storage, read> d_out: array<f32>;
+@group(0) @binding(5) var<storage, read> out: array<f32>;
+@group(0) @binding(6) var<storage, read> log_sums: array<f32>;
+@group(0) @binding(7) var<storage, read> qkv: array<f32>;
 #endif
 
 #set QUADS = (HEAD + 3) // 4
@@ -63,8 +71,57 @@ vec4f({% for lane in range(4) %}select(0.0, {{ buffer }}[{{ start }} + min(4u * 
 #endfor
 #endmacro
 
-fn kept(sequence_head: u32, query: u32, key: u32) -> f32 {
-    let index = (sequence_head * args.len + query) * args.len + key;
+// One head's query. `index` is its row in the output.
+struct Query { present: bool, sequence: u32, head: u32, index: u32, row: u32, position: u32 }
+// Up to TILE neighbouring keys, from this row and position on.
+struct Keys { row: u32, position: u32, count: u32 }
+
+// The first of a sequence's queries, and their number.
+fn queries_of(sequence: Sequence) -> vec2u {
+    return select(vec2u(sequence.first_row, sequence.rows), vec2u(sequence.first_target, sequence.targets), args.only_targets != 0u);
+}
+
+// Query number `nth` of a sequence that has some. Past its last, this is that one, but not present.
+fn query_at(index: u32, head: u32, nth: u32) -> Query {
+    let sequence = sequences[index];
+    let own = queries_of(sequence);
+    let at = own.x + min(nth, own.y - 1u);
+    var row = at;
+    if args.only_targets != 0u {
+        row = target_rows[at];
+    }
+    return Query(nth < own.y, index, head, at, row, sequence.shared_len + sequence.cached + row - sequence.first_row);
+}
+
+// How many of the keys the query sees.
+fn visible(query: Query, tile: Keys) -> u32 {
+    return min(tile.count, max(query.position + 1u, tile.position) - tile.position);
+}
+
+// The first of the rows or queries that a sequence's workgroups own, and their number.
+fn owned(sequence: Sequence) -> vec2u {
+    return {{ "vec2u(sequence.first_row, sequence.rows)" if PASS == "keys" else "queries_of(sequence)" }};
+}
+
+// Tiles are numbered so that each sequence has room for a ragged one at its end. Some numbers go unused.
+fn first_tile(index: u32) -> u32 {
+    return owned(sequences[index]).x / TILE + index;
+}
+
+fn sequence_of(tile: u32) -> u32 {
+    var low = 0u;
+    for (var high = args.sequences; high - low > 1u; ) {
+        let middle = (low + high) / 2u;
+        let is_before = first_tile(middle) <= tile;
+        low = select(low, middle, is_before);
+        high = select(middle, high, is_before);
+    }
+    return low;
+}
+
+fn kept(query: Query, key_position: u32) -> f32 {
+    let square = (args.mask_first_sequence + query.sequence) * args.heads + query.head;
+    let index = (square * args.mask_len + query.position) * args.mask_len + key_position;
     return dropout_factor(index, args.mask_key, args.mask_threshold, args.mask_scale);
 }
 
@@ -76,24 +133,21 @@ fn score(query: u32, key: u32) -> f32 {
     return args.scale * (sums.x + sums.y + sums.z + sums.w);
 }
 
-fn stage_keys(local: vec3u, sequence: u32, kv_head: u32, first_key: u32) {
-    let positions = args.past + args.len;
-    let start = args.kv_at + (sequence * positions + first_key + local.y) * args.kv_stride + kv_head * HEAD;
+fn stage_keys(local: vec3u, kv_head: u32, tile: Keys) {
+    let start = args.kv_at + (tile.row + local.y) * args.kv_stride + kv_head * HEAD;
 #set SOURCE = "kv" if PASS == "forward" else "qkv"
-    {{ stage("keys", SOURCE, "start", "first_key + local.y < positions") }}
-    {{ stage("values", SOURCE, "start + args.kv_heads * HEAD", "first_key + local.y < positions") }}
+    {{ stage("keys", SOURCE, "start", "local.y < tile.count") }}
+    {{ stage("values", SOURCE, "start + args.kv_heads * HEAD", "local.y < tile.count") }}
 }
 
-fn stage_queries(local: vec3u, sequence: u32, head: u32, first_query: u32) {
-    let present = first_query + local.y < args.len;
-    let token = sequence * args.len + first_query + local.y;
-    {{ stage("queries", "qkv", "token * args.q_stride + head * HEAD", "present") }}
+fn stage_query(local: vec3u, query: Query) {
+    {{ stage("queries", "qkv", "query.row * args.q_stride + query.head * HEAD", "query.present") }}
 #if PASS != "forward"
-    let start = (token * args.heads + head) * HEAD;
-    {{ stage("gradients", "d_out", "start", "present") }}
+    let start = (query.index * args.heads + query.head) * HEAD;
+    {{ stage("gradients", "d_out", "start", "query.present") }}
     // This invocation's part of d_out · out: the mean of the weights' gradient under the weights themselves.
     var part = 0.0;
-    for (var quad = local.x; quad < QUADS && present; quad += TILE) {
+    for (var quad = local.x; quad < QUADS && query.present; quad += TILE) {
         part += dot(gradients[local.y * STRIDE + quad], {{ fetch("out", "start") }});
     }
     scores[local.y][local.x] = part;
@@ -102,11 +156,9 @@ fn stage_queries(local: vec3u, sequence: u32, head: u32, first_query: u32) {
 
 #if PASS != "forward"
 // Fills `weights` with each score's weight, after dropout, and the gradient of the raw score.
-fn differentiate(local: vec3u, sequence_head: u32, first_query: u32, first_key: u32) {
-    let query = first_query + local.y;
-    let key = first_key + local.x;
+fn differentiate(local: vec3u, query: Query, tile: Keys) {
     var result = vec2f();
-    if key <= query && query < args.len {
+    if query.present && local.x < visible(query, tile) {
         var mean = 0.0;
         for (var i = 0u; i < TILE; i++) {
             mean += scores[local.y][i];
@@ -115,8 +167,8 @@ fn differentiate(local: vec3u, sequence_head: u32, first_query: u32, first_key: 
         for (var quad = 0u; quad < QUADS; quad++) {
             d_weight += dot(gradients[local.y * STRIDE + quad], values[local.x * STRIDE + quad]);
         }
-        let weight = exp(score(local.y, local.x) - log_sums[sequence_head * args.len + query]);
-        let mask = kept(sequence_head, query, key);
+        let weight = exp(score(local.y, local.x) - log_sums[query.index * args.heads + query.head]);
+        let mask = kept(query, tile.position + local.x);
         result = weight * vec2f(mask, (d_weight * mask - mean) * args.scale);
     }
     weights[local.y][local.x] = result;
@@ -129,94 +181,116 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
     if group >= args.end_group {
         return;
     }
-    let tiles = (args.len + TILE - 1u) / TILE;
-    let first = group % tiles * TILE;
-    let mine = first + local.y; // the query or key whose row this invocation helps to sum
+    let owners = args.{{ "kv_heads" if PASS == "keys" else "heads" }};
+    let index = sequence_of(group / owners);
+    let sequence = sequences[index];
+    let first = (group / owners - first_tile(index)) * TILE;
+    if first >= owned(sequence).y {
+        return;
+    }
     let sharing = args.heads / args.kv_heads;
+    // Each invocation helps to sum the row of query or key `first + local.y`.
     var sum: array<vec4f, {{ OWNED }}>;
 
 #if PASS == "keys"
-    let sequence = group / tiles / args.kv_heads;
-    let kv_head = group / tiles % args.kv_heads;
+    let kv_head = group % owners;
+    let mine = Keys(sequence.first_row + first, sequence.shared_len + first, min(TILE, sequence.rows - first));
     var value_sum: array<vec4f, {{ OWNED }}>;
-    stage_keys(local, sequence, kv_head, first);
-    for (var head = kv_head * sharing; head < (kv_head + 1u) * sharing; head++) {
-        for (var first_query = first; first_query < args.len; first_query += TILE) {
-            workgroupBarrier();
-            stage_queries(local, sequence, head, first_query);
-            workgroupBarrier();
-            differentiate(local, sequence * args.heads + head, first_query, first);
-            workgroupBarrier();
-            for (var query = 0u; query < TILE; query++) {
-                let weight = weights[query][local.y];
+    stage_keys(local, kv_head, mine);
+    // This sequence sees them, and those after it for as long as each shares them with the one before.
+    var seen = mine;
+    for (var asker = index; asker < args.sequences; asker++) {
+        if asker > index {
+            seen.count = min(seen.count, max(sequences[asker].shared_len, mine.position) - mine.position);
+        }
+        if seen.count == 0u {
+            break;
+        }
+        let start = select(0u, first, asker == index && args.only_targets == 0u);
+        for (var head = kv_head * sharing; head < (kv_head + 1u) * sharing; head++) {
+            for (var nth = start; nth < queries_of(sequences[asker]).y; nth += TILE) {
+                let query = query_at(asker, head, nth + local.y);
+                workgroupBarrier();
+                stage_query(local, query);
+                workgroupBarrier();
+                differentiate(local, query, seen);
+                workgroupBarrier();
+                for (var row = 0u; row < TILE; row++) {
+                    let weight = weights[row][local.y];
 #call(i) each_owned()
-                value_sum[{{ i }}] += weight.x * gradients[query * STRIDE + quad];
-                sum[{{ i }}] += weight.y * queries[query * STRIDE + quad];
+                    value_sum[{{ i }}] += weight.x * gradients[row * STRIDE + quad];
+                    sum[{{ i }}] += weight.y * queries[row * STRIDE + quad];
 #endcall
+                }
             }
         }
     }
-    if mine < args.len {
-        let start = args.kv_at + (sequence * args.len + mine) * args.kv_stride + kv_head * HEAD;
+    if local.y < mine.count {
+        let start = args.kv_at + (mine.row + local.y) * args.kv_stride + kv_head * HEAD;
 #call(i) each_owned()
         {{ store("d_qkv", "start", "sum[" ~ i ~ "]") }}
         {{ store("d_qkv", "start + args.kv_heads * HEAD", "value_sum[" ~ i ~ "]") }}
 #endcall
     }
 #else
-    let sequence_head = group / tiles;
-    let sequence = sequence_head / args.heads;
-    let head = sequence_head % args.heads;
+    let query = query_at(index, group % owners, first + local.y);
     // The largest score so far, and the sum of exp(score - peak).
     var peak = 0.0;
     var total = 0.0;
-    stage_queries(local, sequence, head, first);
-    for (var first_key = 0u; first_key < args.past + min(first + TILE, args.len); first_key += TILE) {
-        workgroupBarrier();
-        stage_keys(local, sequence, head / sharing, first_key);
-        workgroupBarrier();
+    stage_query(local, query);
+    // Its own keys, and then back through the sequences before it. Positions from `end` on are covered, or hidden.
+    var end = query_at(index, 0u, first + TILE - 1u).position + 1u;
+    for (var back = 0u; back <= index && end > 0u; back++) {
+        let holder = sequences[index - back];
+        let first_row = select(holder.first_row, holder.cache_row, args.has_cache != 0u);
+        for (var position = holder.shared_len; position < end; position += TILE) {
+            let tile = Keys(first_row + position - holder.shared_len, position, min(TILE, end - position));
+            workgroupBarrier();
+            stage_keys(local, query.head / sharing, tile);
+            workgroupBarrier();
 #if PASS == "forward"
-        scores[local.y][local.x] = score(local.y, local.x);
-        workgroupBarrier();
-        // Every query sees the first key, so the peak starts from a real score.
-        let visible = min(TILE, max(args.past + mine + 1u, first_key) - first_key);
-        let old_peak = select(peak, scores[local.y][0], first_key == 0u);
-        peak = old_peak;
-        for (var key = 0u; key < visible; key++) {
-            peak = max(peak, scores[local.y][key]);
-        }
-        var weight = 0.0;
-        if local.x < visible {
-            weight = exp(scores[local.y][local.x] - peak);
-        }
-        weights[local.y][local.x] = weight * vec2f(1.0, kept(sequence_head, mine, first_key + local.x));
-        let shrink = exp(old_peak - peak);
-        total *= shrink;
-        {% for i in range(OWNED) %}sum[{{ i }}] *= shrink; {% endfor %}
+            scores[local.y][local.x] = score(local.y, local.x);
+            workgroupBarrier();
+            // Every query sees the first of its own keys, so the peak starts from a real score.
+            let seen = visible(query, tile);
+            let old_peak = select(peak, scores[local.y][0], back == 0u && position == holder.shared_len);
+            peak = old_peak;
+            for (var key = 0u; key < seen; key++) {
+                peak = max(peak, scores[local.y][key]);
+            }
+            var weight = 0.0;
+            if local.x < seen {
+                weight = exp(scores[local.y][local.x] - peak);
+            }
+            weights[local.y][local.x] = weight * vec2f(1.0, kept(query, position + local.x));
+            let shrink = exp(old_peak - peak);
+            total *= shrink;
+            {% for i in range(OWNED) %}sum[{{ i }}] *= shrink; {% endfor %}
 #else
-        differentiate(local, sequence_head, first, first_key);
+            differentiate(local, query, tile);
 #endif
-        workgroupBarrier();
-        for (var key = 0u; key < TILE; key++) {
-            let weight = weights[local.y][key];
-            total += weight.x;
+            workgroupBarrier();
+            for (var key = 0u; key < TILE; key++) {
+                let weight = weights[local.y][key];
+                total += weight.x;
 #call(i) each_owned()
-            sum[{{ i }}] += weight.y * {{ "values" if PASS == "forward" else "keys" }}[key * STRIDE + quad];
+                sum[{{ i }}] += weight.y * {{ "values" if PASS == "forward" else "keys" }}[key * STRIDE + quad];
 #endcall
+            }
         }
+        end = min(end, holder.shared_len);
     }
-    if mine < args.len {
-        let token = sequence * args.len + mine;
+    if query.present {
 #call(i) each_owned()
 #if PASS == "forward"
-        {{ store("out", "(token * args.heads + head) * HEAD", "sum[" ~ i ~ "] / total") }}
+        {{ store("out", "(query.index * args.heads + query.head) * HEAD", "sum[" ~ i ~ "] / total") }}
 #else
-        {{ store("d_qkv", "token * args.q_stride + head * HEAD", "sum[" ~ i ~ "]") }}
+        {{ store("d_qkv", "query.row * args.q_stride + query.head * HEAD", "sum[" ~ i ~ "]") }}
 #endif
 #endcall
 #if PASS == "forward"
         if local.x == 0u {
-            log_sums[sequence_head * args.len + mine] = peak + log(total);
+            log_sums[query.index * args.heads + query.head] = peak + log(total);
         }
 #endif
     }

@@ -1,9 +1,6 @@
-// Copies a block of rows through a dropout mask: dropout itself, or storing keys in the cache. Or adds
-// one, scaled by a mask that keeps everything; or clears one.
+// Copies a block of rows, as when keys go into the cache. Or adds one, times `factor`; or clears one.
 
-struct Arguments {
-    count: u32, cols: u32, out_at: u32, x_at: u32, x_stride: u32, mask_key: u32, mask_threshold: u32, mask_scale: f32,
-}
+struct Arguments { count: u32, cols: u32, out_at: u32, x_at: u32, x_stride: u32, factor: f32 }
 @group(0) @binding(0) var<uniform> args: Arguments;
 @group(0) @binding(1) var<storage, read_write> out: array<f32>;
 #if PASS != "clear"
@@ -18,7 +15,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
         out[args.out_at + i] = 0.0;
 #else
         let value = x[args.x_at + i / args.cols * args.x_stride + i % args.cols];
-        out[args.out_at + i] {{ "+=" if PASS == "add" else "=" }} value * dropout_factor(i, args.mask_key, args.mask_threshold, args.mask_scale);
+        out[args.out_at + i] {{ "+= args.factor *" if PASS == "add" else "=" }} value;
 #endif
     }
 }

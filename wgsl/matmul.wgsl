@@ -1,11 +1,12 @@
 // What every matmul kernel shares: its operands, how they are loaded, and the epilogue.
-// out [m, n] = then(scale * A [m, k] · B [k, n] + bias). An operand's rows in memory run along k, or across it.
+// out [m, n] = then(scale * A [m, k] · B [k, n] + low_a [m, rank] · low_b [rank, n] + bias).
+// An operand's rows in memory run along k, or across it; `low_b` lies as B does.
 
 struct Arguments {
     m: u32, n: u32, k: u32, scale: f32, accumulate: u32, has_bias: u32,
     out_at: u32, out_stride: u32, a_at: u32, a_stride: u32, b_at: u32, b_stride: u32,
     bias_at: u32, other_at: u32, other_stride: u32,
-    mask_key: u32, mask_threshold: u32, mask_scale: f32,
+    rank: u32, low_a_at: u32, low_b_at: u32, low_b_stride: u32,
 }
 @group(0) @binding(0) var<uniform> args: Arguments;
 @group(0) @binding(1) var<storage, read_write> out: array<f32>;
@@ -17,6 +18,10 @@ struct Arguments {
 @group(0) @binding(3) var<storage, read> bias: array<f32>;
 @group(0) @binding(4) var<storage, read> a: array<{{ "vec4f" if ALIGNED else "f32" }}>;
 @group(0) @binding(5) var<storage, read> b: array<{{ "u32" if NUMBER != "F32" else "vec4f" if ALIGNED else "f32" }}>;
+#if LOW_RANK
+@group(0) @binding(6) var<storage, read> low_a: array<f32>;
+@group(0) @binding(7) var<storage, read> low_b: array<f32>;
+#endif
 
 #if NUMBER != "F32"
 #set WEIGHTS = "b"
@@ -60,6 +65,12 @@ fn finish(row: u32, col: u32, sums: vec4f) {
     let at = args.out_at + row * args.out_stride + cols;
     let there = args.other_at + row * args.other_stride + cols;
     var value = args.scale * sums;
+#if LOW_RANK
+    for (var r = 0u; r < args.rank; r++) {
+        let i = args.low_b_at + {{ "cols * args.low_b_stride + r" if B_ALONG_K else "r * args.low_b_stride + cols" }};
+        value += low_a[args.low_a_at + row * args.rank + r] * vec4f(low_b[i.x], low_b[i.y], low_b[i.z], low_b[i.w]);
+    }
+#endif
     if args.accumulate != 0u {
         value += vec4f(out[at.x], out[at.y], out[at.z], out[at.w]);
     }
@@ -73,10 +84,6 @@ fn finish(row: u32, col: u32, sums: vec4f) {
 #elif THEN == "slope"
     value *= activate(vec4f(other[there.x], other[there.y], other[there.z], other[there.w]))[1];
 #elif THEN == "add"
-    // The residual is a whole tensor, so a value's place in it is its index in the mask.
-    if args.mask_threshold != 0u {
-        value *= vec4f({% for lane in "xyzw" %}dropout_factor(there.{{ lane }}, args.mask_key, args.mask_threshold, args.mask_scale), {% endfor %});
-    }
     value += vec4f(other[there.x], other[there.y], other[there.z], other[there.w]);
 #endif
 #for lane in "xyzw"

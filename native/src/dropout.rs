@@ -2,7 +2,7 @@
 
 use crate::Kernel;
 use crate::error::{Result, same};
-use crate::parallel::{PIECE, Region};
+use crate::parallel::{Region, rows_per_piece};
 use crate::simd::vectorize;
 use rayon::prelude::*;
 
@@ -40,13 +40,25 @@ impl Dropout {
     }
 }
 
-/// Writes `x`, masked. This is also its own backward pass.
-pub fn dropout(kernel: Kernel, mask: Dropout, out: &mut [f32], x: &[f32]) -> Result<()> {
-    same("the length of dropout's output", out.len(), x.len())?;
-    let _region = Region::of(x.len().div_ceil(PIECE));
-    out.par_chunks_mut(PIECE).zip(x.par_chunks(PIECE)).enumerate().for_each(|(index, (out, x))| {
-        out.copy_from_slice(x);
-        mask.apply(kernel, out, index * PIECE);
+/// Masks each row of `values` with the row of the mask that `mask_rows` names, then adds any `residual`.
+/// This is also its own backward pass.
+pub fn dropout(
+    kernel: Kernel,
+    mask: Dropout,
+    mask_rows: &[u32],
+    values: &mut [f32],
+    residual: Option<&[f32]>,
+) -> Result<()> {
+    let width = values.len().checked_div(mask_rows.len()).unwrap_or(0);
+    same("the length of dropout's rows", values.len(), mask_rows.len() * width)?;
+    same("the length of the residual", residual.map_or(values.len(), <[f32]>::len), values.len())?;
+    let _region = Region::of(mask_rows.len().div_ceil(rows_per_piece(width)));
+    values.par_chunks_mut(width.max(1)).enumerate().with_min_len(rows_per_piece(width)).for_each(|(row, values)| {
+        mask.apply(kernel, values, (mask_rows[row] as usize).wrapping_mul(width));
+        let residual = residual.map_or(&[][..], |residual| &residual[row * width..]);
+        vectorize!(kernel, |_s| for (value, addend) in values.iter_mut().zip(residual) {
+            *value += addend;
+        });
     });
     Ok(())
 }

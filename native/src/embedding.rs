@@ -1,11 +1,10 @@
 //! Looks rows up in a table: tokens and positions alike. The table is [entries, width].
 
 use crate::error::{Result, in_vocabulary, same};
-use crate::numbers::decode_row;
 use crate::parallel::{Region, rows_per_piece};
 use crate::simd::vectorize;
-use crate::view::pieces;
-use crate::{Kernel, MatRef};
+use crate::view::{Geometry, pieces};
+use crate::{Kernel, Operand};
 use rayon::prelude::*;
 
 fn check(rows: usize, table: usize, ids: &[u32], width: usize) -> Result<()> {
@@ -20,17 +19,17 @@ fn add(kernel: Kernel, to: &mut [f32], from: &[f32]) {
 }
 
 /// Writes row `ids[i]` of `table` to row i of `out`, or adds it.
-pub fn embedding(kernel: Kernel, out: &mut [f32], table: MatRef, ids: &[u32], accumulate: bool) -> Result<()> {
-    let width = table.cols();
-    check(out.len(), table.rows() * width, ids, width)?;
+pub fn embedding(kernel: Kernel, out: &mut [f32], table: Operand, ids: &[u32], accumulate: bool) -> Result<()> {
+    let Geometry { rows: entries, cols: width, .. } = table.shape();
+    check(out.len(), entries * width, ids, width)?;
     let _region = Region::of(ids.len().div_ceil(rows_per_piece(width)));
     out.par_chunks_mut(width.max(1)).zip(ids).with_min_len(rows_per_piece(width)).for_each(|(out, &id)| {
         if !accumulate {
-            return decode_row(kernel, out, table, id as usize);
+            return table.read(kernel, out, id as usize, 0);
         }
         let mut entry = [0.0; 256];
         for cols in pieces(0..width, entry.len()) {
-            decode_row(kernel, &mut entry[..cols.len()], table.block(0, 0..table.rows(), cols.clone()), id as usize);
+            table.read(kernel, &mut entry[..cols.len()], id as usize, cols.start);
             add(kernel, &mut out[cols], &entry);
         }
     });

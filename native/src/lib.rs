@@ -62,7 +62,9 @@ pub mod internal {
     pub use crate::arch::apple::{Amx, Sysctl, Units};
     #[cfg(all(target_arch = "aarch64", any(target_os = "macos", target_os = "linux")))]
     pub use crate::arch::probe::pretend_chip;
-    pub use crate::attention::{AttentionShape, attention, attention_backward};
+    pub use crate::attention::{
+        AttentionShape, Ragged, Sequence, WeightDropout, attention, attention_backward, attention_workspace,
+    };
     pub use crate::buffer::{Buffer, reserve_scratch};
     pub use crate::dropout::{Dropout, dropout};
     pub use crate::embedding::{embedding, embedding_backward};
@@ -72,7 +74,7 @@ pub mod internal {
     pub use crate::parallel::{Shared, record_sharing};
     pub use crate::peak::multiply_add_loop;
     pub use crate::reduce::{add_scaled, column_sums, sum_of_squares};
-    pub use crate::rotary::rotary;
+    pub use crate::rotary::{Rotation, rotary};
     pub use crate::softmax::softmax;
     pub use crate::swiglu::{swiglu, swiglu_backward};
     pub use crate::view::encoded;

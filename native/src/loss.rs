@@ -5,7 +5,7 @@ use crate::parallel::{Region, rows_per_piece};
 use crate::simd::vectorize;
 use crate::softmax::{exponentiate, largest, scale};
 use crate::view::pieces;
-use crate::{Error, Kernel, MatMut, MatRef, Matmul};
+use crate::{Error, Kernel, MatMut, MatRef, Matmul, Operand};
 use rayon::prelude::*;
 use std::ops::Range;
 
@@ -32,7 +32,7 @@ use std::ops::Range;
 #[must_use = "nothing is computed until `run`"]
 pub struct HeadLoss<'a> {
     hidden: MatRef<'a>,
-    head: MatRef<'a>,
+    head: Operand<'a>,
     targets: &'a [u32],
     weights: Option<&'a [f32]>,
     d_hidden: Option<MatMut<'a>>,
@@ -50,6 +50,11 @@ impl<'a> HeadLoss<'a> {
     /// `hidden` is [tokens, width] and `head` is [vocabulary, width]. With no gradient asked for,
     /// this is the forward pass alone.
     pub fn new(hidden: MatRef<'a>, head: MatRef<'a>, targets: &'a [u32]) -> Self {
+        Self::of_operand(hidden, head.into(), targets)
+    }
+
+    #[doc(hidden)]
+    pub fn of_operand(hidden: MatRef<'a>, head: Operand<'a>, targets: &'a [u32]) -> Self {
         let kernel = Kernel::best();
         Self { hidden, head, targets, weights: None, d_hidden: None, d_head: None, accumulate: false, kernel }
     }
@@ -86,10 +91,11 @@ impl<'a> HeadLoss<'a> {
     /// the size of a chunk; its contents do not matter.
     pub fn run(mut self, losses: &mut [f32], workspace: &mut [f32]) -> Result<()> {
         self.check(losses.len(), workspace.len())?;
-        let (tokens, width, vocabulary) = (self.hidden.rows(), self.hidden.cols(), self.head.rows());
+        let (tokens, width, vocabulary) = (self.hidden.rows(), self.hidden.cols(), self.head.shape().rows);
         let stride = row_stride(vocabulary);
+        let chunk_len = tokens.div_ceil(tokens.div_ceil(workspace.len() / stride).max(1)).max(1);
         // With no tokens, one empty chunk still clears the head's gradient.
-        for chunk in pieces(0..tokens, workspace.len() / stride).chain((tokens == 0).then_some(0..0)) {
+        for chunk in pieces(0..tokens, chunk_len).chain((tokens == 0).then_some(0..0)) {
             let hidden = self.hidden.block(0, chunk.clone(), 0..width);
             let logits = &mut workspace[..chunk.len() * stride];
             Matmul::new(hidden, self.head.t()).kernel(self.kernel).run(MatMut::strided(
@@ -118,7 +124,7 @@ impl<'a> HeadLoss<'a> {
 
     /// Writes the chunk's losses and, if a gradient is wanted, turns its logits into `weight * (softmax - one-hot)`.
     fn cross_entropy(&self, losses: &mut [f32], logits: &mut [f32], chunk: Range<usize>) {
-        let (vocabulary, backward) = (self.head.rows(), self.d_hidden.is_some() || self.d_head.is_some());
+        let (vocabulary, backward) = (self.head.shape().rows, self.d_hidden.is_some() || self.d_head.is_some());
         let _region = Region::of(chunk.len().div_ceil(rows_per_piece(vocabulary)));
         let rows = logits.par_chunks_mut(row_stride(vocabulary)).zip(losses).zip(chunk);
         rows.with_min_len(rows_per_piece(vocabulary)).for_each(|((row, loss), token)| {
@@ -141,10 +147,10 @@ impl<'a> HeadLoss<'a> {
     }
 
     fn check(&self, losses: usize, workspace: usize) -> Result<()> {
-        let (tokens, width, vocabulary) = (self.hidden.rows(), self.hidden.cols(), self.head.rows());
+        let (tokens, width, vocabulary) = (self.hidden.rows(), self.hidden.cols(), self.head.shape().rows);
         let matrices = [
             (Some(self.hidden.shape), "the number of rows of the hidden states", tokens),
-            (Some(self.head.shape), "the number of rows of the head", vocabulary),
+            (Some(self.head.shape()), "the number of rows of the head", vocabulary),
             (self.d_hidden.as_ref().map(|d| d.shape), "the number of rows of the hidden gradient", tokens),
             (self.d_head.as_ref().map(|d| d.shape), "the number of rows of the head's gradient", vocabulary),
         ];

@@ -33,6 +33,7 @@ fn panel_loop(micro: &Micro, iterations: usize) -> f64 {
             steps,
             a,
             a_stride: micro.item_bytes(),
+            a_in_panels: false,
             a_step: step,
             b: a,
             b_step: step,

@@ -2,7 +2,7 @@
 //! Tests and `tilegrad doctor` hold the fast kernels to these. Not public API.
 
 use crate::Activation;
-use crate::internal::{AdamW, AttentionShape, Number};
+use crate::internal::{AdamW, AttentionShape, Number, Ragged, Sequence, WeightDropout};
 
 pub fn widen(values: &[f32]) -> Vec<f64> {
     values.iter().copied().map(f64::from).collect()
@@ -79,10 +79,11 @@ pub fn swiglu(gate: &[f64], up: &[f64], d_out: &[f64]) -> [Vec<f64>; 3] {
     results
 }
 
-/// Rows of `width`, each head turned by row (i mod len) of `angles` [len, head_size]; a `sign` of -1 turns back.
-pub fn rotary(x: &[f64], width: usize, angles: &[f64], head_size: usize, sign: f64) -> Vec<f64> {
+/// Rows of whole heads, each turned by its position's row of `angles` [positions, head_size]; a `sign` of -1 turns back.
+pub fn rotary(x: &[f64], positions: &[u32], angles: &[f64], head_size: usize, sign: f64) -> Vec<f64> {
+    let width = x.len() / positions.len().max(1);
     let turned = |at: usize| {
-        let (half, angles) = (head_size / 2, &angles[at / width * head_size % angles.len()..]);
+        let (half, angles) = (head_size / 2, &angles[positions[at / width] as usize * head_size..]);
         let (cos, sin) = (angles[at % half], sign * angles[half + at % half]);
         if at % head_size < half { x[at] * cos - x[at + half] * sin } else { x[at] * cos + x[at - half] * sin }
     };
@@ -150,21 +151,49 @@ pub fn norm(x: &[f64], weight: &[f64], bias: Option<&[f64]>, epsilon: f64, d_out
     [out, d_x, d_weight]
 }
 
-/// The output and the gradient of `qkv`, which is [batch × len, query_width + kv_width], with nothing cached.
-pub fn attention(shape: AttentionShape, qkv: &[f64], d_out: &[f64]) -> [Vec<f64>; 2] {
-    let AttentionShape { batch, len, heads, kv_heads, head_size, .. } = shape;
+/// Sequences of so many shared positions and rows, and their target rows: those that `is_target` picks.
+pub fn sequences(sizes: &[(u32, u32)], is_target: impl Fn(u32) -> bool) -> (Vec<Sequence>, Vec<u32>) {
+    let (mut end, mut target_rows) = (0, Vec::new());
+    let sequence = |&(shared, rows): &(u32, u32)| {
+        let (first_row, first_target) = (end, target_rows.len() as u32);
+        end += rows;
+        target_rows.extend((first_row..end).filter(|&row| is_target(row)));
+        let targets = target_rows.len() as u32 - first_target;
+        Sequence { first_row, rows, shared, first_target, targets, ..Sequence::default() }
+    };
+    (sizes.iter().map(sequence).collect(), target_rows)
+}
+
+/// The output and the gradient of `qkv`, which is [rows, query_width + kv_width], with nothing cached.
+pub fn attention(shape: AttentionShape, batch: Ragged, qkv: &[f64], d_out: &[f64]) -> [Vec<f64>; 2] {
+    let AttentionShape { heads, kv_heads, head_size, .. } = shape;
     let (width, scale) = (shape.query_width(), f64::from(shape.scale));
-    let (mut out, mut d_qkv) = (vec![0.0; batch * len * width], vec![0.0; qkv.len()]);
-    for (token, head) in (0..batch * len).flat_map(|token| (0..heads).map(move |head| (token, head))) {
-        let at = |token: usize, head: usize| token * (width + shape.kv_width()) + head * head_size;
-        let (q, o, kv_head) = (at(token, head), token * width + head * head_size, head / (heads / kv_heads));
-        let seen: Vec<_> = (token - token % len..=token)
-            .map(|t| (at(t, heads + kv_head), at(t, heads + kv_heads + kv_head)))
-            .collect();
+    let (mut out, mut d_qkv) = (vec![0.0; batch.queries() * width], vec![0.0; qkv.len()]);
+    // For each query, its sequence and the row at each position up to its own.
+    let (mut text, mut queries) = (Vec::new(), Vec::new());
+    for (index, sequence) in batch.sequences.iter().enumerate() {
+        text.truncate(sequence.shared as usize);
+        for row in sequence.own_rows() {
+            text.push(row);
+            queries.extend(
+                batch.target_rows.is_none_or(|rows| rows.contains(&(row as u32))).then(|| (index, text.clone())),
+            );
+        }
+    }
+    for (query, head) in (0..queries.len()).flat_map(|query| (0..heads).map(move |head| (query, head))) {
+        let ((sequence, text), kv_head) = (&queries[query], head / (heads / kv_heads));
+        let at = |row: usize, head: usize| row * (width + shape.kv_width()) + head * head_size;
+        let (q, o) = (at(text[text.len() - 1], head), query * width + head * head_size);
+        let seen: Vec<_> =
+            text.iter().map(|&row| (at(row, heads + kv_head), at(row, heads + kv_heads + kv_head))).collect();
         let dot = |a: &[f64], b: &[f64]| (0..head_size).map(|c| a[c] * b[c]).sum::<f64>();
         let weights = softmax(&seen.iter().map(|&(k, _)| scale * dot(&qkv[q..], &qkv[k..])).collect::<Vec<_>>());
-        let first = ((token / len * heads + head) * len + token % len) * len;
-        let kept = |key: usize| shape.dropout.map_or(1.0, |mask| f64::from(mask.factor((first + key) as u32)));
+        let kept = |key: usize| {
+            shape.dropout.map_or(1.0, |WeightDropout { mask, len, first_sequence }| {
+                let index = (((first_sequence + sequence) * heads + head) * len + text.len() - 1) * len + key;
+                f64::from(mask.factor(index as u32))
+            })
+        };
         let d_weights: Vec<_> = (0..seen.len()).map(|key| kept(key) * dot(&d_out[o..], &qkv[seen[key].1..])).collect();
         let mean: f64 = weights.iter().zip(&d_weights).map(|(w, d)| w * d).sum();
         for (key, &(k, v)) in seen.iter().enumerate() {

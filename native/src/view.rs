@@ -37,6 +37,11 @@ pub(crate) struct Geometry {
 }
 
 impl Geometry {
+    /// The size of one matrix that is not addressed by strides.
+    pub fn unstrided(rows: usize, cols: usize) -> Self {
+        Self { rows, cols, row_stride: 0, col_stride: 0, batch: 1, batch_stride: 0, len: 0 }
+    }
+
     fn new(len: usize, rows: usize, cols: usize, row_stride: usize, col_stride: usize) -> Result<Self> {
         Self { rows, cols, row_stride, col_stride, batch: 1, batch_stride: 0, len }.checked()
     }

@@ -3,7 +3,9 @@
 mod common;
 
 use common::{Dice, assert_close, at_any_thread_count, kernels, nans};
-use tilegrad_native::internal::{self as native, AdamW, AttentionShape, Dropout};
+use tilegrad_native::internal::{
+    self as native, AdamW, AttentionShape, Dropout, Ragged, Rotation, Sequence, WeightDropout,
+};
 use tilegrad_native::plain::{self, widen};
 use tilegrad_native::{Activation, Error, HeadLoss, Kernel, MatMut, MatRef, Matmul};
 
@@ -77,10 +79,10 @@ fn softmax_sums_and_dropout() {
     each_shape(|kernel, rows, width, dice| {
         let (x, mask) = (dice.noise(rows * width), Dropout::new(0.25, 9));
         let [probabilities, sums, dropped, squares] = at_any_thread_count(|| {
-            let (mut probabilities, mut sums, mut dropped) = (x.clone(), nans(width), nans(x.len()));
+            let (mut probabilities, mut sums, mut dropped) = (x.clone(), nans(width), x.clone());
             native::softmax(kernel, &mut probabilities, width, 64.0).unwrap();
             native::column_sums(kernel, &mut sums, &x, false).unwrap();
-            native::dropout(kernel, mask, &mut dropped, &x).unwrap();
+            native::dropout(kernel, mask, &(0..rows as u32).collect::<Vec<_>>(), &mut dropped, None).unwrap();
             [probabilities, sums, dropped, vec![native::sum_of_squares(kernel, &x) as f32]]
         });
         let (x, what) = (widen(&x), (kernel, rows, width));
@@ -102,7 +104,8 @@ fn embedding() {
         let ids: Vec<_> = (0..count).map(|_| dice.below(entries) as u32).collect();
         let [out, d_table] = at_any_thread_count(|| {
             let (mut out, mut d_table) = (nans(count * width), nans(table.len()));
-            native::embedding(kernel, &mut out, MatRef::new(&table, entries, width).unwrap(), &ids, false).unwrap();
+            native::embedding(kernel, &mut out, MatRef::new(&table, entries, width).unwrap().into(), &ids, false)
+                .unwrap();
             native::embedding_backward(kernel, &mut d_table, &d_out, &ids, width, false).unwrap();
             [out, d_table]
         });
@@ -114,7 +117,7 @@ fn embedding() {
         );
     });
     let outside =
-        native::embedding(Kernel::best(), &mut [0.0; 2], MatRef::new(&[0.0f32; 6], 3, 2).unwrap(), &[3], false);
+        native::embedding(Kernel::best(), &mut [0.0; 2], MatRef::new(&[0.0f32; 6], 3, 2).unwrap().into(), &[3], false);
     assert_eq!(outside, Err(Error::Token { token: 3, vocabulary: 3 }));
 }
 
@@ -124,25 +127,25 @@ fn swiglu_and_rotary() {
         let (head_size, width) = (2 * half.max(1), 4 * half);
         let [gate, up, d_out] = [(); 3].map(|()| dice.noise(rows * width));
         let (gate, angles): (Vec<_>, _) = (gate.iter().map(|x| 200.0 * x * x * x).collect(), dice.noise(2 * head_size));
+        let positions: Vec<_> = (0..rows).map(|_| dice.below(2) as u32).collect();
         let [out, d_gate, d_up, turned, turned_back] = at_any_thread_count(|| {
             let ([mut out, mut d_gate], mut d_up) = ([gate.len(); 2].map(nans), d_out.clone());
             native::swiglu(kernel, &mut out, &gate, &up).unwrap();
             native::swiglu_backward(kernel, &mut d_gate, &mut d_up, &gate, &up).unwrap();
-            let [turned, turned_back] = [false, true].map(|inverse| {
+            let [turned, turned_back] = [false, true].map(|backward| {
                 let (mut out, angles) = (nans(up.len()), MatRef::new(&angles, 2, head_size).ok());
                 native::rotary(
                     kernel,
                     MatMut::new(&mut out, rows, width).unwrap(),
                     MatRef::new(&up, rows, width).unwrap(),
-                    angles,
-                    inverse,
+                    Rotation { angles, positions: &positions, rows: None, backward },
                 )
                 .unwrap();
                 out
             });
             [out, d_gate, d_up, turned, turned_back]
         });
-        let rotated = [1.0, -1.0].map(|sign| plain::rotary(&widen(&up), width, &widen(&angles), head_size, sign));
+        let rotated = [1.0, -1.0].map(|sign| plain::rotary(&widen(&up), &positions, &widen(&angles), head_size, sign));
         let expected = plain::swiglu(&widen(&gate), &widen(&up), &widen(&d_out)).into_iter().chain(rotated);
         [out, d_gate, d_up, turned, turned_back]
             .iter()
@@ -182,39 +185,86 @@ fn adamw() {
     });
 }
 
+/// Holds both passes to the plain twin, on sequences of so many shared positions and rows.
+fn check_attention(kernel: Kernel, sizes: &[(u32, u32)], [heads, kv_heads, head_size]: [usize; 3], case: usize) {
+    let dropout = (case % 3 == 2).then(|| WeightDropout { mask: Dropout::new(0.2, 5), len: 300, first_sequence: case });
+    let shape = AttentionShape { heads, kv_heads, head_size, scale: 2.0, dropout };
+    let (sequences, target_rows) = plain::sequences(sizes, |row| row % 131 % 17 > 4 || row % 131 > 30);
+    for target_rows in [None, Some(&target_rows[..])] {
+        let (batch, width) = (Ragged { sequences: &sequences, target_rows }, shape.query_width());
+        let (qkv, d_out) =
+            (plain::noise(batch.rows() * (width + shape.kv_width()), 1), plain::noise(batch.queries() * width, 2));
+        let results = at_any_thread_count(|| {
+            let [mut out, mut log_sums, mut d_qkv, mut workspace] =
+                [d_out.len(), batch.queries() * heads, qkv.len(), batch.rows() * native::attention_workspace(shape)]
+                    .map(nans);
+            native::attention(kernel, shape, batch, [&mut out, &mut log_sums], &qkv, None).unwrap();
+            native::attention_backward(
+                kernel,
+                shape,
+                batch,
+                [&mut d_qkv, &mut workspace],
+                [&d_out, &out, &log_sums, &qkv],
+            )
+            .unwrap();
+            [out, d_qkv]
+        });
+        for (actual, expected) in results.iter().zip(plain::attention(shape, batch, &widen(&qkv), &widen(&d_out))) {
+            assert_close(actual, &expected, (kernel, shape, batch));
+        }
+    }
+}
+
 #[test]
-fn attention() {
-    let cases = [
-        (0, 3, 1, 1, 4),
-        (2, 0, 2, 2, 4),
-        (1, 1, 1, 1, 1),
-        (3, 13, 4, 2, 11),
-        (1, 95, 1, 1, 16),
-        (1, 96, 2, 1, 5),
-        (1, 97, 1, 1, 17),
-        (1, 128, 1, 1, 3),
-        (2, 129, 2, 2, 8),
-        (1, 260, 1, 1, 4),
+fn attention_around_every_tile_edge() {
+    let cases: [(&[(u32, u32)], _); 12] = [
+        (&[], [1, 1, 4]),
+        (&[(0, 0), (0, 0)], [2, 2, 4]),
+        (&[(0, 1)], [1, 1, 1]),
+        (&[(0, 13), (0, 2), (0, 30)], [4, 2, 11]),
+        (&[(0, 95)], [1, 1, 16]),
+        (&[(0, 96)], [2, 1, 5]),
+        (&[(0, 97)], [1, 1, 17]),
+        (&[(0, 128)], [1, 1, 3]),
+        (&[(0, 129), (0, 47)], [2, 2, 8]),
+        (&[(0, 260)], [1, 1, 4]),
+        (&[(0, 140), (129, 3), (131, 20), (128, 100), (1, 1), (0, 5), (5, 2)], [2, 1, 6]),
+        (&[(0, 3); 20], [17, 17, 2]),
     ];
     for kernel in kernels() {
-        for (case, (batch, len, heads, kv_heads, head_size)) in cases.into_iter().enumerate() {
-            let dropout = (case % 3 == 2).then(|| Dropout::new(0.2, 5));
-            let shape = AttentionShape { batch, len, past: 0, heads, kv_heads, head_size, scale: 2.0, dropout };
-            let (tokens, width, stride) = (batch * len, shape.query_width(), shape.query_width() + shape.kv_width());
-            let (qkv, d_out) = (plain::noise(tokens * stride, 1), plain::noise(tokens * width, 2));
-            let results = at_any_thread_count(|| {
-                let [mut out, mut log_sums, mut d_qkv] = [tokens * width, tokens * heads, tokens * stride].map(nans);
-                let q = MatRef::strided(&qkv, tokens, width, stride, 1).unwrap();
-                let kv =
-                    MatRef::strided(qkv.get(width..).unwrap_or_default(), tokens, shape.kv_width(), stride, 1).unwrap();
-                native::attention(kernel, shape, &mut out, &mut log_sums, q, kv).unwrap();
-                native::attention_backward(kernel, shape, &mut d_qkv, &d_out, &out, &log_sums, &qkv).unwrap();
-                [out, d_qkv]
-            });
-            for (actual, expected) in results.iter().zip(plain::attention(shape, &widen(&qkv), &widen(&d_out))) {
-                assert_close(actual, &expected, (kernel, shape));
-            }
-        }
+        cases.iter().enumerate().for_each(|(case, &(sizes, heads))| check_attention(kernel, sizes, heads, case));
+    }
+}
+
+#[test]
+fn attention_over_any_tree_of_prefixes() {
+    for (kernel, seed) in kernels().into_iter().flat_map(|kernel| (0..12).map(move |seed| (kernel, seed))) {
+        let (dice, mut len) = (&mut Dice(seed << 8), 0);
+        let size = |_| {
+            let (shared, rows) = (dice.below(len + 1), dice.below(14));
+            len = shared + rows;
+            (shared as u32, rows as u32)
+        };
+        check_attention(kernel, &(0..7).map(size).collect::<Vec<_>>(), [4, 2, 3], seed as usize);
+    }
+}
+
+#[test]
+fn attention_refuses_sequences_that_overlap_or_see_missing_keys() {
+    let shape = AttentionShape { heads: 1, kv_heads: 1, head_size: 2, scale: 1.0, dropout: None };
+    let (good, target_rows) = plain::sequences(&[(0, 2), (1, 2)], |_| true);
+    let run = |second: Sequence, target_rows: &[u32]| {
+        let batch = Ragged { sequences: &[good[0], second], target_rows: Some(target_rows) };
+        native::attention(Kernel::best(), shape, batch, [&mut [0.0; 8], &mut [0.0; 4]], &[0.0; 24], None)
+    };
+    assert_eq!(run(good[1], &target_rows), Ok(()));
+    assert!(run(good[1], &[0, 1, 2, 2]).is_err());
+    for bad in [
+        Sequence { shared: 3, ..good[1] },
+        Sequence { cached: 1, ..good[1] },
+        Sequence { first_row: 1, rows: 3, ..good[1] },
+    ] {
+        assert!(run(bad, &target_rows).is_err(), "{bad:?}");
     }
 }
 

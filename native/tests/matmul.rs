@@ -3,8 +3,11 @@
 mod common;
 
 use common::{Dice, assert_close, at_any_thread_count, kernels, nans};
+use tilegrad_native::internal as native;
 use tilegrad_native::internal::{self, Number as Stored};
-use tilegrad_native::{Activation, Error, Kernel, MatMut, MatRef, Matmul, PackedMatrix, Position, bf16, f16, plain};
+use tilegrad_native::{
+    Activation, Error, Kernel, MatMut, MatRef, Matmul, Operand, PackedMatrix, Position, bf16, f16, plain,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Number {
@@ -329,4 +332,54 @@ fn misuse_gets_a_typed_error_and_writes_nothing() {
     assert!(matches!(run(Matmul::new(view(2, 3), view(3, 4)).residual(view(4, 2).t()), 2, 4), Error::Unsupported(_)));
     assert_eq!(out, [7.0; 12]);
     assert!(Kernel::named("quantum").unwrap_err().to_string().contains("the available ones are portable"));
+}
+
+/// One copy of a weight [outputs, inputs], packed a few rows at a time, serves both passes, with or without LoRA's term.
+#[test]
+fn a_packed_weight_multiplies_from_both_sides() {
+    let large = [[130, 800, 70], [200, 70, 800], [3, 130, 401]];
+    for kernel in kernels() {
+        let dice = &mut Dice(7);
+        let sizes: Vec<_> = (0..40).map(|_| [(); 3].map(|()| dice.pick(&EDGES))).chain(large).collect();
+        for (case, [m, outputs, inputs]) in sizes.into_iter().enumerate() {
+            let (weight, part) = (dice.noise(outputs * inputs), dice.pick(&[5, 64, 1000]));
+            let mut packed = PackedMatrix::zeroed(inputs, outputs, native::Number::F32, kernel).unwrap();
+            for first in (0..outputs).step_by(part) {
+                let rows = MatRef::new(&weight[first * inputs..], part.min(outputs - first), inputs).unwrap();
+                packed.write_columns(first, rows.t()).unwrap();
+            }
+            let (mut row, packed) = (nans(inputs), Operand::from(&packed));
+            for output in 0..outputs {
+                packed.t().read(kernel, &mut row, output, 0);
+                assert_eq!(row, weight[output * inputs..][..inputs]);
+            }
+
+            let (number, kernel) = match case % 4 {
+                3 => (native::Number::Bf16, native::rounding_to_bf16(kernel)),
+                _ => (native::Number::F32, kernel),
+            };
+            let as_taken = |values: &[f32]| plain::widen(&plain::stored_as(number, values));
+            for (b, [n, k], strides) in
+                [(packed, [outputs, inputs], [1, inputs]), (packed.t(), [inputs, outputs], [inputs, 1])]
+            {
+                let (rank, (alpha, beta)) =
+                    (dice.pick(&[0, 1, 8, 8, 64, 65]), dice.pick(&[(1.0, 0.0), (1.0, 1.0), (0.5, 2.0)]));
+                let [a, low, high, start] = [m * k, m * rank, rank * n, m * n].map(|len| dice.noise(len));
+                let [c] = at_any_thread_count(|| {
+                    let mut c = if beta == 0.0 { nans(m * n) } else { start.clone() };
+                    let product = Matmul::new(MatRef::new(&a, m, k).unwrap(), b).kernel(kernel).alpha(alpha).beta(beta);
+                    let product =
+                        product.plus(MatRef::new(&low, m, rank).unwrap(), MatRef::new(&high, n, rank).unwrap().t());
+                    product.run(MatMut::new(&mut c, m, n).unwrap()).unwrap();
+                    [c]
+                });
+                let [a, weight, low, high] = [&a, &weight, &low, &high].map(|values| as_taken(values));
+                let main = plain::matmul(m, n, k, |i, p| a[i * k + p], |p, j| weight[p * strides[0] + j * strides[1]]);
+                let term = plain::matmul(m, n, rank, |i, r| low[i * rank + r], |r, j| high[j * rank + r]);
+                let expected: Vec<_> =
+                    (0..m * n).map(|i| f64::from(alpha) * main[i] + term[i] + f64::from(beta * start[i])).collect();
+                assert_close(&c, &expected, (kernel, number, [m, n, k], rank, strides));
+            }
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 use super::{App, Command, Engine, Link, Report, Setup};
 use crate::error::{ensure, error};
-use crate::train::run::METRICS;
+use crate::formats::run_folder::RunFolder;
 use crate::{Result, Trainer};
 use eframe::egui;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
@@ -78,7 +78,7 @@ pub fn app(ctx: &egui::Context, setup: Setup, runs: &[PathBuf], trainer: Option<
         wake.request_repaint_after(delay);
         is_open
     };
-    for (run, path) in runs.iter().map(|folder| folder.join(METRICS)).enumerate() {
+    for (run, path) in runs.iter().map(|folder| RunFolder::at(folder).metrics()).enumerate() {
         let send = send.clone();
         std::thread::spawn(move || {
             follow(run, &path, &send).inspect_err(|cause| {
@@ -101,8 +101,8 @@ pub fn app(ctx: &egui::Context, setup: Setup, runs: &[PathBuf], trainer: Option<
 
 /// Returns when the window is closed.
 pub(crate) fn open(runs: &[PathBuf], trainer: Option<Trainer>) -> Result<()> {
-    for run in runs {
-        ensure!(run.join(METRICS).is_file(), Input, "{} is not a run: it has no {METRICS}", run.display());
+    for run in runs.iter().map(RunFolder::at) {
+        ensure!(run.metrics().is_file(), Input, "{run} is not a run: {} is missing", run.metrics().display());
     }
     let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     let has_display = cfg!(any(windows, target_os = "macos"))

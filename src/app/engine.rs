@@ -4,10 +4,10 @@
 use super::library::Library;
 use super::protocol::{Activity, Choice, Command, Prompt, Report, Setup};
 use crate::bench::ladder;
-use crate::data::{Template, message};
+use crate::bench::phases::TimedTrainer;
 use crate::error::error;
-use crate::train::job::{Host, Settings};
-use crate::{Device, DeviceKind, DeviceOptions, Event, GenerateOptions, Progress, Result, Trainer, Update};
+use crate::train::Host;
+use crate::{Device, DeviceKind, DeviceOptions, Event, GenerateOptions, Message, Progress, Result, Trainer, Update};
 use std::sync::Arc;
 use web_time::Instant;
 
@@ -26,9 +26,9 @@ pub struct Engine {
 
 /// The run in the window.
 pub(super) struct Session {
-    pub trainer: Trainer,
+    pub timed: TimedTrainer,
     /// `None` for a trainer that a program handed over.
-    pub origin: Option<(Setup, Settings)>,
+    pub setup: Option<Setup>,
     /// Every event so far, as `metrics.jsonl` has them.
     pub history: String,
     pub activity: Activity,
@@ -40,7 +40,7 @@ struct Comparison {
     setup: Setup,
     devices: Vec<Device>,
     turn: usize,
-    trainer: Option<Trainer>,
+    trainer: Option<TimedTrainer>,
 }
 
 impl Engine {
@@ -73,7 +73,7 @@ impl Engine {
             None => Device::open(&self.device_options(choice)).await?,
         };
         self.device = Some((choice, device.clone()));
-        Ok(Host { device, progress: self.progress(), ranks: Default::default() })
+        Ok(Host::alone(device, self.progress()))
     }
 
     fn activity(&self) -> Activity {
@@ -89,13 +89,12 @@ impl Engine {
     }
 
     /// Takes a trainer as the run in the window.
-    pub(super) fn adopt(&mut self, mut trainer: Trainer, origin: Option<(Setup, Settings)>) -> &mut Session {
-        trainer.phases = Some([0.0; 4]);
-        (self.report)(Report::Began { setup: origin.as_ref().map(|(setup, _)| setup.clone()) });
+    pub(super) fn adopt(&mut self, trainer: Trainer, setup: Option<Setup>) -> &mut Session {
+        (self.report)(Report::Began { setup: setup.clone() });
         self.announce(Activity::Training);
         self.session.insert(Session {
-            trainer,
-            origin,
+            timed: TimedTrainer::new(trainer),
+            setup,
             history: String::new(),
             activity: Activity::Training,
             snapshot_due: Instant::now(),
@@ -138,9 +137,7 @@ impl Engine {
             Command::Start { setup } => {
                 self.announce(Activity::Preparing);
                 let (host, _) = (self.host(setup.device).await?, self.session.take());
-                let prepared = self.library.prepare(&setup, &host, None)?;
-                let settings = prepared.settings();
-                self.adopt(prepared.start(None, false)?, Some((setup, settings)));
+                self.adopt(self.library.start(self.library.request(&setup), host, None)?, Some(setup));
             }
             Command::Stop if self.comparison.is_some() => self.comparison = None,
             Command::Pause | Command::Resume | Command::Stop => {
@@ -151,7 +148,7 @@ impl Engine {
                     if matches!(command, Command::Pause) { Activity::Paused } else { Activity::Training };
                 match command {
                     Command::Pause => self.snapshot().await?,
-                    Command::Stop => session.trainer.stop(),
+                    Command::Stop => session.timed.trainer.stop(),
                     _ => {}
                 }
             }
@@ -183,12 +180,12 @@ impl Engine {
     async fn train(&mut self) -> Result<()> {
         let Some(session) = &mut self.session else { return Ok(()) };
         session.activity = Activity::Idle; // it stays so after an error
-        let Some(event) = session.trainer.next_event().await? else { return Ok(()) };
+        let Some((event, phases)) = session.timed.next_event().await? else { return Ok(()) };
         let is_done = matches!(event, Event::Done { .. });
         session.activity = if is_done { Activity::Idle } else { Activity::Training };
         session.history += &format!("{}\n", serde_json::json!(event));
         let is_due = is_done || (matches!(event, Event::Step { .. }) && Instant::now() > session.snapshot_due);
-        (self.report)(Report::Event { event, phases: session.trainer.phases, engine: None });
+        (self.report)(Report::Event { event, phases, engine: None });
         if is_due { self.snapshot().await } else { Ok(()) }
     }
 
@@ -207,16 +204,14 @@ impl Engine {
         let mut trainer = match comparison.trainer.take() {
             Some(trainer) => trainer,
             None => {
-                let host = Host { device, progress: self.progress(), ranks: Default::default() };
-                let mut job = self.library.job(&comparison.setup);
-                (job.options.val_fraction, job.options.sample_every) = (0.0, Some(0));
-                self.library.prepare_job(job, &host, None)?.start(None, false)?
+                let mut request = self.library.request(&comparison.setup);
+                (request.options.val_fraction, request.options.sample_every) = (0.0, Some(0));
+                TimedTrainer::new(self.library.start(request, Host::alone(device, self.progress()), None)?)
             }
         };
-        trainer.phases.get_or_insert_default();
         match trainer.next_event().await? {
-            Some(event) => {
-                (self.report)(Report::Event { event, phases: trainer.phases, engine: Some(comparison.turn) });
+            Some((event, phases)) => {
+                (self.report)(Report::Event { event, phases, engine: Some(comparison.turn) });
                 comparison.trainer = Some(trainer);
             }
             None => comparison.turn += 1,
@@ -230,21 +225,18 @@ impl Engine {
         let saved = match &prompt.model {
             Some(name) => {
                 let host = self.host(setup.device).await?;
-                let job = self.library.job(&Setup { model: name.clone(), lora_rank: 0, ..setup.clone() });
-                Some(self.library.blueprint(&job, &host.progress)?.build(&host.device)?)
+                let request = self.library.request(&Setup { model: name.clone(), lora_rank: 0, ..setup.clone() });
+                Some(self.library.find_model(&request, &host.progress)?.build(&host.device)?)
             }
             None => None,
         };
-        let model = saved.as_ref().or(self.session.as_ref().map(|session| session.trainer.model()));
+        let model = saved.as_ref().or(self.session.as_ref().map(|session| session.timed.trainer.model()));
         let model = model
             .ok_or_else(|| error!(Usage, "no model has been trained yet; start a run, or choose a saved model"))?;
         let Prompt { max_tokens, temperature, top_k, top_p, seed, .. } = prompt;
         let options = GenerateOptions { max_tokens, temperature, top_k, top_p, seed, ..GenerateOptions::default() };
         let mut generator = match prompt.as_chat {
-            true => model.generate_from(
-                Template::new(model.tokenizer()?, false)?.prompt(&[message("user", &prompt.text)])?,
-                &options,
-            )?,
+            true => model.chat(&[Message::new("user", &prompt.text)], &options)?,
             false => model.generate(&prompt.text, &options)?,
         };
         while let Some(piece) = generator.next_text().await? {

@@ -1,4 +1,4 @@
-//! From the window's settings to a job. A browser has no files, so there the text and the model are handed over.
+//! From the window's settings to a request. A browser has no files, so there the text and the model are handed over.
 
 use super::protocol::{Bytes, Setup};
 use crate::data::Sources;
@@ -6,10 +6,9 @@ use crate::error::{ensure, error};
 use crate::files::Blob;
 use crate::formats::config::Config;
 use crate::formats::tensor_file::TensorFile;
-use crate::model::place::Place;
-use crate::model::{Blueprint, is_preset};
-use crate::train::job::{Host, Job, Prepared};
-use crate::{DataOptions, Dataset, ModelOptions, Progress, Result, Schedule, TrainOptions};
+use crate::model::load::{FoundModel, Place, is_preset};
+use crate::train::{Host, Planned, Request};
+use crate::{DataOptions, Dataset, ModelOptions, Progress, Result, Schedule, TrainOptions, Trainer};
 use std::collections::HashMap;
 use std::path::Path;
 
@@ -38,7 +37,7 @@ impl Library {
         Ok(())
     }
 
-    pub fn job(&self, setup: &Setup) -> Job {
+    pub fn request(&self, setup: &Setup) -> Request {
         let (is_new, every) = (is_preset(&setup.model), Some((setup.steps / 30).clamp(10, 500)));
         let options = TrainOptions {
             steps: Some(setup.steps),
@@ -59,49 +58,50 @@ impl Library {
             weights: lora_rank.map_or_else(Default::default, |_| setup.weights),
             ..ModelOptions::default()
         };
-        Job {
+        Request {
             model: setup.model.clone(),
             model_options,
             data: vec![setup.data.clone().into()],
             options,
-            ..Job::default()
+            ..Request::default()
         }
     }
 
-    pub fn blueprint(&self, job: &Job, progress: &Progress) -> Result<Blueprint> {
-        match self.model.as_ref().filter(|(name, ..)| *name == job.model) {
+    pub fn find_model(&self, request: &Request, progress: &Progress) -> Result<FoundModel> {
+        match self.model.as_ref().filter(|(name, ..)| *name == request.model) {
             Some((name, files, bytes)) => {
                 let file = in_memory(name, bytes)?;
-                Blueprint::from_files(&Place::inside(&file).unwrap_or_else(|| Place::Texts(files.clone())), vec![file])?
-                    .adjusted(name, &job.model_options)
+                FoundModel::from_files(
+                    &Place::inside(&file).unwrap_or_else(|| Place::Texts(files.clone())),
+                    vec![file],
+                )?
+                .adjusted(name, &request.model_options)
             }
-            None if IN_BROWSER && !is_preset(&job.model) => {
-                Err(error!(Input, "{} is no longer in this page; open it again", job.model))
+            None if IN_BROWSER && !is_preset(&request.model) => {
+                Err(error!(Input, "{} is no longer in this page; open it again", request.model))
             }
-            None => job.blueprint(None, progress),
+            None => request.find_model(None, progress),
         }
     }
 
-    /// With a `checkpoint`, the weights that training changes come from there.
-    pub fn prepare(&self, setup: &Setup, host: &Host, checkpoint: Option<TensorFile>) -> Result<Prepared> {
-        self.prepare_job(self.job(setup), host, checkpoint)
-    }
-
-    pub fn prepare_job(&self, job: Job, host: &Host, checkpoint: Option<TensorFile>) -> Result<Prepared> {
+    /// With a `checkpoint`, given as a name and its bytes, the trainer goes on from there.
+    pub fn start(&self, request: Request, host: Host, checkpoint: Option<(&str, &Bytes)>) -> Result<Trainer> {
+        let open_checkpoint = || checkpoint.map(|(name, bytes)| in_memory(name, bytes)).transpose();
         let options = DataOptions { progress: host.progress.clone(), ..DataOptions::default() };
-        let sources = match self.text.as_ref().filter(|(name, _)| Path::new(name) == job.data[0]) {
+        let sources = match self.text.as_ref().filter(|(name, _)| Path::new(name) == request.data[0]) {
             Some((name, bytes)) => Sources::of_bytes(name, bytes.clone(), &options)?,
-            None => Sources::find(&job.data, &options)?,
+            None => Sources::find(&request.data, &options)?,
         };
-        let mut blueprint = self.blueprint(&job, &host.progress)?;
-        checkpoint.map_or(Ok(()), |file| blueprint.take_trained(file))?;
-        let data = Dataset::read(&sources, blueprint.tokenizer.as_ref())?;
-        job.settle_on(blueprint, vec![data], host)
+        let mut model = self.find_model(&request, &host.progress)?;
+        open_checkpoint()?.map_or(Ok(()), |file| model.take_trained(file))?;
+        let data = Dataset::read(&sources, model.tokenizer.as_ref())?;
+        let planned = Planned::new(request, &model.architecture, model.is_from_scratch(), vec![data], host)?;
+        Trainer::start(model, planned, open_checkpoint()?.as_ref())
     }
 
     /// The memory that a run would take. It reads no data, and downloads no weights.
     pub fn estimate(&self, setup: &Setup, mut host: Host) -> Result<u64> {
-        let mut job = self.job(setup);
+        let mut request = self.request(setup);
         let gpt2 = |layers| Some(Config::gpt2(50257, 1024, layers, 12, 768));
         let outline = match setup.model.as_str() {
             "gpt2" | "d12" => gpt2(12),
@@ -109,17 +109,17 @@ impl Library {
             name if IN_BROWSER || is_preset(name) => None,
             name => Place::config_on_hub(name, &host.progress)?,
         };
-        let blueprint = match outline {
-            Some(config) => Blueprint::random(config).adjusted(&setup.model, &job.model_options)?,
-            None => self.blueprint(&job, &host.progress)?,
+        let model = match outline {
+            Some(config) => FoundModel::random(config).adjusted(&setup.model, &request.model_options)?,
+            None => self.find_model(&request, &host.progress)?,
         };
         if IN_BROWSER && host.device.cpu.is_some() && !is_preset(&setup.model) {
             // The file stays in the same 32-bit memory.
             host.device.memory_limit =
-                host.device.free_memory().map(|free| free.saturating_sub(4 * blueprint.parameters.count()));
+                host.device.free_memory().map(|free| free.saturating_sub(4 * model.architecture.parameters.count()));
         }
-        job.options.val_fraction = 0.0;
+        request.options.val_fraction = 0.0;
         let stand_in = Dataset::from_tokens(&vec![0; setup.batch_size.saturating_mul(setup.seq_len).min(1 << 24) + 1]);
-        Ok(job.settle_on(blueprint, vec![stand_in], &host)?.plan().memory_bytes)
+        Ok(Planned::new(request, &model.architecture, model.is_from_scratch(), vec![stand_in], host)?.plan.memory_bytes)
     }
 }

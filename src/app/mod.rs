@@ -63,7 +63,7 @@ enum Picked {
 
 impl Picked {
     fn new(name: String, bytes: Option<Vec<u8>>) -> Self {
-        let is_model = name.ends_with(".safetensors") || (bytes.is_none() && crate::model::place::holds_model(&name));
+        let is_model = name.ends_with(".safetensors") || (bytes.is_none() && crate::model::load::holds_model(&name));
         if is_model { Self::Model(name, bytes.map(Bytes::new)) } else { Self::Text(name, bytes.map(Bytes::new)) }
     }
 

@@ -3,11 +3,10 @@
 use super::engine::{Engine, Session};
 use super::library::{IN_BROWSER, in_memory};
 use super::protocol::{Activity, Bytes, Report, Setup};
+use crate::bench::phases::TimedTrainer;
 use crate::error::error;
 use crate::formats::checkpoint::{State, Writer};
-use crate::train::job::check_free;
-use crate::train::learner::write_checkpoint;
-use crate::{Event, ExportFormat, Result, WeightType};
+use crate::{Event, Result};
 use std::path::Path;
 use web_time::{Duration, Instant};
 
@@ -23,26 +22,15 @@ fn running(session: &mut Option<Session>) -> Result<&mut Session> {
 impl Engine {
     /// From then on, the run keeps its checkpoints and metrics there.
     pub(super) async fn save(&mut self, folder: &Path) -> Result<()> {
-        let Session { trainer, origin, history, .. } = running(&mut self.session)?;
-        match origin {
-            _ if trainer.folder() == Some(folder) => trainer.save_now(None).await?,
-            Some((_, settings)) => {
-                let run = settings.begin_run(folder, trainer.model(), false)?;
-                trainer.save_now(Some((run, history))).await?;
-            }
-            // A program's own trainer has no settings to resume from, so it leaves the model alone.
-            None => {
-                check_free(folder, false)?;
-                trainer.model().export(ExportFormat::Hf, WeightType::F32, folder).await?;
-            }
-        }
+        let Session { timed: TimedTrainer { trainer, .. }, history, .. } = running(&mut self.session)?;
+        trainer.save_after(folder, history).await?;
         (self.report)(Report::Saved { step: trainer.steps_done(), place: folder.display().to_string() });
         Ok(())
     }
 
     /// One file that `--model` takes: the weights, with any adapters merged, and the small files inside.
     pub(super) async fn download(&mut self) -> Result<()> {
-        let (trainer, mut bytes) = (&running(&mut self.session)?.trainer, Vec::new());
+        let (trainer, mut bytes) = (&running(&mut self.session)?.timed.trainer, Vec::new());
         let (model, state) = (trainer.model(), State { step: trainer.steps_done(), validation_loss: None });
         let files = model.description(false, false)?;
         let size = 4 * model.parameter_count() as usize
@@ -65,7 +53,7 @@ impl Engine {
 
     /// Only in a browser.
     pub(super) async fn snapshot(&mut self) -> Result<()> {
-        let Some(Session { trainer, origin: Some((setup, _)), history, snapshot_due, .. }) =
+        let Some(Session { timed: TimedTrainer { trainer, .. }, setup: Some(setup), history, snapshot_due, .. }) =
             self.session.as_mut().filter(|_| IN_BROWSER)
         else {
             return Ok(());
@@ -82,14 +70,7 @@ impl Engine {
         // The latest events, within what a header may hold.
         let recent = &history[history.ceil_char_boundary(history.len().saturating_sub(20 << 20))..];
         let files = vec![(SETUP_KEY, serde_json::json!(setup).to_string()), (HISTORY_KEY, recent.to_owned())];
-        write_checkpoint(
-            &mut bytes,
-            trainer.model(),
-            Some(&trainer.learner),
-            State { step, validation_loss: None },
-            files,
-        )
-        .await?;
+        trainer.write_checkpoint(&mut bytes, files).await?;
         *snapshot_due = Instant::now() + (50 * start.elapsed()).max(Duration::from_secs(10));
         (self.report)(Report::Snapshot { setup: setup.clone(), step, bytes: bytes.into() });
         Ok(())
@@ -97,22 +78,21 @@ impl Engine {
 
     /// The run comes back paused, with its curves.
     pub(super) async fn restore(&mut self, bytes: Bytes) -> Result<()> {
-        let snapshot = || in_memory("the run in this browser's storage", &bytes);
-        let (file, report) = (snapshot()?, self.report.clone());
+        let name = "the run in this browser's storage";
+        let (file, report) = (in_memory(name, &bytes)?, self.report.clone());
         let setup: Setup = serde_json::from_str(file.metadata(SETUP_KEY).unwrap_or_default())
             .map_err(|cause| error!(Input, "the stored run is damaged: {cause}"))?;
         let (host, history) =
             (self.host(setup.device).await?, file.metadata(HISTORY_KEY).unwrap_or_default().to_owned());
-        let prepared = self.library.prepare(&setup, &host, Some(file))?.continuing(snapshot()?);
-        let settings = prepared.settings();
-        let session = self.adopt(prepared.start(None, false)?, Some((setup, settings)));
-        let plan = Event::Plan(session.trainer.plan().clone());
+        let trainer = self.library.start(self.library.request(&setup), host, Some((name, &bytes)))?;
+        let session = self.adopt(trainer, Some(setup));
+        let plan = Event::Plan(session.timed.trainer.plan().clone());
         for event in history.lines().filter_map(|line| serde_json::from_str(line).ok()).chain([plan]) {
             report(Report::Event { event, phases: None, engine: None });
         }
-        let step = session.trainer.steps_done();
+        let step = session.timed.trainer.steps_done();
         (session.history, session.activity) =
-            (history, if step < session.trainer.plan().steps { Activity::Paused } else { Activity::Idle });
+            (history, if step < session.timed.trainer.plan().steps { Activity::Paused } else { Activity::Idle });
         report(Report::Saved { step, place: "this browser".to_owned() });
         Ok(())
     }

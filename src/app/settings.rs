@@ -4,7 +4,7 @@ use super::library::IN_BROWSER;
 use super::protocol::{Activity, Choice, Command, Setup};
 use super::style::{caption, card, choose, primary};
 use super::{App, Errand, Picked};
-use crate::model::is_preset;
+use crate::model::load::is_preset;
 use crate::{Precision, WeightType};
 use eframe::egui::{self, DragValue, Ui};
 

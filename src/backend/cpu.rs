@@ -5,14 +5,23 @@ use super::{
     AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Product, Shape, Tensor, Then,
     Trained,
 };
-use super::{Number, Rotary};
+use super::{Attended, Attention, Number, Role, Rotary};
 use crate::Result;
 use crate::error::error;
+use rayon::prelude::*;
 use std::sync::Arc;
-use tilegrad_native::internal::{self as native, Buffer};
-use tilegrad_native::{Kernel, MatMut, MatRef, Matmul, Position};
+use tilegrad_native::internal::{self as native, Buffer, Ragged, Rotation};
+use tilegrad_native::{Kernel, MatMut, MatRef, Matmul, Operand, PackedMatrix};
 
 type NativeResult<T> = std::result::Result<T, tilegrad_native::Error>;
+
+/// Tokens in a chunk of the loss that repay reading a head which needs no packing. More would only take memory.
+const PACKED_LOSS_TOKENS: usize = 96;
+
+/// Frozen matrices are packed once, as they are loaded, and serve both passes from there.
+fn is_packed((rows, _): Shape, role: Role) -> bool {
+    role == Role::Frozen && rows > 1
+}
 
 pub(super) struct Cpu {
     kernel: Kernel,
@@ -69,6 +78,13 @@ impl Tensor {
         native::encoded(self.words(), self.number, self.rows(), self.cols())
     }
 
+    fn operand(&self) -> NativeResult<Operand<'_>> {
+        match &self.storage {
+            Storage::Packed(transpose) => Ok(Operand::from(transpose).t()),
+            _ => self.view().map(Operand::from),
+        }
+    }
+
     fn view_mut(&mut self) -> NativeResult<MatMut<'_>> {
         let (rows, cols) = (self.rows(), self.cols());
         MatMut::new(self.values_mut(), rows, cols)
@@ -78,6 +94,12 @@ impl Tensor {
 impl Ids {
     fn values(&self) -> &[u32] {
         bytemuck::cast_slice(self.0.values())
+    }
+}
+
+impl<'a> Attention<'a> {
+    fn ragged(self) -> Ragged<'a> {
+        Ragged { sequences: &self.sequences.list, target_rows: self.target_rows.map(Ids::values) }
     }
 }
 
@@ -107,14 +129,19 @@ impl Backend for Cpu {
         Some(Arc::new(Self { kernel: native::rounding_to_bf16(self.kernel), pool: self.pool.clone() }))
     }
 
-    fn check(&self, _: Shape, _: bool) -> Result<()> {
-        Ok(())
+    fn measure(&self, shape @ (rows, cols): Shape, number: Number, role: Role) -> Result<u64> {
+        let packed = is_packed(shape, role).then(|| PackedMatrix::lens(cols, rows, number, self.kernel)[1] as u64);
+        Ok(number.bytes_of(packed.unwrap_or((rows as u64).saturating_mul(cols as u64))))
     }
 
-    fn allocate(&self, shapes: &[Shape], number: Number, _: bool) -> Result<Vec<Tensor>> {
-        let tensor = |&(rows, cols): &Shape| {
-            let words = number.bytes_of((rows as u64).saturating_mul(cols as u64)).div_ceil(4);
-            Ok(Tensor::new((rows, cols), number, Storage::Cpu(Buffer::zeroed(words.try_into().unwrap_or(usize::MAX))?)))
+    fn allocate(&self, shapes: &[Shape], number: Number, role: Role) -> Result<Vec<Tensor>> {
+        let tensor = |&shape @ (rows, cols): &Shape| {
+            let words = self.measure(shape, number, role)?.div_ceil(4);
+            let storage = match is_packed(shape, role) {
+                true => Storage::Packed(PackedMatrix::zeroed(cols, rows, number, self.kernel)?),
+                false => Storage::Cpu(Buffer::zeroed(words.try_into().unwrap_or(usize::MAX))?),
+            };
+            Ok(Tensor::new(shape, number, storage))
         };
         shapes.iter().map(tensor).collect()
     }
@@ -123,12 +150,21 @@ impl Backend for Cpu {
         free_system_memory()
     }
 
-    fn loss_chunk(&self, tokens: usize, vocabulary: usize, budget: usize) -> Shape {
+    fn loss_chunk(&self, tokens: usize, vocabulary: usize, budget: usize, head: Role) -> Shape {
+        let tokens = if head == Role::Frozen { tokens.min(PACKED_LOSS_TOKENS) } else { tokens };
         (1, tilegrad_native::HeadLoss::workspace_len(tokens, vocabulary, budget))
     }
 
+    fn attention_workspace(&self, rows: usize, shape: AttentionShape) -> Shape {
+        (rows, native::attention_workspace(shape))
+    }
+
     fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()> {
-        let (number, first) = (to.number, first_row * to.cols());
+        let (number, cols, first) = (to.number, to.cols(), first_row * to.cols());
+        if let Storage::Packed(transpose) = &mut to.storage {
+            return self
+                .run(|_| transpose.write_columns(first_row, MatRef::new(values, values.len() / cols, cols)?.t()));
+        }
         let [start, len] = [first, values.len()].map(|count| number.bytes_of(count as u64) as usize);
         let bytes = &mut bytemuck::cast_slice_mut(to.words_mut())[start..][..len];
         if number == Number::F32 && values.len() < 1 << 16 {
@@ -139,6 +175,13 @@ impl Backend for Cpu {
     }
 
     fn read<'a>(&'a self, to: &'a mut [f32], from: &'a Tensor, first_row: usize) -> Pending<'a> {
+        if let Storage::Packed(transpose) = &from.storage {
+            let (matrix, rows) = (Operand::from(transpose).t(), to.par_chunks_mut(from.cols()).enumerate());
+            self.in_pool(|| {
+                rows.with_min_len(64).for_each(|(row, to)| matrix.read(self.kernel, to, first_row + row, 0))
+            });
+            return self.finish();
+        }
         if from.number == Number::F32 {
             to.copy_from_slice(&from.values()[first_row * from.cols()..][..to.len()]);
             return self.finish();
@@ -159,13 +202,18 @@ impl Backend for Cpu {
         Box::pin(Finished)
     }
 
+    fn when_finished(&self, then: Box<dyn FnOnce() + Send>) -> Result<()> {
+        then();
+        Ok(())
+    }
+
     fn enqueue(&self, operations: &mut (dyn FnMut() -> Result<()> + Send)) -> Result<()> {
         self.in_pool(operations)
     }
 
     fn embedding(&self, out: Output, table: &Tensor, ids: &Ids) -> Result<()> {
         self.run(|kernel| {
-            native::embedding(kernel, out.tensor.values_mut(), table.view()?, ids.values(), out.accumulate)
+            native::embedding(kernel, out.tensor.values_mut(), table.operand()?, ids.values(), out.accumulate)
         })
     }
 
@@ -214,18 +262,20 @@ impl Backend for Cpu {
     }
 
     fn matmul(&self, out: Output, product: Product) -> Result<()> {
-        let Product { form, a, b, scale, bias, then } = product;
+        let Product { form, a, b, scale, low_rank, bias, then } = product;
         self.run(|kernel| {
             let (a, b) = match form {
-                Form::Forward => (a.view()?, b.view()?.t()),
-                Form::InputGradient => (a.view()?, b.view()?),
-                Form::WeightGradient => (a.view()?.t(), b.view()?),
+                Form::Forward => (a.view()?, b.operand()?.t()),
+                Form::InputGradient => (a.view()?, b.operand()?),
+                Form::WeightGradient => (a.view()?.t(), b.operand()?),
             };
             let mut product = Matmul::new(a, b).kernel(kernel).alpha(scale).beta(out.accumulate.into());
+            if let Some([a, b]) = low_rank {
+                product = product.plus(a.view()?, if form == Form::Forward { b.view()?.t() } else { b.view()? });
+            }
             if let Some(bias) = bias {
                 product = product.bias(bias.values());
             }
-            let drop_and_add;
             let product = match then {
                 Then::Nothing => product,
                 Then::Activate(activation, None) => product.activation(activation),
@@ -233,15 +283,7 @@ impl Backend for Cpu {
                     product.activation(activation).keep_pre_activation(kept.view_mut()?)
                 }
                 Then::Slope(activation, input) => product.activation_gradient(activation, input.view()?),
-                Then::AddTo(residual, None) => product.residual(residual.view()?),
-                Then::AddTo(residual, Some(mask)) => {
-                    drop_and_add = move |at: Position, values: &mut [f32]| {
-                        let first = at.row * residual.cols() + at.col;
-                        mask.apply(kernel, values, first);
-                        values.iter_mut().zip(&residual.values()[first..]).for_each(|(value, addend)| *value += addend);
-                    };
-                    product.then(&drop_and_add)
-                }
+                Then::AddTo(residual) => product.residual(residual.view()?),
             };
             product.run(out.tensor.view_mut()?)
         })
@@ -251,13 +293,20 @@ impl Backend for Cpu {
         self.run(|kernel| native::column_sums(kernel, out.tensor.values_mut(), matrix.values(), out.accumulate))
     }
 
-    fn rotary(&self, out: &mut Tensor, x: &Tensor, Rotary { columns, angles, backward }: Rotary) -> Result<()> {
-        let (rows, out_stride, (out_first, x_first)) =
-            (x.rows(), out.cols(), if backward { (0, columns.start) } else { (columns.start, 0) });
+    fn rotary(
+        &self,
+        out: &mut Tensor,
+        x: &Tensor,
+        Rotary { columns, angles, positions, rows, backward }: Rotary,
+    ) -> Result<()> {
+        let (out_rows, out_stride) = (out.rows(), out.cols());
+        let (out_first, x_first) = if backward { (0, columns.start) } else { (columns.start, 0) };
         self.run(|kernel| {
-            let out = MatMut::strided(&mut out.values_mut()[out_first..], rows, columns.len(), out_stride)?;
-            let x = MatRef::strided(&x.values()[x_first..], rows, columns.len(), x.cols(), 1)?;
-            native::rotary(kernel, out, x, angles.map(Tensor::view).transpose()?, backward)
+            let out = MatMut::strided(&mut out.values_mut()[out_first..], out_rows, columns.len(), out_stride)?;
+            let x = MatRef::strided(&x.values()[x_first..], x.rows(), columns.len(), x.cols(), 1)?;
+            let (angles, positions, rows) =
+                (angles.map(Tensor::view).transpose()?, positions.values(), rows.map(Ids::values));
+            native::rotary(kernel, out, x, Rotation { angles, positions, rows, backward })
         })
     }
 
@@ -267,38 +316,23 @@ impl Backend for Cpu {
         log_sums: &mut Tensor,
         qkv: &Tensor,
         cache: Option<&mut Tensor>,
-        shape: AttentionShape,
+        attention: Attention,
     ) -> Result<()> {
-        let (width, kv_width) = (shape.query_width(), shape.kv_width());
-        self.run(|kernel| {
-            let q = MatRef::strided(qkv.values(), qkv.rows(), width, qkv.cols(), 1)?;
-            let kv = match cache {
-                None => {
-                    MatRef::strided(qkv.values().get(width..).unwrap_or_default(), qkv.rows(), kv_width, qkv.cols(), 1)?
-                }
-                Some(cache) => {
-                    let free_rows = cache.values_mut().chunks_mut(kv_width).skip(shape.past);
-                    free_rows
-                        .zip(qkv.values().chunks(qkv.cols()))
-                        .for_each(|(to, row)| to.copy_from_slice(&row[width..]));
-                    MatRef::new(cache.values(), shape.past + shape.len, kv_width)?
-                }
-            };
-            native::attention(kernel, shape, out.values_mut(), log_sums.values_mut(), q, kv)
-        })
+        let (outputs, cache) = ([out, log_sums].map(Tensor::values_mut), cache.map(Tensor::values_mut));
+        self.run(|kernel| native::attention(kernel, attention.shape, attention.ragged(), outputs, qkv.values(), cache))
     }
 
     fn attention_backward(
         &self,
         d_qkv: &mut Tensor,
+        workspace: &mut Tensor,
         d_out: &Tensor,
-        out: &Tensor,
-        log_sums: &Tensor,
-        qkv: &Tensor,
-        shape: AttentionShape,
+        Attended { qkv, out, log_sums }: Attended,
+        attention: Attention,
     ) -> Result<()> {
-        let [d_out, out, log_sums, qkv] = [d_out, out, log_sums, qkv].map(Tensor::values);
-        self.run(|kernel| native::attention_backward(kernel, shape, d_qkv.values_mut(), d_out, out, log_sums, qkv))
+        let (outputs, inputs) =
+            ([d_qkv, workspace].map(Tensor::values_mut), [d_out, out, log_sums, qkv].map(Tensor::values));
+        self.run(|kernel| native::attention_backward(kernel, attention.shape, attention.ragged(), outputs, inputs))
     }
 
     fn swiglu(&self, out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
@@ -311,12 +345,17 @@ impl Backend for Cpu {
         })
     }
 
-    fn copy(&self, out: &mut Tensor, x: &Tensor, mask: Option<Dropout>) -> Result<()> {
-        match mask {
-            Some(mask) => self.run(|kernel| native::dropout(kernel, mask, out.values_mut(), x.values())),
-            None if x.number == Number::F32 => self.write(out, 0, x.values()),
-            None => self.run(|kernel| native::decode(kernel, out.values_mut(), x.view()?)),
+    fn copy(&self, out: &mut Tensor, x: &Tensor) -> Result<()> {
+        match x.number {
+            Number::F32 => self.write(out, 0, x.values()),
+            _ => self.run(|kernel| native::decode(kernel, out.values_mut(), x.view()?)),
         }
+    }
+
+    fn dropout(&self, values: &mut Tensor, mask: Dropout, mask_rows: &Ids, residual: Option<&Tensor>) -> Result<()> {
+        self.run(|kernel| {
+            native::dropout(kernel, mask, mask_rows.values(), values.values_mut(), residual.map(Tensor::values))
+        })
     }
 
     fn add_scaled(&self, out: &mut Tensor, x: &Tensor, factor: f32) -> Result<()> {
@@ -332,7 +371,7 @@ impl Backend for Cpu {
         let HeadLoss { total, d_hidden, d_head, workspace, hidden, head, targets, weights } = loss;
         let losses = &mut workspace.losses.values_mut()[..hidden.rows()];
         self.run(|kernel| {
-            let mut loss = tilegrad_native::HeadLoss::new(hidden.view()?, head.view()?, targets.values());
+            let mut loss = tilegrad_native::HeadLoss::of_operand(hidden.view()?, head.operand()?, targets.values());
             if let Some(d_hidden) = d_hidden {
                 loss = loss.hidden_gradient(d_hidden.view_mut()?);
             }

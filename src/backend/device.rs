@@ -165,9 +165,7 @@ impl Device {
     /// Runs `work` where issuing operations is cheapest: on the CPU, on one of the device's own threads,
     /// which saves each operation a hand-off.
     pub fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        let (mut work, mut result) = (Some(work), None);
-        self.backend.enqueue(&mut || work.take().map(|work| work()).transpose().map(|value| result = value))?;
-        Ok(result.expect("a back end runs what it is given"))
+        self.backend.run(work)
     }
 
     /// Measures the CPU's multiply-adds on registers alone, on all the device's threads, for a twentieth of a

@@ -1,6 +1,6 @@
 //! The operations that every device provides. Models are written over these and nothing else.
 //!
-//! Outputs come first. N is a number of tokens, C the model's width and V its vocabulary.
+//! Outputs come first. N is a number of rows, one for each token, C the model's width and V its vocabulary.
 //! An operation only enqueues work; [`Backend::read`] and [`Backend::finish`] alone wait.
 
 mod cpu;
@@ -12,9 +12,9 @@ mod tensor;
 pub(crate) use cpu::free_system_memory;
 pub(crate) use device::thread_count;
 pub use device::{Device, DeviceKind, DeviceOptions};
-pub(crate) use tensor::{Ids, Memory, Output, Shape, Tensor};
+pub(crate) use tensor::{Ids, Memory, Output, Role, Sequences, Shape, Tensor};
 pub(crate) use tilegrad_native::Activation;
-pub(crate) use tilegrad_native::internal::{AdamW, AttentionShape, BLOCK, Dropout, Number};
+pub(crate) use tilegrad_native::internal::{AdamW, AttentionShape, BLOCK, Dropout, Number, Sequence, WeightDropout};
 
 use crate::Result;
 use std::ops::Range;
@@ -58,24 +58,26 @@ pub(crate) enum Then<'a> {
     Activate(Activation, Option<&'a mut Tensor>),
     /// Multiplies by the function's slope at the given values: its backward pass.
     Slope(Activation, &'a Tensor),
-    /// Adds the residual stream, after any dropout.
-    AddTo(&'a Tensor, Option<Dropout>),
+    /// Adds the residual stream.
+    AddTo(&'a Tensor),
 }
 
-/// The arguments of [`Backend::matmul`]: `then(scale * product + bias)`, where an output that
+/// The arguments of [`Backend::matmul`]: `then(scale * product + low_rank + bias)`, where an output that
 /// accumulates is added with the bias.
 pub(crate) struct Product<'a> {
     pub form: Form,
     pub a: &'a Tensor,
     pub b: &'a Tensor,
     pub scale: f32,
+    /// The a and b of a second, shallow product of the same form: an adapter's.
+    pub low_rank: Option<[&'a Tensor; 2]>,
     pub bias: Option<&'a Tensor>,
     pub then: Then<'a>,
 }
 
 impl<'a> Product<'a> {
     pub fn new(form: Form, a: &'a Tensor, b: &'a Tensor) -> Self {
-        Self { form, a, b, scale: 1.0, bias: None, then: Then::Nothing }
+        Self { form, a, b, scale: 1.0, low_rank: None, bias: None, then: Then::Nothing }
     }
 
     /// The result is [m, n], and each value sums k terms.
@@ -102,9 +104,29 @@ pub(crate) struct Norm<'a> {
 pub(crate) struct Rotary<'a> {
     /// Of the wider tensor, which joins queries, keys and values.
     pub columns: Range<usize>,
-    /// [len, head_size]: the cosines, then the sines, at each position of a sequence. Values have none.
+    /// [positions, head_size]: the cosines, then the sines. Values have none.
     pub angles: Option<&'a Tensor>,
+    /// Of each row of the wider tensor.
+    pub positions: &'a Ids,
+    /// If the narrower tensor has only some of those rows: which, in ascending order.
+    pub rows: Option<&'a Ids>,
     pub backward: bool,
+}
+
+/// The arguments of [`Backend::attention`]: the only operation that knows about sequences.
+#[derive(Clone, Copy)]
+pub(crate) struct Attention<'a> {
+    pub shape: AttentionShape,
+    pub sequences: &'a Sequences,
+    /// If given, only these rows ask, and the output has a row for each.
+    pub target_rows: Option<&'a Ids>,
+}
+
+/// What attention's forward pass leaves for its backward pass.
+pub(crate) struct Attended<'a> {
+    pub qkv: &'a Tensor,
+    pub out: &'a Tensor,
+    pub log_sums: &'a Tensor,
 }
 
 /// The buffers of [`Backend::head_loss`].
@@ -116,8 +138,8 @@ pub(crate) struct LossWorkspace {
 }
 
 impl LossWorkspace {
-    pub fn new(memory: &mut Memory, tokens: usize, vocabulary: usize, budget: usize) -> Result<Self> {
-        let (rows, cols) = memory.backend.loss_chunk(tokens, vocabulary, budget);
+    pub fn new(memory: &mut Memory, tokens: usize, vocabulary: usize, budget: usize, head: Role) -> Result<Self> {
+        let (rows, cols) = memory.backend.loss_chunk(tokens, vocabulary, budget, head);
         Ok(Self { logits: memory.tensor(rows, cols)?, losses: memory.tensor(tokens, 1)? })
     }
 }
@@ -151,17 +173,20 @@ pub(crate) trait Backend: Send + Sync {
     /// The same device, rounding the operands of every product to bf16. `None` if it cannot.
     fn in_bf16(&self) -> Option<Arc<dyn Backend>>;
 
-    /// Fails if the device cannot hold such a tensor, alone or in a [`Memory::group`].
-    fn check(&self, shape: Shape, grouped: bool) -> Result<()>;
+    /// The bytes that such a tensor takes. Fails if the device cannot hold it.
+    fn measure(&self, shape: Shape, number: Number, role: Role) -> Result<u64>;
 
     /// Zeroed tensors that have passed that check.
-    fn allocate(&self, shapes: &[Shape], number: Number, grouped: bool) -> Result<Vec<Tensor>>;
+    fn allocate(&self, shapes: &[Shape], number: Number, role: Role) -> Result<Vec<Tensor>>;
 
     /// Bytes that could still be allocated, where the device can tell.
     fn free_memory(&self) -> Option<u64>;
 
     /// The shape of the chunk of logits that [`Self::head_loss`] needs within `budget` bytes.
-    fn loss_chunk(&self, tokens: usize, vocabulary: usize, budget: usize) -> Shape;
+    fn loss_chunk(&self, tokens: usize, vocabulary: usize, budget: usize, head: Role) -> Shape;
+
+    /// The shape of the workspace that [`Self::attention_backward`] needs for so many rows.
+    fn attention_workspace(&self, rows: usize, shape: AttentionShape) -> Shape;
 
     /// Copies whole rows to the device, rounding them to the tensor's number type.
     fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()>;
@@ -172,10 +197,13 @@ pub(crate) trait Backend: Send + Sync {
     /// Waits for all earlier work.
     fn finish(&self) -> Pending<'_>;
 
+    /// Calls `then` once all earlier work is done. That is before it returns, except in a browser, which cannot wait.
+    fn when_finished(&self, then: Box<dyn FnOnce() + Send>) -> Result<()>;
+
     /// Runs a sequence of operations where issuing them is cheapest.
     fn enqueue(&self, operations: &mut (dyn FnMut() -> Result<()> + Send)) -> Result<()>;
 
-    /// Row i of `out` [N, C] is row `ids[i]` of `table`. Every id has a row.
+    /// Row i of `out` [N, C] is row `ids[i]` of `table`. Every id has a row. The table may be an activation.
     fn embedding(&self, out: Output, table: &Tensor, ids: &Ids) -> Result<()>;
     fn embedding_backward(&self, d_table: Output, d_out: &Tensor, ids: &Ids) -> Result<()>;
 
@@ -191,25 +219,24 @@ pub(crate) trait Backend: Send + Sync {
     /// Copies `x` into some columns of `out`, turning each head; or, backward, those columns of `x` into `out`.
     fn rotary(&self, out: &mut Tensor, x: &Tensor, rotary: Rotary) -> Result<()>;
 
-    /// Causal attention. Each row of `qkv` holds all queries, then all keys, then all values.
-    /// `log_sums` has N × heads values. With a `cache` [context, kv_width] the batch is one sequence,
-    /// whose keys and values are first stored after the `shape.past` already there.
+    /// Causal attention. Each row of `qkv` holds all queries, then all keys, then all values. `log_sums` is
+    /// [queries, heads]. With a `cache` [positions, kv_width], the keys and values are first stored there.
     fn attention(
         &self,
         out: &mut Tensor,
         log_sums: &mut Tensor,
         qkv: &Tensor,
         cache: Option<&mut Tensor>,
-        shape: AttentionShape,
+        attention: Attention,
     ) -> Result<()>;
+    /// A row that does not ask has a zero gradient for its query.
     fn attention_backward(
         &self,
         d_qkv: &mut Tensor,
+        workspace: &mut Tensor,
         d_out: &Tensor,
-        out: &Tensor,
-        log_sums: &Tensor,
-        qkv: &Tensor,
-        shape: AttentionShape,
+        attended: Attended,
+        attention: Attention,
     ) -> Result<()>;
 
     /// `gate * sigmoid(gate) * up`.
@@ -217,8 +244,10 @@ pub(crate) trait Backend: Send + Sync {
     /// `d_out` becomes the gradient of `up`.
     fn swiglu_backward(&self, d_gate: &mut Tensor, d_out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()>;
 
-    /// With a mask, this is dropout, and its own backward pass.
-    fn copy(&self, out: &mut Tensor, x: &Tensor, mask: Option<Dropout>) -> Result<()>;
+    fn copy(&self, out: &mut Tensor, x: &Tensor) -> Result<()>;
+
+    /// Masks row i with row `mask_rows[i]` of the mask, then adds any residual. This is its own backward pass.
+    fn dropout(&self, values: &mut Tensor, mask: Dropout, mask_rows: &Ids, residual: Option<&Tensor>) -> Result<()>;
 
     /// `out += factor * x`.
     fn add_scaled(&self, out: &mut Tensor, x: &Tensor, factor: f32) -> Result<()>;
@@ -236,6 +265,13 @@ pub(crate) trait Backend: Send + Sync {
 }
 
 impl dyn Backend + '_ {
+    /// As [`Backend::enqueue`], for work that has a result.
+    pub fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let (mut work, mut result) = (Some(work), None);
+        self.enqueue(&mut || work.take().map(|work| work()).transpose().map(|value| result = value))?;
+        Ok(result.expect("a back end runs what it is given"))
+    }
+
     /// The whole tensor, in a new vector.
     pub async fn read_all(&self, from: &Tensor) -> Result<Vec<f32>> {
         let mut values = vec![0.0; from.len()];

@@ -1,7 +1,8 @@
 //! Buffers on a device, and the plan that both counts and allocates them.
 
-use super::{Backend, Number};
+use super::{Backend, Number, Sequence};
 use crate::Result;
+use tilegrad_native::PackedMatrix;
 use tilegrad_native::internal::Buffer;
 
 /// Rows and columns.
@@ -20,10 +21,23 @@ pub(crate) struct Tensor {
     pub(super) storage: Storage,
 }
 
+/// What a tensor is for, which decides how a device may store it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Activation,
+    /// A parameter, or what is shaped like one. It may be cut up: it serves as a table, as a product's b and as a
+    /// weight gradient, but never as an activation. Unless it is f32, its rows are multiples of 32 values.
+    Parameter,
+    /// An f32 parameter that no operation writes. It may be kept in whatever order products read best.
+    Frozen,
+}
+
 pub(super) enum Storage {
     /// Counted by a plan, and never used.
     Planned,
     Cpu(Buffer),
+    /// Its transpose, as the CPU's matmul reads it.
+    Packed(PackedMatrix),
     #[cfg(feature = "gpu")]
     Gpu(Vec<super::gpu::Shard>),
 }
@@ -50,9 +64,10 @@ impl Tensor {
     }
 
     /// Uses only the first `rows` rows from now on.
-    pub fn set_rows(&mut self, rows: usize) {
+    pub fn with_rows(&mut self, rows: usize) -> &mut Self {
         assert!(rows <= self.capacity, "{rows} rows exceed the {} planned", self.capacity);
         self.rows = rows;
+        self
     }
 }
 
@@ -62,8 +77,34 @@ pub(crate) struct Ids(pub(super) Tensor);
 impl Ids {
     /// Replaces the ids, by at most as many as were planned.
     pub fn write(&mut self, backend: &dyn Backend, ids: &[u32]) -> Result<()> {
-        self.0.set_rows(ids.len());
-        backend.write(&mut self.0, 0, bytemuck::cast_slice(ids))
+        backend.write(self.0.with_rows(ids.len()), 0, bytemuck::cast_slice(ids))
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.rows()
+    }
+}
+
+/// A batch's sequences, on the host and on the device.
+pub(crate) struct Sequences {
+    pub list: Vec<Sequence>,
+    /// A row for each, with the bits of its fields.
+    pub(super) table: Tensor,
+    words: Vec<u32>,
+}
+
+impl Sequences {
+    const FIELDS: usize = 7;
+
+    /// Replaces them, by at most as many as were planned.
+    pub fn write(&mut self, backend: &dyn Backend, sequences: &[Sequence]) -> Result<()> {
+        let fields = |s: &Sequence| -> [u32; Self::FIELDS] {
+            [s.first_row, s.rows, s.shared, s.cached, s.cache_row, s.first_target, s.targets]
+        };
+        sequences.clone_into(&mut self.list);
+        self.words.clear();
+        self.words.extend(sequences.iter().flat_map(fields));
+        backend.write(self.table.with_rows(sequences.len()), 0, bytemuck::cast_slice(&self.words))
     }
 }
 
@@ -80,6 +121,10 @@ impl<'a> Output<'a> {
 
     pub fn add_to(tensor: &'a mut Tensor) -> Self {
         Self { tensor, accumulate: true }
+    }
+
+    pub fn with_rows(self, rows: usize) -> Self {
+        Self { tensor: self.tensor.with_rows(rows), ..self }
     }
 }
 
@@ -103,33 +148,27 @@ impl<'a> Memory<'a> {
         Ok(memory.bytes)
     }
 
-    fn take(&mut self, shapes: &[Shape], number: Number, grouped: bool) -> Result<Vec<Tensor>> {
-        for &(rows, cols) in shapes {
-            self.backend.check((rows, cols), grouped)?;
-            self.bytes = self.bytes.saturating_add(number.bytes_of((rows as u64).saturating_mul(cols as u64)));
+    /// Zeroed tensors. No operation both reads and writes within a group of parameters, so a device may put those in
+    /// one buffer.
+    pub fn group(&mut self, shapes: &[Shape], number: Number, role: Role) -> Result<Vec<Tensor>> {
+        for &shape in shapes {
+            self.bytes = self.bytes.saturating_add(self.backend.measure(shape, number, role)?);
         }
         if self.allocate {
-            self.backend.allocate(shapes, number, grouped)
+            self.backend.allocate(shapes, number, role)
         } else {
             Ok(shapes.iter().map(|&shape| Tensor::new(shape, number, Storage::Planned)).collect())
         }
     }
 
-    /// Zeroed parameters, or what is shaped like them. No operation both reads and writes within one group, so a
-    /// device may put them in one buffer. It may also cut one up: they serve as tables, as a product's b and as
-    /// a weight gradient, but never as activations. Unless they are f32, their rows are multiples of 32 values.
-    pub fn group(&mut self, shapes: &[Shape], number: Number) -> Result<Vec<Tensor>> {
-        self.take(shapes, number, true)
-    }
-
     /// A group of one.
     pub fn parameter(&mut self, rows: usize, cols: usize, number: Number) -> Result<Tensor> {
-        Ok(self.group(&[(rows, cols)], number)?.remove(0))
+        Ok(self.group(&[(rows, cols)], number, Role::Parameter)?.remove(0))
     }
 
     /// One zeroed activation.
     pub fn tensor(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
-        Ok(self.take(&[(rows, cols)], Number::F32, false)?.remove(0))
+        Ok(self.group(&[(rows, cols)], Number::F32, Role::Activation)?.remove(0))
     }
 
     /// One activation for each width.
@@ -140,5 +179,25 @@ impl<'a> Memory<'a> {
 
     pub fn ids(&mut self, count: usize) -> Result<Ids> {
         self.tensor(count, 1).map(Ids)
+    }
+
+    pub fn sequences(&mut self, count: usize) -> Result<Sequences> {
+        let table = self.tensor(count, Sequences::FIELDS)?;
+        Ok(Sequences { table, list: self.on_host(count), words: self.on_host(count.saturating_mul(Sequences::FIELDS)) })
+    }
+
+    /// Room for a few numbers on their way to the device.
+    pub fn on_host<T>(&self, count: usize) -> Vec<T> {
+        Vec::with_capacity(if self.allocate { count } else { 0 })
+    }
+
+    /// A table that is computed once: `value(row, col)`.
+    pub fn table(&mut self, rows: usize, cols: usize, value: impl Fn(usize, usize) -> f32) -> Result<Tensor> {
+        let mut table = self.tensor(rows, cols)?;
+        if self.allocate {
+            let values: Vec<_> = (0..rows * cols).map(|index| value(index / cols, index % cols)).collect();
+            self.backend.write(&mut table, 0, &values)?;
+        }
+        Ok(table)
     }
 }

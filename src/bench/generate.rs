@@ -31,7 +31,7 @@ pub(crate) async fn run(model: &Model, tokens: usize) -> Result<GenerateReport> 
     }
     // Of the tables, only the head is read whole.
     let others =
-        model.parameters.iter().zip(&model.weights.0).filter(|(parameter, _)| parameter.layout != Layout::Table);
+        model.parameters().iter().zip(&model.weights.0).filter(|(parameter, _)| parameter.layout != Layout::Table);
     let bytes = model.weights[model.architecture.head].bytes() + others.map(|(_, tensor)| tensor.bytes()).sum::<u64>();
     let allowed_tokens_per_second = (!bandwidths.is_empty()).then(|| median(bandwidths) * 1e9 / bytes as f64);
     Ok(GenerateReport {

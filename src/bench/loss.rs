@@ -2,7 +2,7 @@
 
 use super::limits::peak_resident_mib;
 use super::{random_ids, randomised};
-use crate::backend::{HeadLoss, LossWorkspace, Memory, Number, Output};
+use crate::backend::{HeadLoss, LossWorkspace, Memory, Number, Output, Role};
 use crate::error::ensure;
 use crate::{Device, Result};
 use indicatif::HumanBytes;
@@ -38,7 +38,8 @@ pub(crate) async fn run(
     );
     let backend = &*device.backend;
     let inputs = 8 * (tokens + vocab) as u64 * width as u64;
-    let workspace_bytes = Memory::measure(backend, |memory| LossWorkspace::new(memory, tokens, vocab, budget))?;
+    let workspace_bytes =
+        Memory::measure(backend, |memory| LossWorkspace::new(memory, tokens, vocab, budget, Role::Parameter))?;
     let needed = inputs + workspace_bytes;
     ensure!(
         device.free_memory().is_none_or(|free| needed <= free),
@@ -55,8 +56,11 @@ pub(crate) async fn run(
     );
     let (mut d_hidden, mut d_head, mut total) =
         (memory.tensor(tokens, width)?, memory.parameter(vocab, width, Number::F32)?, memory.tensor(1, 1)?);
-    let (mut targets, mut weights, mut workspace) =
-        (memory.ids(tokens)?, memory.tensor(tokens, 1)?, LossWorkspace::new(memory, tokens, vocab, budget)?);
+    let (mut targets, mut weights, mut workspace) = (
+        memory.ids(tokens)?,
+        memory.tensor(tokens, 1)?,
+        LossWorkspace::new(memory, tokens, vocab, budget, Role::Parameter)?,
+    );
     targets.write(backend, &random_ids(tokens, vocab, 3))?;
     backend.write(&mut weights, 0, &vec![1.0 / tokens as f32; tokens])?;
     backend.finish().await?;

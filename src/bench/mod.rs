@@ -9,6 +9,9 @@ pub(crate) mod limits;
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) mod loss;
 pub(crate) mod matmul;
+mod observed;
+#[cfg(feature = "gui")]
+pub(crate) mod phases;
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) mod profile;
 #[cfg(not(target_arch = "wasm32"))]

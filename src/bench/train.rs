@@ -1,10 +1,11 @@
 //! Whole training steps on random tokens, alternating with the machine's peak.
 
 use super::limits::{peak_resident_mib, read_bandwidth};
-use super::profile::Profiled;
+use super::observed::Observed;
+use super::profile::Profile;
 use super::{median, random_ids};
 use crate::formats::config::Config;
-use crate::model::Blueprint;
+use crate::model::load::FoundModel;
 use crate::{Dataset, Device, Event, ModelOptions, Result, TrainOptions, Trainer};
 use std::sync::Arc;
 
@@ -70,16 +71,11 @@ pub(crate) async fn run(
 ) -> Result<TrainReport> {
     options.check()?;
     let bandwidth = profile.then(|| read_bandwidth(device)).flatten();
-    let profiled = profile.then(|| Arc::new(Profiled::new(device.backend.clone())));
-    let mut device = device.clone();
-    if let Some(profiled) = &profiled {
-        device.backend = profiled.clone();
-    }
-    let blueprint = match model {
-        Some(name) => Blueprint::find(name, model_options)?,
-        None => Blueprint::random(Config::gpt2(50257, 1024, 12, 12, 768)).adjusted("d12", model_options)?,
+    let found = match model {
+        Some(name) => FoundModel::find(name, model_options)?,
+        None => FoundModel::random(Config::gpt2(50257, 1024, 12, 12, 768)).adjusted("d12", model_options)?,
     };
-    let (steps, model) = (options.steps.unwrap_or(6), blueprint.build(&device)?);
+    let (steps, model) = (options.steps.unwrap_or(6), found.build(device)?);
     let batch_tokens = options.batch_size.unwrap_or(1).saturating_mul(options.seq_len.unwrap_or(1));
     let data = Dataset::from_tokens(&random_ids(
         batch_tokens.saturating_mul(8).clamp(1 << 14, 1 << 24),
@@ -89,6 +85,10 @@ pub(crate) async fn run(
     (options.steps, options.val_fraction, options.sample_every, options.lr) =
         (Some(WARM_UP + steps), 0.0, Some(0), Some(1e-4));
     let mut trainer = Trainer::new(model, data, None, options)?;
+    let profiled = profile.then(Arc::<Profile>::default);
+    if let Some(observer) = profiled.clone() {
+        trainer.wrap_backend(|inner| Observed { inner, observer });
+    }
 
     let (mut times, mut peaks) = (Vec::new(), Vec::new());
     #[allow(unused_mut)]

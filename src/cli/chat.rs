@@ -3,10 +3,10 @@
 use super::Out;
 use super::flags::{DeviceFlags, ModelFlags};
 use super::models::stream;
-use crate::data::{Template, message};
+use crate::data::Template;
 use crate::error::error;
 use crate::progress::to_stderr;
-use crate::{GenerateOptions, Result};
+use crate::{GenerateOptions, Message, Result};
 use std::io::{IsTerminal, Write};
 
 #[derive(clap::Args)]
@@ -26,15 +26,16 @@ impl Chat {
     /// Each line of standard input is a message.
     pub async fn run(self, out: Out) -> Result<()> {
         let model = self.model.load(&self.device.open().await?)?;
-        let (template, on_terminal) =
-            (Template::new(model.tokenizer()?, self.options.literal_special_tokens)?, std::io::stdin().is_terminal());
+        // A template that cannot be read is refused before anything is typed.
+        Template::new(model.tokenizer()?, false)?;
+        let on_terminal = std::io::stdin().is_terminal();
         if model.tokenizer()?.chat_template.is_none() {
             to_stderr("The model has no chat template, so turns are laid out as `User:` and `Assistant:` lines.");
         }
         if on_terminal {
             to_stderr("Type a message. /new starts again; /quit or Ctrl-D ends.");
         }
-        let mut messages: Vec<_> = self.system.iter().map(|text| message("system", text)).collect();
+        let mut messages: Vec<_> = self.system.iter().map(|text| Message::new("system", text)).collect();
         let opening = messages.len();
         loop {
             if on_terminal {
@@ -53,14 +54,9 @@ impl Chat {
                 "/quit" => return Ok(()),
                 "/new" => messages.truncate(opening),
                 text => {
-                    messages.push(message("user", text));
-                    // The oldest turns make way for the reply.
-                    let room = model.config().context - self.options.max_tokens.min(model.config().context / 2);
-                    while messages.len() > opening + 1 && template.prompt(&messages)?.len() > room {
-                        messages.drain(opening..opening + 2);
-                    }
-                    let reply = stream(out, model.generate_from(template.prompt(&messages)?, &self.options)?).await?;
-                    messages.push(message("assistant", reply.trim()));
+                    messages.push(Message::new("user", text));
+                    let reply = stream(out, model.chat(&messages, &self.options)?).await?;
+                    messages.push(Message::new("assistant", reply.trim()));
                 }
             }
         }

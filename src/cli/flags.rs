@@ -33,6 +33,9 @@ pub(super) struct LoraFlags {
     /// The layers to adapt, such as q_proj,v_proj (default: every linear layer in the blocks)
     #[arg(long, value_name = "NAMES", value_delimiter = ',', num_args = 1..)]
     lora_targets: Vec<String>,
+    /// Adapt only the last N blocks: less time and memory, since the backward pass stops there (default: all)
+    #[arg(long, value_name = "N")]
+    lora_layers: Option<usize>,
     /// How to store the frozen matrices
     #[arg(long, default_value = "f32")]
     weights: WeightType,
@@ -40,8 +43,8 @@ pub(super) struct LoraFlags {
 
 impl LoraFlags {
     pub fn options(self) -> ModelOptions {
-        let Self { lora_rank, lora_alpha, lora_targets, weights } = self;
-        ModelOptions { lora_rank, lora_alpha, lora_targets, weights, ..ModelOptions::default() }
+        let Self { lora_rank, lora_alpha, lora_targets, lora_layers, weights } = self;
+        ModelOptions { lora_rank, lora_alpha, lora_targets, lora_layers, weights, ..ModelOptions::default() }
     }
 }
 

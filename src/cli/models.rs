@@ -3,9 +3,9 @@
 use super::Out;
 use super::flags::{DATA_HELP, DeviceFlags, MODEL_HELP, ModelFlags, TextFlags, check_replaceable, limit_threads};
 use crate::error::ensure;
-use crate::files::RUN_LOCK;
 use crate::formats::llmc;
-use crate::model::load_tokenizer;
+use crate::formats::run_folder::RunFolder;
+use crate::model::load::load_tokenizer;
 use crate::progress::{printable, to_stderr};
 use crate::{Dataset, Device, ExportFormat, GenerateOptions, Generator, Model, Progress, Result, WeightType};
 use serde_json::json;
@@ -152,7 +152,7 @@ pub(super) struct Export {
 
 impl Export {
     pub async fn run(self, out: Out) -> Result<()> {
-        ensure!(!self.out.join(RUN_LOCK).exists(), Io, "{} is a run; export to another --out", self.out.display());
+        ensure!(!RunFolder::at(&self.out).is_run(), Io, "{} is a run; export to another --out", self.out.display());
         self.format.files(&self.out).iter().try_for_each(|file| check_replaceable(file, self.overwrite))?;
         Model::load(&self.model, &Device::cpu()?)?.export(self.format, self.weights, &self.out).await?;
         out.text(format_args!("wrote {}", self.out.display()))

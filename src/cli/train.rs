@@ -2,11 +2,11 @@
 
 use super::Out;
 use super::flags::{DATA_HELP, DeviceFlags, LoraFlags, MODEL_HELP, TextFlags};
-use crate::error::{ensure, error};
+use crate::error::error;
+use crate::formats::run_folder::RunFolder;
 use crate::progress::to_stderr;
-use crate::train::job::{Host, Job, check_free};
 use crate::train::mpi::with_ranks;
-use crate::train::ranks::Ranks;
+use crate::train::{Host, Planned, Ranks, Request, StoredRun};
 use crate::{ErrorKind, Event, ModelOptions, Progress, Result, TrainOptions, Trainer};
 use clap::parser::ValueSource;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 /// What may change when a run is resumed. The rest would make it another run.
-const ON_RESUME: [&str; 19] = [
+const ON_RESUME: [&str; 20] = [
     "resume",
     "dry_run",
     "json",
@@ -30,6 +30,7 @@ const ON_RESUME: [&str; 19] = [
     "steps",
     "batch_size",
     "grad_accum",
+    "pass_tokens",
     "recompute",
     "eval_every",
     "eval_batches",
@@ -106,28 +107,34 @@ impl Train {
         match (&self.resume, &self.out) {
             (Some(_), _) => check_resume_flags(flags)?,
             _ if out.muted => {}
-            (None, Some(folder)) => check_free(folder, overwrite)?,
+            (None, Some(folder)) => RunFolder::at(folder).check_free(overwrite)?,
             (None, None) if dry_run => {}
             (None, None) => to_stderr("There is no --out, so nothing will be saved."),
         }
         let progress = if out.muted { Progress::silent() } else { Progress::default() };
         let host = Host { device: self.device.open_with(&progress).await?, progress, ranks };
-        let prepared = match self.resume.clone() {
-            Some(run) => Job::resume(&run, |job, before| self.change(job, flags, [before, host.ranks.count()]), &host)?,
-            None => self.into_job().prepare(&host)?,
+        let mut stored = self.resume.as_ref().map(|run| StoredRun::open(run, host.clone())).transpose()?;
+        let (model, planned) = match &mut stored {
+            Some(stored) => self.change(stored, flags).and_then(|()| stored.plan(None))?,
+            None => Planned::of(self.into_request(), host)?,
         };
         if dry_run {
-            let plan = Event::Plan(prepared.plan().clone());
+            let plan = Event::Plan(planned.plan);
             return out.result(&plan, &plan);
         }
-        let mut trainer = prepared.start(folder.as_deref(), overwrite)?;
+        let new_run = folder.as_deref().filter(|_| stored.is_none() && !out.muted);
+        let mut trainer = match stored {
+            Some(stored) => stored.resume(model, planned)?,
+            None => Trainer::start(model, planned, None)?,
+        };
+        new_run.map_or(Ok(()), |folder| trainer.begin_run(folder, "", overwrite))?;
         exit_on_signal.store(false, SeqCst);
         follow(&mut trainer, out, folder.as_deref(), exit_on_signal).await
     }
 
-    fn into_job(self) -> Job {
+    fn into_request(self) -> Request {
         let ScratchFlags { layers, heads, width, context, tokenizer, vocab_size } = self.scratch;
-        Job {
+        Request {
             model: self.model.unwrap_or_else(|| "tiny".to_owned()),
             model_options: ModelOptions { layers, heads, width, context, ..self.lora.options() },
             tokenizer,
@@ -139,28 +146,17 @@ impl Train {
         }
     }
 
-    /// Applies the flags given beside `--resume`, for a run that had so many ranks, and has so many now.
-    fn change(self, job: &mut Job, flags: &clap::ArgMatches, [ranks_before, ranks]: [usize; 2]) -> Result<()> {
-        let (old, new) = (&mut job.options, self.options);
-        for (stored, given) in [(&mut job.data, self.data), (&mut job.val_data, self.val_data)] {
+    /// Applies the flags given beside `--resume`.
+    fn change(self, stored: &mut StoredRun, flags: &clap::ArgMatches) -> Result<()> {
+        let new = self.options;
+        stored.split_batch(new.batch_size, is_given(flags, "grad_accum").then_some(new.grad_accum))?;
+        let Request { options: old, data, val_data, .. } = stored.request();
+        for (stored, given) in [(data, self.data), (val_data, self.val_data)] {
             if !given.is_empty() {
                 *stored = given;
             }
         }
-        let product = |factors: [usize; 3]| {
-            factors.into_iter().fold(1u64, |product, factor| product.saturating_mul(factor as u64))
-        };
-        let sequences = product([old.batch_size.unwrap_or(1), old.grad_accum, ranks_before]);
-        old.grad_accum = if is_given(flags, "grad_accum") { new.grad_accum } else { old.grad_accum };
-        let batch_size = *old
-            .batch_size
-            .insert(new.batch_size.unwrap_or((sequences / product([1, old.grad_accum, ranks])) as usize));
-        let is_kept = product([batch_size, old.grad_accum, ranks]) == sequences;
-        ensure!(
-            is_kept,
-            Usage,
-            "the run takes {sequences} sequences a step, so --batch-size times --grad-accum, times any ranks, must stay {sequences}"
-        );
+        old.pass_tokens = new.pass_tokens.or(old.pass_tokens);
         old.steps = new.steps.or(old.steps);
         old.recompute |= new.recompute;
         old.eval_every = new.eval_every.or(old.eval_every);

@@ -14,8 +14,37 @@ pub(crate) const PLAIN_TEMPLATE: &str = "{% for message in messages %}{{ message
 const MAX_STEPS: u64 = 10_000_000;
 const MAX_TEMPLATE_BYTES: usize = 1 << 20;
 
-pub(crate) fn message(role: &str, content: &str) -> Value {
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Message {
+    /// `system`, `user`, `assistant` or `tool`.
+    pub role: String,
+    /// What is said.
+    pub content: String,
+}
+
+impl Message {
+    /// What `role` says.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { role: role.into(), content: content.into() }
+    }
+}
+
+fn message(role: &str, content: &str) -> Value {
     json!({ "role": role, "content": content })
+}
+
+fn as_json(messages: &[Message]) -> Vec<Value> {
+    messages.iter().map(|Message { role, content }| message(role, content)).collect()
+}
+
+impl Tokenizer {
+    /// Lays a conversation out by the model's chat template or, if it has none, as `User:` and `Assistant:` lines.
+    /// With `add_generation_prompt`, the text goes on to ask for the next reply.
+    pub fn apply_chat_template(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
+        Template::new(self, false)?.render(&as_json(messages), add_generation_prompt)
+    }
 }
 
 /// One line of chat or prompt/completion data.
@@ -35,7 +64,7 @@ impl Example {
             Value::Array(messages) => Ok(messages.clone()),
             _ => Err(error!(Input, "`{field}` is not a list of messages")),
         };
-        let mut example = if record.contains_key("messages") {
+        let example = if record.contains_key("messages") {
             Self { messages: turns("messages", "")?, first_trained: 0, is_bare: false }
         } else if record.contains_key("prompt") && record.contains_key("completion") {
             let (prompt, is_bare) =
@@ -48,7 +77,15 @@ impl Example {
         } else {
             return Ok(None);
         };
-        for (index, message) in example.messages.iter_mut().enumerate() {
+        example.checked().map(Some)
+    }
+
+    pub fn of_messages(messages: &[Message]) -> Result<Self> {
+        Self { messages: as_json(messages), first_trained: 0, is_bare: false }.checked()
+    }
+
+    fn checked(mut self) -> Result<Self> {
+        for (index, message) in self.messages.iter_mut().enumerate() {
             let is_known = matches!(
                 message["role"].as_str(),
                 Some("system" | "user" | "assistant" | "tool" | "developer" | "ipython")
@@ -65,7 +102,7 @@ impl Example {
                 .ok_or_else(|| error!(Input, "the `content` of message {} is not a string", index + 1))?;
             message["content"] = super::text::with_unix_lines(content).into();
         }
-        Ok(Some(example))
+        Ok(self)
     }
 
     pub fn texts(&self) -> impl Iterator<Item = &str> {
@@ -149,8 +186,12 @@ impl<'a> Template<'a> {
     }
 
     /// The tokens that ask for the next reply.
-    pub fn prompt(&self, messages: &[Value]) -> Result<Vec<u32>> {
-        Ok(self.locate(&self.render(&self.protected(messages), true)?)?.into_iter().map(|(token, _)| token).collect())
+    pub fn prompt(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        Ok(self
+            .locate(&self.render(&self.protected(&as_json(messages)), true)?)?
+            .into_iter()
+            .map(|(token, _)| token)
+            .collect())
     }
 
     /// The example's tokens, each with whether it is to be learned: the replies, and the token that ends each.

@@ -1,16 +1,16 @@
 //! A long sequence of tokens: in memory if it is small, and otherwise mapped from files.
 
 use super::Tokenizer;
+use super::chat::{Example, Message, Template};
 use super::encode::Encoder;
 use super::sources::{Content, DataOptions, Piece, Sources};
-use super::{Template, Window};
 use crate::Result;
 use crate::error::{IoContext, ensure, error};
 use crate::formats::llmc;
 use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 /// Tokens beyond this many bytes go to a temporary file, except in a browser, which has none.
@@ -28,6 +28,23 @@ pub struct Dataset {
     pub(super) examples: Option<Arc<[Window]>>,
     /// Of all the shards, whatever the range.
     summary: Summary,
+    /// The files that [`Dataset::load`] read, and how: a saved run reads them again.
+    pub(crate) files: Option<Arc<(Vec<PathBuf>, DataOptions)>>,
+}
+
+/// Some tokens, counted from the start of the shards.
+#[derive(Clone)]
+pub(crate) struct Window {
+    pub(super) tokens: Range<u64>,
+    /// How many of them count towards the loss. The first never does.
+    pub targets: u64,
+}
+
+impl Window {
+    /// The tokens that go into the model: all but the last.
+    pub fn inputs(&self) -> usize {
+        (self.tokens.end - self.tokens.start).saturating_sub(1) as usize
+    }
 }
 
 struct Shard {
@@ -148,32 +165,38 @@ impl Builder {
         Ok(())
     }
 
-    /// Adds the examples, and returns how often they spell out a special token.
-    fn add_examples(&mut self, sources: &Sources, tokenizer: &Tokenizer) -> Result<u64> {
-        let (template, mut markers) = (Template::new(tokenizer, sources.options.literal_special_tokens)?, 0);
+    /// Adds the examples that `produce` emits: tokens, each with whether it is to be learned.
+    fn add_marked(
+        &mut self,
+        produce: impl FnOnce(&mut dyn FnMut(&[(u32, bool)]) -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
         let (mut largest, mut windows) = (0, Vec::<Window>::new());
         self.add_tokens(usize::MAX, |emit| {
-            sources.read_text(&sources.list, "Tokenising", &mut |piece| {
-                let example = match piece {
-                    Piece::Example(example) => example,
-                    Piece::Text("", _) => return Ok(()),
-                    Piece::Text(..) => return Err(mixed()),
-                };
-                let (tokens, start) = (template.mark(&example)?, windows.last().map_or(0, |last| last.tokens.end));
+            produce(&mut |tokens| {
+                let start = windows.last().map_or(0, |last| last.tokens.end);
                 windows.push(Window { tokens: start..start + tokens.len() as u64, targets: 0 });
-                (largest, markers) = (
-                    tokens.iter().fold(largest, |largest, &(token, _)| token.max(largest)),
-                    markers + template.markers(&example),
-                );
-                emit(
-                    &tokens
-                        .iter()
-                        .map(|&(token, is_target)| if is_target { token } else { token | PROMPT })
-                        .collect::<Vec<_>>(),
-                )
+                largest = tokens.iter().fold(largest, |largest, &(token, _)| token.max(largest));
+                let stored = |&(token, is_target): &(u32, bool)| if is_target { token } else { token | PROMPT };
+                emit(&tokens.iter().map(stored).collect::<Vec<_>>())
             })
         })?;
         self.examples = (largest, windows);
+        Ok(())
+    }
+
+    /// Adds the files' examples, and returns how often they spell out a special token.
+    fn add_examples(&mut self, sources: &Sources, tokenizer: &Tokenizer) -> Result<u64> {
+        let (template, mut markers) = (Template::new(tokenizer, sources.options.literal_special_tokens)?, 0);
+        self.add_marked(|add| {
+            sources.read_text(&sources.list, "Tokenising", &mut |piece| match piece {
+                Piece::Example(example) => {
+                    markers += template.markers(&example);
+                    add(&template.mark(&example)?)
+                }
+                Piece::Text("", _) => Ok(()),
+                Piece::Text(..) => Err(mixed()),
+            })
+        })?;
         Ok(markers)
     }
 
@@ -233,6 +256,7 @@ impl Builder {
             range: 0..summary.count,
             examples: (!examples.is_empty()).then(|| examples.into()),
             summary,
+            files: None,
         }
     }
 }
@@ -257,11 +281,32 @@ impl Dataset {
         Ok(builder.finish())
     }
 
+    /// Conversations, laid out by the tokenizer's chat template. Only the assistant's replies are learned.
+    pub fn from_conversations(conversations: &[impl AsRef<[Message]>], tokenizer: &Tokenizer) -> Result<Self> {
+        let template = Template::new(tokenizer, false)?;
+        Self::of_marked(conversations.iter().enumerate().map(|(index, messages)| {
+            let marked = Example::of_messages(messages.as_ref()).and_then(|example| template.mark(&example));
+            marked.map_err(|error| error.within(format_args!("conversation {}", index + 1)))
+        }))
+    }
+
+    /// Examples that are tokens already, each token with whether it is to be learned. The first of each never is.
+    pub fn from_examples(examples: &[impl AsRef<[(u32, bool)]>]) -> Result<Self> {
+        Self::of_marked(examples.iter().map(Ok))
+    }
+
+    fn of_marked(mut examples: impl Iterator<Item = Result<impl AsRef<[(u32, bool)]>>>) -> Result<Self> {
+        let mut builder = Builder::default();
+        builder.add_marked(|add| examples.try_for_each(|example| add(example?.as_ref())))?;
+        Ok(builder.finish())
+    }
+
     /// Reads text, JSON Lines and token files, gzipped text, folders of those, `-` for standard input,
     /// `tales` or `tinyshakespeare`. The end token goes between documents. Only text needs a tokenizer.
     /// JSON Lines of `messages`, or of `prompt` and `completion`, are examples, of which only the replies are learned.
     pub fn load(paths: &[impl AsRef<Path>], tokenizer: Option<&Tokenizer>, options: &DataOptions) -> Result<Self> {
-        Self::read(&Sources::find(paths, options)?, tokenizer)
+        let files = (paths.iter().map(|path| path.as_ref().to_owned()).collect(), options.clone());
+        Ok(Self { files: Some(files.into()), ..Self::read(&Sources::find(paths, options)?, tokenizer)? })
     }
 
     pub(crate) fn read(sources: &Sources, tokenizer: Option<&Tokenizer>) -> Result<Self> {

@@ -5,6 +5,7 @@ use super::text::{SNIFF_BYTES, TextReader, is_binary, with_unix_lines};
 use super::{TALES, Tokenizer};
 use crate::error::{IoContext, ensure, error};
 use crate::formats::llmc;
+use crate::formats::run_folder::RunFolder;
 use crate::{Progress, Result};
 use encoding_rs::Encoding;
 use std::cell::Cell;
@@ -200,7 +201,7 @@ impl Sources {
         let before = self.list.len();
         let wanted = |entry: &walkdir::DirEntry| {
             let hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
-            entry.depth() == 0 || !(hidden || entry.path().join(crate::files::RUN_LOCK).exists())
+            entry.depth() == 0 || !(hidden || RunFolder::at(entry.path()).is_run())
         };
         for entry in
             walkdir::WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter().filter_entry(wanted)

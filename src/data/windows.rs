@@ -1,24 +1,8 @@
 //! The sequences that a dataset is trained and evaluated on: windows into running text, or whole examples.
 
-use super::Dataset;
+use super::{Dataset, Window};
 use crate::Result;
 use crate::error::ensure;
-use std::ops::Range;
-
-/// Some tokens, counted from the start of the shards.
-#[derive(Clone)]
-pub(crate) struct Window {
-    pub(super) tokens: Range<u64>,
-    /// How many of them count towards the loss. The first never does.
-    pub targets: u64,
-}
-
-impl Window {
-    /// The tokens that go into the model: all but the last.
-    pub fn inputs(&self) -> usize {
-        (self.tokens.end - self.tokens.start).saturating_sub(1) as usize
-    }
-}
 
 /// What became of a set of examples at some sequence length.
 #[derive(Default)]
@@ -26,6 +10,16 @@ pub(crate) struct Fitted {
     pub truncated: u64,
     /// Dropped, since no part of a reply is within the length.
     pub targetless: u64,
+}
+
+pub(crate) fn check_length(seq_len: usize, context: usize) -> Result<()> {
+    ensure!(seq_len >= 1, Usage, "--seq-len must be at least 1");
+    ensure!(
+        seq_len <= context,
+        Input,
+        "--seq-len {seq_len} is longer than the model's context of {context} tokens; use {context} or less"
+    );
+    Ok(())
 }
 
 impl Dataset {

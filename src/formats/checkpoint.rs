@@ -13,11 +13,6 @@ const CHECKSUM: &str = "tilegrad.crc32";
 /// Tensors that are not the model's start with this.
 pub(crate) const PREFIX: &str = "tilegrad.";
 
-/// In a run's folder: the weights and the optimiser's state at the last save.
-pub(crate) const LATEST: &str = "latest.safetensors";
-/// In a run's folder: the weights with the lowest validation loss.
-pub(crate) const BEST: &str = "best.safetensors";
-
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub(crate) struct State {
     /// Updates made.

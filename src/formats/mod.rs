@@ -1,4 +1,4 @@
-//! Other people's file formats, and the hub.
+//! File formats, other people's and ours, and the hub.
 
 pub(crate) mod checkpoint;
 pub(crate) mod config;
@@ -8,4 +8,5 @@ pub(crate) mod gguf;
 pub(crate) mod hub;
 pub(crate) mod llmc;
 pub(crate) mod peft;
+pub(crate) mod run_folder;
 pub(crate) mod tensor_file;

@@ -4,6 +4,7 @@ use super::config::Fields;
 use crate::Result;
 use crate::error::ensure;
 use serde_json::{Value, json};
+use std::collections::BTreeSet;
 
 pub(crate) const CONFIG: &str = "adapter_config.json";
 pub(crate) const WEIGHTS: &str = "adapter_model.safetensors";
@@ -24,10 +25,23 @@ pub(crate) struct Lora {
     pub rank_stabilised: bool,
     /// Layers, each by its whole name or its last parts.
     pub targets: Vec<String>,
+    /// The numbers of the blocks in which `targets` are adapted, unless that is all of them.
+    pub blocks: Option<Vec<usize>>,
     /// The model that it adapts, as `--model` takes it.
     pub base: String,
     /// Of a sample of that model's weights.
     pub base_checksum: Option<u32>,
+}
+
+/// The number in a name such as `model.layers.7.mlp.up_proj`.
+fn block_of(layer: &str) -> Option<usize> {
+    layer.split('.').find_map(|part| part.parse().ok())
+}
+
+/// The last parts of the layers' names, each once.
+pub(crate) fn short_names(layers: &[&str]) -> Vec<String> {
+    let names: BTreeSet<_> = layers.iter().filter_map(|layer| layer.rsplit('.').next()).collect();
+    names.into_iter().map(str::to_owned).collect()
 }
 
 impl Lora {
@@ -37,6 +51,22 @@ impl Lora {
 
     pub fn matches(target: &str, layer: &str) -> bool {
         layer.strip_suffix(target).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+    }
+
+    pub fn adapts(&self, layer: &str) -> bool {
+        self.targets.iter().any(|target| Self::matches(target, layer))
+            && self.blocks.as_ref().is_none_or(|blocks| block_of(layer).is_some_and(|block| blocks.contains(&block)))
+    }
+
+    /// The same choice among a model's `layers`, in PEFT's usual terms if it leaves blocks out: short names, and the
+    /// blocks' numbers. Settings that came from a file name each layer in full.
+    pub fn by_block(&self, layers: &[&str]) -> Self {
+        let blocks_of = |layers: &[&str]| layers.iter().filter_map(|layer| block_of(layer)).collect::<BTreeSet<_>>();
+        let adapted: Vec<_> = layers.iter().copied().filter(|layer| self.adapts(layer)).collect();
+        let blocks = Some(blocks_of(&adapted).into_iter().collect());
+        let short = Self { targets: short_names(&adapted), blocks, ..self.clone() };
+        let is_same = layers.iter().all(|layer| short.adapts(layer) == self.adapts(layer));
+        if is_same && blocks_of(&adapted) != blocks_of(layers) { short } else { self.clone() }
     }
 
     pub fn check(&self) -> Result<()> {
@@ -86,6 +116,7 @@ impl Lora {
                 .iter()
                 .filter_map(|name| Some(name.strip_prefix(PREFIX)?.strip_suffix(HALVES[0])?.to_owned()))
                 .collect(),
+            blocks: None,
             base: fields.get(&["base_model_name_or_path"], String::new())?,
             base_checksum: fields.get(&[BASE_CHECKSUM], None)?,
         };
@@ -99,8 +130,8 @@ impl Lora {
         Ok(lora)
     }
 
-    /// `conv1d` says that the base stores its matrices as [in, out], as GPT-2 does.
-    pub fn to_json(&self, conv1d: bool, for_a_run: bool) -> Value {
+    /// GPT-2 stores its matrices as [in, out], and has another name for its list of blocks.
+    pub fn to_json(&self, is_gpt2: bool, for_a_run: bool) -> Value {
         let mut json = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -109,9 +140,13 @@ impl Lora {
             "lora_alpha": self.alpha,
             "use_rslora": self.rank_stabilised,
             "target_modules": self.targets,
-            "fan_in_fan_out": conv1d,
+            "fan_in_fan_out": is_gpt2,
             "bias": "none",
         });
+        if let Some(blocks) = &self.blocks {
+            (json["layers_to_transform"], json["layers_pattern"]) =
+                (json!(blocks), json!(if is_gpt2 { "h" } else { "layers" }));
+        }
         if for_a_run {
             json[BASE_CHECKSUM] = self.base_checksum.into();
         }

@@ -1,8 +1,8 @@
 //! Runs a model on one growing sequence, with its keys and values cached.
 
-use crate::backend::{Form, Ids, Memory, Output, Product, Tensor};
-use crate::model::Architecture;
-use crate::model::network::{Context, Network, Purpose};
+use crate::backend::{Form, Memory, Output, Product, Tensor};
+use crate::data::Batch;
+use crate::model::{Architecture, Capacity, Network, Purpose};
 use crate::{Model, Result};
 
 /// Tokens of a prompt that go through the network together.
@@ -10,12 +10,8 @@ const PROMPT_CHUNK: usize = 128;
 
 pub(crate) struct Decoder {
     network: Box<dyn Network>,
-    low_rank: [Tensor; 2],
-    tokens: Ids,
-    positions: Ids,
-    last_row: Ids,
-    /// [1, C] and [1, V], for the last token.
-    hidden: Tensor,
+    batch: Batch,
+    /// [1, V], for the last token.
     pub logits: Tensor,
     /// Positions that the cache has room for, and that it holds.
     pub capacity: usize,
@@ -25,50 +21,36 @@ pub(crate) struct Decoder {
 impl Decoder {
     /// With room for `positions`, or the model's whole context if that is less.
     pub fn new(memory: &mut Memory, architecture: &Architecture, positions: usize) -> Result<Self> {
-        let capacity = positions.min(architecture.config.context);
-        let chunk = capacity.min(PROMPT_CHUNK);
-        let (network, low_rank) = architecture.network(memory, chunk, Purpose::Generate { positions: capacity })?;
+        let positions = positions.min(architecture.config.context);
+        let capacity = Capacity { rows: positions.min(PROMPT_CHUNK), positions, purpose: Purpose::Generate };
         Ok(Self {
-            network,
-            low_rank,
-            tokens: memory.ids(chunk)?,
-            positions: memory.ids(chunk)?,
-            last_row: memory.ids(1)?,
-            hidden: memory.tensor(1, architecture.config.width)?,
+            network: architecture.network(memory, capacity)?,
+            batch: Batch::default(),
             logits: memory.tensor(1, architecture.config.vocabulary)?,
-            capacity,
+            capacity: positions,
             cached: 0,
         })
     }
 
     /// Appends `tokens`, which must fit, and enqueues the logits of the token after them.
     pub fn feed(&mut self, model: &Model, tokens: &[u32]) -> Result<()> {
-        let backend = model.backend();
+        let (backend, head, end) =
+            (model.backend(), &model.weights[model.architecture.head], self.cached + tokens.len());
         backend.enqueue(&mut || {
             for chunk in tokens.chunks(PROMPT_CHUNK) {
-                let (past, len) = (self.cached, chunk.len());
-                self.tokens.write(backend, chunk)?;
-                self.positions.write(backend, &(past as u32..).take(len).collect::<Vec<_>>())?;
-                self.last_row.write(backend, &[len as u32 - 1])?;
-                let (tokens, positions, weights) = (&self.tokens, &self.positions, &model.weights);
-                self.network.forward(&mut Context {
-                    backend,
-                    weights,
-                    gradients: None,
-                    finished: None,
-                    low_rank: &mut self.low_rank,
-                    tokens,
-                    positions,
-                    batch: 1,
-                    len,
-                    past,
-                    dropout: None,
-                })?;
-                self.cached += len;
+                self.batch.clear(PROMPT_CHUNK);
+                self.batch.begin_sequence(0, self.cached);
+                for &token in chunk {
+                    self.cached += 1;
+                    // Only the last row reaches the head. Its target is what we are about to find out.
+                    self.batch.push(token, (self.cached == end).then_some((0, 0.0)));
+                }
+                let hidden = self.network.forward(model.compute(), &self.batch)?;
+                if self.cached == end {
+                    backend.matmul(Output::overwrite(&mut self.logits), Product::new(Form::Forward, hidden, head))?;
+                }
             }
-            backend.embedding(Output::overwrite(&mut self.hidden), self.network.hidden(), &self.last_row)?;
-            let head = &model.weights[model.architecture.head];
-            backend.matmul(Output::overwrite(&mut self.logits), Product::new(Form::Forward, &self.hidden, head))
+            Ok(())
         })
     }
 }

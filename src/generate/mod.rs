@@ -6,9 +6,9 @@ mod sampling;
 pub(crate) use decoder::Decoder;
 
 use crate::backend::Memory;
-use crate::data::TextStream;
+use crate::data::{Template, TextStream};
 use crate::error::ensure;
-use crate::{Model, Result, Tokenizer};
+use crate::{Message, Model, Result, Tokenizer};
 use rand::SeedableRng;
 
 /// How to generate. Start from the default and set what you need.
@@ -72,6 +72,20 @@ impl Model {
         };
         tokens.splice(..0, tokenizer.start_token);
         self.generate_from(tokens, options)
+    }
+
+    /// Starts the assistant's next reply in a conversation, which the model's chat template lays out.
+    /// If the context is too short for both, the oldest turns after any system message make way for the reply.
+    pub fn chat(&self, messages: &[Message], options: &GenerateOptions) -> Result<Generator<'_>> {
+        let (template, context) =
+            (Template::new(self.tokenizer()?, options.literal_special_tokens)?, self.config().context);
+        let (opening, turns) =
+            messages.split_at(messages.iter().take_while(|message| message.role == "system").count());
+        let prompt_from = |turn: usize| template.prompt(&[opening, &turns[turn..]].concat());
+        let is_too_long = |prompt: Vec<u32>| prompt.len() > context - options.max_tokens.min(context / 2);
+        let starts: Vec<_> = (0..turns.len().max(1)).filter(|&turn| turn == 0 || turns[turn].role == "user").collect();
+        let dropped = starts[..starts.len() - 1].partition_point(|&turn| prompt_from(turn).is_ok_and(is_too_long));
+        self.generate_from(prompt_from(starts[dropped])?, options)
     }
 
     /// The score of each token in the vocabulary, before the softmax, as the one that follows `tokens`.

@@ -1,12 +1,10 @@
 //! From a configuration to its layers and the list of their parameters.
 
+use super::block::Blocks;
 use super::gpt2::Gpt2;
 use super::layers::{Embedding, Norm};
 use super::llama::Llama;
-use super::network::{Network, Purpose, Stack};
 use super::parameters::{Init, Layout, ParameterId, ParameterList};
-use crate::Result;
-use crate::backend::{Memory, Tensor};
 use crate::formats::config::{Config, Family};
 use crate::formats::peft::Lora;
 
@@ -15,26 +13,25 @@ pub(super) const HEAD: &str = "lm_head.weight";
 #[derive(Clone)]
 pub(crate) struct Architecture {
     pub config: Config,
+    pub parameters: ParameterList,
     pub(super) tokens: Embedding,
     pub(super) positions: Option<Embedding>,
-    blocks: AnyBlocks,
+    pub(super) blocks: AnyBlocks,
     pub(super) final_norm: Norm,
     /// [V, C]. It is the token table itself when they are tied.
     pub head: ParameterId,
-    /// Of any adapters.
-    rank: usize,
 }
 
 #[derive(Clone)]
-enum AnyBlocks {
+pub(super) enum AnyBlocks {
     Gpt2(Gpt2),
     Llama(Llama),
 }
 
 impl Architecture {
     /// The list has the token table first, and the rest in the order of the forward pass.
-    pub fn new(config: Config, lora: Option<Lora>) -> (Self, ParameterList) {
-        let (rank, mut parameters) = (lora.as_ref().map_or(0, |lora| lora.rank), ParameterList::new(lora));
+    pub fn new(config: Config, lora: Option<Lora>) -> Self {
+        let mut parameters = ParameterList::new(lora);
         let (list, is_gpt2) = (&mut parameters, config.is_gpt2());
         let table = |list: &mut ParameterList, name: &str, rows| {
             list.add(name.to_owned(), (rows, config.width), Layout::Table, Init::Normal(config.init_deviation))
@@ -58,20 +55,20 @@ impl Architecture {
             is_gpt2,
         );
         let head = if config.tied_head { tokens.0 } else { table(list, HEAD, config.vocabulary) };
-        (Self { config, tokens, positions, blocks, final_norm, head, rank }, parameters)
+        Self { config, parameters, tokens, positions, blocks, final_norm, head }
     }
 
-    /// Plans the buffers for up to `tokens` tokens at a time: the network's, and its context's `low_rank`.
-    pub fn network(
-        &self,
-        memory: &mut Memory,
-        tokens: usize,
-        purpose: Purpose,
-    ) -> Result<(Box<dyn Network>, [Tensor; 2])> {
-        let network = match &self.blocks {
-            AnyBlocks::Gpt2(blocks) => Stack::plan(memory, self, blocks, tokens, purpose),
-            AnyBlocks::Llama(blocks) => Stack::plan(memory, self, blocks, tokens, purpose),
-        };
-        Ok((network?, memory.tensors(tokens, [self.rank; 2])?))
+    /// As [`Blocks::landmarks`].
+    pub(super) fn landmarks(&self, layer: usize) -> [ParameterId; 2] {
+        match &self.blocks {
+            AnyBlocks::Gpt2(blocks) => blocks.landmarks(layer),
+            AnyBlocks::Llama(blocks) => blocks.landmarks(layer),
+        }
+    }
+
+    /// The block at which a backward pass ends.
+    pub(super) fn lowest_trained_block(&self) -> usize {
+        let lowest = self.parameters.lowest_trained();
+        (0..self.config.layers).rfind(|&layer| self.landmarks(layer)[0].0 <= lowest).unwrap_or(0)
     }
 }

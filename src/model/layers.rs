@@ -1,10 +1,14 @@
-//! Layers with parameters, each backward beside its forward.
+//! Layers with parameters, each backward beside its forward. A layer gives its result as many rows as its input has.
 
+use super::batch::Capacity;
+use super::context::{Context, Site};
 use super::lora::Adapter;
-use super::network::{Buffers, Context};
 use super::parameters::{Init, Layout, ParameterId, ParameterList};
 use crate::Result;
-use crate::backend::{self, Form, Ids, Memory, Output, Product, Shape, Tensor, Then};
+use crate::backend::{
+    self, Attended, AttentionShape, Form, Ids, Memory, Output, Product, Shape, Tensor, Then, WeightDropout,
+};
+use crate::formats::config::Config;
 
 #[derive(Clone, Copy)]
 pub(super) struct Embedding(pub ParameterId);
@@ -29,9 +33,11 @@ fn bias_backward(cx: &mut Context, bias: Option<ParameterId>, d_out: &Tensor) ->
 
 #[derive(Clone, Copy)]
 pub(super) struct Linear {
-    weight: ParameterId,
+    pub weight: ParameterId,
     bias: Option<ParameterId>,
     adapter: Option<Adapter>,
+    /// Its input depends only on the parameters before this one.
+    upstream: ParameterId,
 }
 
 impl Linear {
@@ -44,35 +50,130 @@ impl Linear {
         deviation: f32,
         has_bias: bool,
     ) -> Self {
+        let weight = list.add(format!("{name}.weight"), shape, layout, Init::Normal(deviation));
         Self {
-            weight: list.add(format!("{name}.weight"), shape, layout, Init::Normal(deviation)),
+            weight,
+            upstream: weight,
             bias: has_bias.then(|| add_bias(list, name, shape.0)),
             adapter: Adapter::new(list, name, shape),
         }
     }
 
+    /// For a layer with the same input as an earlier one.
+    pub fn beside(self, earlier: Self) -> Self {
+        Self { upstream: earlier.upstream, ..self }
+    }
+
     pub fn forward(self, cx: &mut Context, out: &mut Tensor, x: &Tensor, then: Then) -> Result<()> {
-        // An adapter's part goes in first, so that `then` sees the whole sum.
-        self.adapter.map_or(Ok(()), |adapter| adapter.forward(cx, out, x))?;
-        let product = Product {
-            bias: self.bias.map(|bias| &cx.weights[bias]),
-            then,
-            ..Product::new(Form::Forward, x, &cx.weights[self.weight])
-        };
-        cx.backend.matmul(Output { tensor: out, accumulate: self.adapter.is_some() }, product)
+        let (backend, weights) = (cx.backend, cx.weights);
+        let low_rank = self.adapter.map(|adapter| adapter.forward(cx, x)).transpose()?;
+        let (bias, product) =
+            (self.bias.map(|bias| &weights[bias]), Product::new(Form::Forward, x, &weights[self.weight]));
+        backend.matmul(Output::overwrite(out.with_rows(x.rows())), Product { low_rank, bias, then, ..product })
+    }
+
+    /// Ends a branch: `out = residual + dropout(layer(x))`.
+    pub fn forward_onto(
+        self,
+        cx: &mut Context,
+        out: &mut Tensor,
+        x: &Tensor,
+        residual: &Tensor,
+        site: Site,
+    ) -> Result<()> {
+        let Some(mask) = cx.mask(site) else { return self.forward(cx, out, x, Then::AddTo(residual)) };
+        self.forward(cx, out, x, Then::Nothing)?;
+        cx.dropout(out, mask, Some(residual))
+    }
+
+    /// Whether nothing that made its input trains. The backward pass then ends here, with no `d_x`.
+    pub fn is_lowest(self, cx: &Context) -> bool {
+        !cx.trains_before(self.upstream)
     }
 
     /// `then` carries `d_x` on through the activation that made `x`.
-    pub fn backward(self, cx: &mut Context, mut d_x: Output, d_out: &Tensor, x: &Tensor, then: Then) -> Result<()> {
+    pub fn backward(self, cx: &mut Context, d_x: Output, d_out: &Tensor, x: &Tensor, then: Then) -> Result<()> {
+        let (backend, weights, is_lowest) = (cx.backend, cx.weights, self.is_lowest(cx));
         bias_backward(cx, self.bias, d_out)?;
         cx.gradient(self.weight, |backend, d_weight| {
             backend.matmul(d_weight, Product::new(Form::WeightGradient, d_out, x))
         })?;
-        if let Some(adapter) = self.adapter {
-            adapter.backward(cx, Output { tensor: d_x.tensor, accumulate: d_x.accumulate }, d_out, x)?;
-            d_x.accumulate = true;
+        let low_rank = self.adapter.map(|adapter| adapter.backward(cx, d_out, x)).transpose()?;
+        if is_lowest {
+            return Ok(());
         }
-        cx.backend.matmul(d_x, Product { then, ..Product::new(Form::InputGradient, d_out, &cx.weights[self.weight]) })
+        let product = Product::new(Form::InputGradient, d_out, &weights[self.weight]);
+        backend.matmul(d_x.with_rows(x.rows()), Product { low_rank, then, ..product })
+    }
+}
+
+/// Causal attention among each sequence's rows. Only the context's selection asks.
+#[derive(Clone, Copy)]
+pub(super) struct Attention(AttentionShape);
+
+/// Its input and output. Q is the width of all queries, and K that of all keys, or of all values.
+pub(super) struct Attending {
+    pub qkv: Tensor,  // [N, Q + 2K]
+    pub out: Tensor,  // [M, Q]
+    log_sums: Tensor, // [M, heads]
+}
+
+/// What its backward pass writes.
+pub(super) struct AttentionGradient {
+    pub d_qkv: Tensor,
+    workspace: Tensor,
+}
+
+impl Attending {
+    /// As [`Activations::each`](super::block::Activations::each).
+    pub fn each(&mut self) -> [(&mut Tensor, bool); 3] {
+        [(&mut self.qkv, true), (&mut self.out, false), (&mut self.log_sums, false)]
+    }
+}
+
+impl Attention {
+    /// `scale` multiplies each score.
+    pub fn new(&Config { heads, kv_heads, head_size, .. }: &Config, scale: f32) -> Self {
+        Self(AttentionShape { heads, kv_heads, head_size, scale, dropout: None })
+    }
+
+    pub fn buffers(self, memory: &mut Memory, rows: usize) -> Result<Attending> {
+        let width = self.0.query_width();
+        let [qkv, out, log_sums] = memory.tensors(rows, [width + self.0.kv_width(), width, self.0.heads])?;
+        Ok(Attending { qkv, out, log_sums })
+    }
+
+    pub fn gradient_buffers(self, memory: &mut Memory, capacity: Capacity) -> Result<AttentionGradient> {
+        let (rows, cols) = memory.backend.attention_workspace(capacity.backward_rows(), self.0);
+        let d_qkv = memory.tensor(capacity.backward_rows(), self.0.query_width() + self.0.kv_width())?;
+        Ok(AttentionGradient { d_qkv, workspace: memory.tensor(rows, cols)? })
+    }
+
+    fn arguments<'a>(self, cx: &Context<'a>) -> backend::Attention<'a> {
+        let masks = cx.mask(Site::AttentionWeights).zip(cx.batch.dropout);
+        let dropout =
+            masks.map(|(mask, masks)| WeightDropout { mask, len: masks.len, first_sequence: masks.first_sequence });
+        backend::Attention {
+            shape: AttentionShape { dropout, ..self.0 },
+            sequences: &cx.batch.sequences,
+            target_rows: cx.selection,
+        }
+    }
+
+    pub fn forward(self, cx: &Context, a: &mut Attending, cache: Option<&mut Tensor>) -> Result<()> {
+        let [out, log_sums] = [&mut a.out, &mut a.log_sums].map(|tensor| tensor.with_rows(cx.output_rows()));
+        cx.backend.attention(out, log_sums, &a.qkv, cache, self.arguments(cx))
+    }
+
+    pub fn backward(
+        self,
+        cx: &Context,
+        to: &mut AttentionGradient,
+        d_out: &Tensor,
+        Attending { qkv, out, log_sums }: &Attending,
+    ) -> Result<()> {
+        let (d_qkv, attended) = (to.d_qkv.with_rows(qkv.rows()), Attended { qkv, out, log_sums });
+        cx.backend.attention_backward(d_qkv, &mut to.workspace, d_out, attended, self.arguments(cx))
     }
 }
 
@@ -91,14 +192,8 @@ pub(super) struct Normed {
 }
 
 impl Normed {
-    pub fn new(memory: &mut Memory, tokens: usize, width: usize) -> Result<Self> {
-        memory.tensors(tokens, [width, 2]).map(|[out, stats]| Self { out, stats })
-    }
-}
-
-impl Buffers for Normed {
-    fn each(&mut self) -> impl Iterator<Item = (&mut Tensor, bool)> {
-        [(&mut self.out, true), (&mut self.stats, false)].into_iter()
+    pub fn new(memory: &mut Memory, rows: usize, width: usize) -> Result<Self> {
+        memory.tensors(rows, [width, 2]).map(|[out, stats]| Self { out, stats })
     }
 }
 
@@ -117,12 +212,12 @@ impl Norm {
     }
 
     pub fn forward(self, cx: &Context, normed: &mut Normed, x: &Tensor) -> Result<()> {
-        cx.backend.norm(&mut normed.out, &mut normed.stats, x, self.parameters(cx))
+        cx.backend.norm(normed.out.with_rows(x.rows()), normed.stats.with_rows(x.rows()), x, self.parameters(cx))
     }
 
     pub fn backward(self, cx: &mut Context, d_x: Output, d_out: &Tensor, x: &Tensor, normed: &Normed) -> Result<()> {
         bias_backward(cx, self.bias, d_out)?;
         cx.gradient(self.weight, |backend, d_weight| backend.norm_backward_weight(d_weight, d_out, x, &normed.stats))?;
-        cx.backend.norm_backward_input(d_x, d_out, x, &normed.stats, self.parameters(cx))
+        cx.backend.norm_backward_input(d_x.with_rows(x.rows()), d_out, x, &normed.stats, self.parameters(cx))
     }
 }

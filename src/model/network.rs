@@ -1,301 +1,180 @@
 //! What every architecture shares: embeddings, a stack of blocks on one residual stream, and a final norm.
-//! N = batch × len tokens, and C is the width.
+//! A batch has N rows, of which T are targets, and C is the width.
 
-use super::Architecture;
+use super::architecture::{AnyBlocks, Architecture};
+use super::batch::{Capacity, DeviceBatch, Keep, Purpose};
+use super::block::{Activations, Blocks, Turn};
+use super::context::{Compute, Context, LowRank, Site};
 use super::layers::Normed;
-use super::parameters::{Gradients, ParameterId, Weights};
+use super::parameters::{GradientSink, Gradients};
 use crate::Result;
-use crate::backend::{AttentionShape, Backend, Dropout, Ids, Memory, Number, Output, Tensor};
-use crate::formats::config::Config;
+use crate::backend::{Memory, Number, Output, Tensor};
+use crate::data::Batch;
 
-/// The places where dropout acts.
-#[derive(Clone, Copy)]
-pub(super) enum Site {
-    Embedding,
-    AttentionWeights,
-    AttentionBranch,
-    MlpBranch,
-}
-
-/// What a network's buffers are planned for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Purpose {
-    /// Forward and backward.
-    Train(Keep),
-    /// Forward only.
-    Evaluate,
-    /// Forward only, on one sequence whose keys and values are cached for up to `positions`.
-    Generate { positions: usize },
-}
-
-/// How a block's activations last until its backward pass.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Keep {
-    /// Each block has its own.
-    F32,
-    /// The blocks share one set, and each stores a copy in bf16.
-    Bf16,
-    /// The blocks share one set, and each runs again.
-    Nothing,
-}
-
-/// Is told, during a backward pass, that the gradients from this place in the list on are complete.
-pub(crate) type Finished<'a> = &'a mut (dyn FnMut(&Gradients, usize) -> Result<()> + Send);
-
-/// One batch on its way through a network.
-pub(crate) struct Context<'a> {
-    pub backend: &'a dyn Backend,
-    pub weights: &'a Weights,
-    pub gradients: Option<&'a mut Gradients>,
-    pub finished: Option<Finished<'a>>,
-    /// [N, rank] each: what passes between an adapter's two halves, and its gradient.
-    pub low_rank: &'a mut [Tensor; 2],
-    /// [N] each.
-    pub tokens: &'a Ids,
-    pub positions: &'a Ids,
-    pub batch: usize,
-    pub len: usize,
-    /// Positions already in the key-value cache.
-    pub past: usize,
-    /// The rate, and a seed for this batch.
-    pub dropout: Option<(f64, u64)>,
-}
-
-impl Context<'_> {
-    /// The mask at one site of one layer: the same each time it is asked for in this batch.
-    pub(super) fn mask(&self, layer: usize, site: Site) -> Option<Dropout> {
-        self.dropout.map(|(rate, seed)| Dropout::new(rate, crate::mix(&[seed, layer as u64, site as u64]) as u32))
-    }
-
-    /// `gradient` itself, or its masked copy in `scratch`.
-    pub(super) fn masked<'t>(
-        &self,
-        scratch: &'t mut Tensor,
-        gradient: &'t Tensor,
-        layer: usize,
-        site: Site,
-    ) -> Result<&'t Tensor> {
-        let Some(mask) = self.mask(layer, site) else { return Ok(gradient) };
-        self.backend.copy(scratch, gradient, Some(mask))?;
-        Ok(scratch)
-    }
-
-    pub(super) fn attention_shape(&self, config: &Config, layer: usize, scale: f32) -> AttentionShape {
-        let (&Self { batch, len, past, .. }, &Config { heads, kv_heads, head_size, .. }) = (self, config);
-        AttentionShape {
-            batch,
-            len,
-            past,
-            heads,
-            kv_heads,
-            head_size,
-            scale,
-            dropout: self.mask(layer, Site::AttentionWeights),
-        }
-    }
-
-    /// Calls `compute` with a parameter's gradient, unless it is frozen.
-    pub(super) fn gradient(
-        &mut self,
-        id: ParameterId,
-        compute: impl FnOnce(&dyn Backend, Output) -> Result<()>,
-    ) -> Result<()> {
-        self.gradients
-            .as_mut()
-            .and_then(|gradients| gradients.of(id))
-            .map_or(Ok(()), |gradient| compute(self.backend, gradient))
-    }
-}
-
-/// A set of tensors with a row for each token.
-pub(super) trait Buffers: Send + Sync {
-    /// Each, and whether bf16 holds it well enough: that is, whether it only feeds products or an activation.
-    fn each(&mut self) -> impl Iterator<Item = (&mut Tensor, bool)>;
-}
-
-/// The blocks of one architecture.
-pub(super) trait Blocks: Clone + Send + Sync + 'static {
-    /// What a block computes on the way, and its backward pass reads.
-    type Activations: Buffers;
-    /// What every block may overwrite.
-    type Scratch: Buffers;
-
-    fn activations(&self, memory: &mut Memory, tokens: usize) -> Result<Self::Activations>;
-    /// `backward_tokens` is zero if there is to be no backward pass.
-    fn scratch(&self, memory: &mut Memory, tokens: usize, backward_tokens: usize) -> Result<Self::Scratch>;
-
-    /// A block's parameters lie together in the list, from this one on.
-    fn first_parameter(&self, layer: usize) -> ParameterId;
-
-    /// Comes before the first block.
-    fn prepare(&self, _: &Context, _: &mut Self::Scratch) -> Result<()> {
-        Ok(())
-    }
-
-    /// With no `out`, this only fills the activations again.
-    fn forward(
-        &self,
-        cx: &mut Context,
-        at: Turn<Self>,
-        out: Option<&mut Tensor>,
-        cache: Option<&mut Tensor>,
-    ) -> Result<()>;
-
-    /// Turns `d_stream` from the gradient of the block's output into that of its input.
-    fn backward(&self, cx: &mut Context, at: Turn<Self>, d_stream: &mut Tensor) -> Result<()>;
-}
-
-/// One block's turn: its number, its input `x` [N, C], and its buffers.
-pub(super) struct Turn<'a, B: Blocks> {
-    pub layer: usize,
-    pub x: &'a Tensor,
-    pub a: &'a mut B::Activations,
-    pub s: &'a mut B::Scratch,
-}
-
-/// An architecture with its activations: everything between the token ids and the output head.
+/// An architecture with its activations: everything between the tokens and the output head.
 pub(crate) trait Network: Send + Sync {
-    /// Takes at most as many tokens as were planned.
-    fn forward(&mut self, cx: &mut Context) -> Result<()>;
+    /// Returns the head's input [T, C].
+    fn forward(&mut self, on: Compute, batch: &Batch) -> Result<&Tensor>;
 
-    /// [N, C]: the input of the output head.
-    fn hidden(&self) -> &Tensor;
-
-    /// Follows a `forward` on the same context, when planned for training.
-    fn backward(&mut self, cx: &mut Context, d_hidden: &Tensor) -> Result<()>;
+    /// Follows a `forward`, when planned for training, and goes down to the lowest tensor that trains.
+    fn backward(
+        &mut self,
+        on: Compute,
+        d_hidden: &Tensor,
+        gradients: &mut Gradients,
+        sink: Option<&mut dyn GradientSink>,
+    ) -> Result<()>;
 }
 
-pub(super) struct Stack<B: Blocks> {
+impl Architecture {
+    /// Plans the buffers for batches of up to `capacity`.
+    pub fn network(&self, memory: &mut Memory, capacity: Capacity) -> Result<Box<dyn Network>> {
+        Ok(match &self.blocks {
+            AnyBlocks::Gpt2(blocks) => Box::new(Stack::plan(memory, self, blocks, capacity)?),
+            AnyBlocks::Llama(blocks) => Box::new(Stack::plan(memory, self, blocks, capacity)?),
+        })
+    }
+}
+
+struct Stack<B: Blocks> {
     model: Architecture,
     blocks: B,
-    /// The residual stream [N, C] before each block and after the last. Without a backward pass, two take turns.
+    purpose: Purpose,
+    /// The lowest block that a backward pass reaches; without one, the number of blocks. Those below it keep nothing.
+    lowest: usize,
+    batch: DeviceBatch,
+    /// The residual stream [N, C] before each block from the lowest on, and after the last.
     stream: Vec<Tensor>,
-    /// One for each block, or one that they all share.
+    /// One for each block from the lowest on, or one that they all share.
     activations: Vec<B::Activations>,
-    /// For [`Keep::Bf16`]: the copies of each block but the last.
+    /// For [`Keep::Bf16`]: the copies of each of those blocks but the last.
     stored: Vec<Vec<Tensor>>,
     scratch: B::Scratch,
+    low_rank: LowRank,
     /// Keys and values [positions, kv_width] for each block, when generating.
     caches: Vec<Tensor>,
     hidden: Normed,
-    d_stream: Option<Tensor>,
+    d_stream: Tensor,
+}
+
+/// Where a block's input is in the stream. Below the lowest block, the first two tensors take turns.
+fn stream_index(layer: usize, lowest: usize) -> usize {
+    layer.checked_sub(lowest).unwrap_or_else(|| (lowest - layer) % 2)
 }
 
 impl<B: Blocks> Network for Stack<B> {
-    fn forward(&mut self, cx: &mut Context) -> Result<()> {
-        self.set_tokens(cx.batch * cx.len);
-        cx.low_rank.iter_mut().for_each(|tensor| tensor.set_rows(cx.batch * cx.len));
-        let Self { model, blocks, stream, activations, stored, scratch, caches, hidden, .. } = self;
-        let (streams, sets) = (stream.len(), activations.len());
+    fn forward(&mut self, Compute { backend, weights }: Compute, batch: &Batch) -> Result<&Tensor> {
+        self.batch.write(backend, batch)?;
+        let Self { model, blocks, batch, stream, activations, stored, scratch, low_rank, caches, hidden, .. } = self;
+        let (layers, lowest, sets, trains) =
+            (model.config.layers, self.lowest, activations.len(), matches!(self.purpose, Purpose::Train(_)));
+        let cx = &mut Context { backend, weights, gradients: None, trains, low_rank, batch, layer: 0, selection: None };
 
-        let mask = cx.mask(0, Site::Embedding);
-        let embedded = if mask.is_some() { &mut hidden.out } else { &mut stream[0] };
-        model.tokens.forward(cx, Output::overwrite(embedded), cx.tokens)?;
+        let embedded = stream[stream_index(0, lowest)].with_rows(cx.input_rows());
+        model.tokens.forward(cx, Output::overwrite(embedded), &batch.tokens)?;
         if let Some(positions) = model.positions {
-            positions.forward(cx, Output::add_to(embedded), cx.positions)?;
+            positions.forward(cx, Output::add_to(embedded), &batch.positions)?;
         }
-        if mask.is_some() {
-            cx.backend.copy(&mut stream[0], &hidden.out, mask)?;
+        if let Some(mask) = cx.mask(Site::Embedding) {
+            cx.dropout(embedded, mask, None)?;
         }
-        blocks.prepare(cx, scratch)?;
-        for layer in 0..model.config.layers {
-            let [x, out] =
-                stream.get_disjoint_mut([layer % streams, (layer + 1) % streams]).expect("there are two or more");
-            blocks.forward(
-                cx,
-                Turn { layer, x, a: &mut activations[layer % sets], s: scratch },
-                Some(out),
-                caches.get_mut(layer),
-            )?;
-            if let Some(copies) = stored.get_mut(layer).filter(|_| cx.gradients.is_some()) {
+        for layer in 0..layers {
+            (cx.layer, cx.selection) = (layer, batch.target_rows().filter(|_| layer + 1 == layers));
+            let [x, out] = stream
+                .get_disjoint_mut([layer, layer + 1].map(|at| stream_index(at, lowest)))
+                .expect("neighbours differ");
+            let a = &mut activations[layer.saturating_sub(lowest) % sets];
+            blocks.forward(cx, Turn { x, a, s: scratch }, Some(out), caches.get_mut(layer))?;
+            if let Some(copies) = layer.checked_sub(lowest).and_then(|index| stored.get_mut(index)) {
                 copies
                     .iter_mut()
-                    .zip(activations[0].each())
-                    .try_for_each(|(copy, (tensor, _))| cx.backend.copy(copy, tensor, None))?;
+                    .zip(a.each())
+                    .try_for_each(|(copy, (tensor, _))| backend.copy(copy.with_rows(tensor.rows()), tensor))?;
             }
         }
-        model.final_norm.forward(cx, hidden, &stream[model.config.layers % streams])
+        model.final_norm.forward(cx, hidden, &stream[layers - lowest])?;
+        Ok(&hidden.out)
     }
 
-    fn hidden(&self) -> &Tensor {
-        &self.hidden.out
-    }
+    fn backward(
+        &mut self,
+        Compute { backend, weights }: Compute,
+        d_hidden: &Tensor,
+        gradients: &mut Gradients,
+        mut sink: Option<&mut dyn GradientSink>,
+    ) -> Result<()> {
+        let Self { model, blocks, batch, stream, activations, stored, scratch, low_rank, hidden, d_stream, .. } = self;
+        let (layers, lowest, sets, gradients) = (model.config.layers, self.lowest, activations.len(), Some(gradients));
+        let cx = &mut Context { backend, weights, gradients, trains: true, low_rank, batch, layer: 0, selection: None };
 
-    fn backward(&mut self, cx: &mut Context, d_hidden: &Tensor) -> Result<()> {
-        let Self { model, blocks, stream, activations, stored, scratch, hidden, d_stream, .. } = self;
-        let (d_stream, layers, sets) =
-            (d_stream.as_mut().expect("planned for training"), model.config.layers, activations.len());
-
-        model.final_norm.backward(cx, Output::overwrite(d_stream), d_hidden, &stream[layers], hidden)?;
-        for layer in (0..layers).rev() {
-            let (x, a) = (&stream[layer], &mut activations[layer % sets]);
+        model.final_norm.backward(cx, Output::overwrite(d_stream), d_hidden, &stream[layers - lowest], hidden)?;
+        for layer in (lowest..layers).rev() {
+            (cx.layer, cx.selection) = (layer, batch.target_rows().filter(|_| layer + 1 == layers));
+            let (x, a) = (&stream[layer - lowest], &mut activations[(layer - lowest) % sets]);
             // A shared set of activations still holds the last block's, and is filled again for the others.
-            if let Some(copies) = stored.get(layer) {
-                copies.iter().zip(a.each()).try_for_each(|(copy, (tensor, _))| cx.backend.copy(tensor, copy, None))?;
-            } else if sets < layers && layer + 1 < layers {
-                blocks.forward(cx, Turn { layer, x, a, s: scratch }, None, None)?;
+            if let Some(copies) = stored.get(layer - lowest) {
+                copies
+                    .iter()
+                    .zip(a.each())
+                    .try_for_each(|(copy, (tensor, _))| backend.copy(tensor.with_rows(copy.rows()), copy))?;
+            } else if self.purpose == Purpose::Train(Keep::Nothing) && layer + 1 < layers {
+                blocks.forward(cx, Turn { x, a, s: scratch }, None, None)?;
             }
-            blocks.backward(cx, Turn { layer, x, a, s: scratch }, d_stream)?;
-            if let (Some(finished), Some(gradients)) = (&mut cx.finished, &cx.gradients) {
-                finished(gradients, blocks.first_parameter(layer).0)?;
+            blocks.backward(cx, Turn { x, a, s: scratch }, d_stream)?;
+            if let (Some(sink), Some(gradients)) = (&mut sink, &cx.gradients) {
+                sink.take_from(backend, gradients, blocks.landmarks(layer)[0].0)?;
             }
         }
-        let d_embedded = cx.masked(&mut hidden.out, d_stream, 0, Site::Embedding)?;
+        if !cx.trains_before(blocks.landmarks(0)[0]) {
+            return Ok(());
+        }
+        cx.selection = None;
+        if let Some(mask) = cx.mask(Site::Embedding) {
+            cx.dropout(d_stream, mask, None)?;
+        }
         if let Some(positions) = model.positions {
-            positions.backward(cx, d_embedded, cx.positions)?;
+            positions.backward(cx, d_stream, &batch.positions)?;
         }
-        model.tokens.backward(cx, d_embedded, cx.tokens)
+        model.tokens.backward(cx, d_stream, &batch.tokens)
     }
 }
 
 impl<B: Blocks> Stack<B> {
-    /// Plans the buffers for up to `tokens` tokens at a time.
-    pub fn plan(
-        memory: &mut Memory,
-        model: &Architecture,
-        blocks: &B,
-        tokens: usize,
-        purpose: Purpose,
-    ) -> Result<Box<dyn Network>> {
-        let (Config { width, layers, kv_heads, head_size, .. }, training) =
-            (&model.config, matches!(purpose, Purpose::Train(_)));
-        let sets = if purpose == Purpose::Train(Keep::F32) { *layers } else { 1 };
-        let mut activations = (0..sets).map(|_| blocks.activations(memory, tokens)).collect::<Result<Vec<_>>>()?;
+    fn plan(memory: &mut Memory, model: &Architecture, blocks: &B, capacity: Capacity) -> Result<Self> {
+        let (Capacity { rows, positions, purpose }, config) = (capacity, &model.config);
+        let trains = matches!(purpose, Purpose::Train(_));
+        let lowest = if trains { model.lowest_trained_block() } else { config.layers };
+        let kept = config.layers - lowest;
+
+        let sets = if purpose == Purpose::Train(Keep::F32) { kept } else { 1 };
+        let mut activations = (0..sets).map(|_| blocks.activations(memory, rows)).collect::<Result<Vec<_>>>()?;
         let mut stored = Vec::new();
-        while purpose == Purpose::Train(Keep::Bf16) && stored.len() + 1 < *layers {
+        while purpose == Purpose::Train(Keep::Bf16) && stored.len() + 1 < kept {
             let copy = |(tensor, narrows): (&mut Tensor, bool)| {
-                memory.parameter(tokens, tensor.cols(), if narrows { Number::Bf16 } else { Number::F32 })
+                memory.parameter(rows, tensor.cols(), if narrows { Number::Bf16 } else { Number::F32 })
             };
             stored.push(activations[0].each().map(copy).collect::<Result<_>>()?);
         }
+        let (adapters, rank) = (model.parameters.adapters, model.parameters.lora.as_ref().map_or(0, |lora| lora.rank));
         let mut tensors = |count, rows, cols| (0..count).map(|_| memory.tensor(rows, cols)).collect::<Result<Vec<_>>>();
-        let caches = if let Purpose::Generate { positions } = purpose {
-            tensors(*layers, positions, 2 * kv_heads * head_size)?
-        } else {
-            Vec::new()
-        };
-        Ok(Box::new(Self {
+        let caches = if purpose == Purpose::Generate { config.layers } else { 0 };
+        Ok(Self {
             model: model.clone(),
             blocks: blocks.clone(),
-            stream: tensors(if training { layers + 1 } else { 2 }, tokens, *width)?,
+            purpose,
+            lowest,
+            stream: tensors(kept.max(1) + 1, rows, config.width)?,
+            caches: tensors(caches, positions, 2 * config.kv_heads * config.head_size)?,
+            low_rank: LowRank {
+                values: tensors(if trains { adapters } else { adapters.min(1) }, rows, rank)?,
+                gradient: memory.tensor(capacity.backward_rows(), rank)?,
+            },
+            batch: DeviceBatch::new(memory, capacity)?,
             activations,
             stored,
-            scratch: blocks.scratch(memory, tokens, if training { tokens } else { 0 })?,
-            caches,
-            hidden: Normed::new(memory, tokens, *width)?,
-            d_stream: training.then(|| memory.tensor(tokens, *width)).transpose()?,
-        }))
-    }
-
-    fn set_tokens(&mut self, tokens: usize) {
-        let in_blocks =
-            self.activations.iter_mut().flat_map(Buffers::each).chain(self.scratch.each()).chain(self.hidden.each());
-        let all = in_blocks
-            .map(|(tensor, _)| tensor)
-            .chain(self.stored.iter_mut().flatten())
-            .chain(&mut self.stream)
-            .chain(&mut self.d_stream);
-        // What only a backward pass needs was otherwise planned with no rows.
-        all.filter(|tensor| tensor.rows() > 0).for_each(|tensor| tensor.set_rows(tokens));
+            scratch: blocks.scratch(memory, capacity)?,
+            hidden: Normed::new(memory, rows, config.width)?,
+            d_stream: memory.tensor(capacity.backward_rows(), config.width)?,
+        })
     }
 }

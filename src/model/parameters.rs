@@ -1,7 +1,7 @@
 //! The list of named tensors that is all the optimiser and the file formats see of a model.
 
 use crate::Result;
-use crate::backend::{BLOCK, Backend, Memory, Number, Output, Shape, Tensor};
+use crate::backend::{BLOCK, Backend, Memory, Number, Output, Role, Shape, Tensor};
 use crate::formats::peft::{self, Lora};
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
@@ -77,6 +77,10 @@ impl Parameter {
         self.shape.0 as u64 * self.shape.1 as u64
     }
 
+    pub fn role(&self) -> Role {
+        if self.trainable || self.number != Number::F32 { Role::Parameter } else { Role::Frozen }
+    }
+
     pub fn is_adapter(&self) -> bool {
         self.name.starts_with(peft::PREFIX)
     }
@@ -138,15 +142,20 @@ pub(super) fn encoded(number: Number, values: &[f32]) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+#[derive(Clone)]
 pub(crate) struct ParameterList {
     list: Vec<Parameter>,
     /// With adapters, everything else is frozen.
     pub lora: Option<Lora>,
+    /// The number of layers that have one.
+    pub(super) adapters: usize,
+    /// How the matrices are stored.
+    pub weights: WeightType,
 }
 
 impl ParameterList {
     pub fn new(lora: Option<Lora>) -> Self {
-        Self { list: Vec::new(), lora }
+        Self { list: Vec::new(), lora, adapters: 0, weights: WeightType::F32 }
     }
 
     pub fn add(&mut self, name: String, shape: Shape, layout: Layout, init: Init) -> ParameterId {
@@ -157,6 +166,7 @@ impl ParameterList {
 
     /// In anything but f32, this also freezes all but the adapters.
     pub fn store_as(&mut self, weights: WeightType) {
+        self.weights = weights;
         for parameter in self.list.iter_mut().filter(|parameter| weights != WeightType::F32 && !parameter.is_adapter())
         {
             (parameter.number, parameter.trainable) = (parameter.number_for(weights), false);
@@ -166,7 +176,15 @@ impl ParameterList {
     /// The names of the layers that could be adapted.
     pub fn linear_layers(&self) -> Vec<&str> {
         let matrices = self.iter().filter(|parameter| matches!(parameter.layout, Layout::Matrix | Layout::Transposed));
-        matrices.filter_map(|parameter| parameter.name.strip_suffix(".weight")).collect()
+        matrices
+            .filter(|parameter| !parameter.is_adapter())
+            .filter_map(|parameter| parameter.name.strip_suffix(".weight"))
+            .collect()
+    }
+
+    /// The place of the first that trains.
+    pub fn lowest_trained(&self) -> usize {
+        self.iter().position(|parameter| parameter.trainable).unwrap_or(self.len())
     }
 
     pub fn trainable_count(&self) -> u64 {
@@ -207,9 +225,10 @@ impl ParameterList {
         number: Number,
         wanted: impl Fn(&Parameter) -> bool,
     ) -> Result<Vec<Option<Tensor>>> {
+        let role = self.iter().find(|parameter| wanted(parameter)).map_or(Role::Parameter, Parameter::role);
         let shapes: Vec<_> =
             self.iter().filter(|parameter| wanted(parameter)).map(|parameter| parameter.shape).collect();
-        let mut tensors = memory.group(&shapes, number)?.into_iter();
+        let mut tensors = memory.group(&shapes, number, role)?.into_iter();
         Ok(self.iter().map(|parameter| if wanted(parameter) { tensors.next() } else { None }).collect())
     }
 }
@@ -235,11 +254,23 @@ impl std::ops::Index<ParameterId> for Weights {
 pub(crate) struct Gradients {
     pub tensors: Vec<Option<Tensor>>,
     written: Vec<bool>,
+    /// The place of the first parameter that trains.
+    pub(super) lowest: usize,
+}
+
+/// Takes gradients while the backward pass is still computing those further down.
+pub(crate) trait GradientSink {
+    /// The gradients from place `first` in the list on are complete.
+    fn take_from(&mut self, backend: &dyn Backend, gradients: &Gradients, first: usize) -> Result<()>;
 }
 
 impl Gradients {
     pub fn new(memory: &mut Memory, parameters: &ParameterList) -> Result<Self> {
-        Ok(Self { tensors: parameters.allocate_trainable(memory)?, written: vec![false; parameters.len()] })
+        Ok(Self {
+            tensors: parameters.allocate_trainable(memory)?,
+            written: vec![false; parameters.len()],
+            lowest: parameters.lowest_trained(),
+        })
     }
 
     pub fn start_step(&mut self) {

@@ -24,7 +24,7 @@ pub enum Event {
         step_ms: f64,
         /// The step's tokens over its time.
         tokens_per_second: f64,
-        /// Its operations, counted as for [`Plan::flop_per_step`], over its time.
+        /// The operations on the rows that it computed, counted as for [`Plan::flop_per_step`], over its time.
         gflops: f64,
     },
     /// A validation.

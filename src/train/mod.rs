@@ -1,20 +1,26 @@
-//! Training: `options` are settled into a `plan`, and the `trainer` steps through it, emitting `event`s.
-//! A `job` is all that as the command line gives it, stored in a `run` folder.
+//! Training. A `request` is what was asked, and `planning` settles it into a `plan`. The `trainer` follows that, one
+//! `step` at a time, emitting `event`s, and keeps itself in a `run`, from which it can `resume`.
 
-mod evaluate;
 mod event;
-pub(crate) mod job;
-pub(crate) mod learner;
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) mod mpi;
+mod optimizer;
 mod options;
 mod plan;
-pub(crate) mod ranks;
-pub(crate) mod run;
+mod planning;
+mod ranks;
+mod request;
+mod resume;
+mod run;
+mod step;
 mod trainer;
 
-pub use evaluate::Evaluation;
 pub use event::Event;
 pub use options::{Precision, Schedule, TrainOptions};
 pub use plan::Plan;
+pub(crate) use planning::{Host, Planned};
+pub(crate) use ranks::Ranks;
+pub(crate) use request::Request;
+pub use resume::ResumeOptions;
+pub(crate) use resume::StoredRun;
 pub use trainer::Trainer;

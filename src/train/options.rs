@@ -50,6 +50,9 @@ pub struct TrainOptions {
     /// Batches whose gradients are summed for each step
     #[arg(long, value_name = "N", default_value_t = Self::default().grad_accum)]
     pub grad_accum: usize,
+    /// The most tokens that go through the model at once, which sets the memory; a step with more takes several passes (default: batch-size × seq-len; for chat data, what most batches need)
+    #[arg(long, value_name = "N")]
+    pub pass_tokens: Option<usize>,
     /// Peak learning rate (default: 1e-4; with LoRA, 5e-4; from scratch, 1e-3, or 6e-4 from width 768)
     #[arg(long, value_name = "RATE")]
     pub lr: Option<f64>,
@@ -114,6 +117,7 @@ impl Default for TrainOptions {
             batch_size: None,
             seq_len: None,
             grad_accum: 1,
+            pass_tokens: None,
             lr: None,
             min_lr: None,
             warmup: None,
@@ -168,6 +172,7 @@ impl TrainOptions {
                 "--{flag} must be from 1 to {MAX_COUNT}"
             );
         }
+        ensure!(self.pass_tokens != Some(0), Usage, "--pass-tokens must be at least 1");
         let rates = [
             ("lr", self.lr),
             ("min-lr", self.min_lr),

@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::backend::{Backend, Tensor};
 use crate::error::{ensure, error};
-use crate::model::parameters::Gradients;
+use crate::model::parameters::{GradientSink, Gradients};
 use serde_json::Value;
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -67,6 +67,8 @@ impl Ranks {
 /// One step's gradients on their way through the ranks.
 pub(super) struct Exchange {
     peers: Arc<dyn Peers>,
+    /// Whether this rank wants to stop; after a step, whether any does.
+    pub stopping: bool,
     /// Parameters from this one on have been sent.
     sent_from: usize,
     in_flight: VecDeque<Range<usize>>,
@@ -82,14 +84,36 @@ impl Exchange {
     pub fn new(ranks: &Ranks) -> Option<Self> {
         Some(Self {
             peers: ranks.0.clone()?,
+            stopping: false,
             sent_from: usize::MAX,
             in_flight: VecDeque::new(),
             buckets: VecDeque::new(),
         })
     }
 
-    /// The backward pass has finished with the parameters from `first` on. Sends them, if they fill a bucket.
-    pub fn offer(&mut self, backend: &dyn Backend, gradients: &Gradients, first: usize) -> Result<()> {
+    /// Replaces every gradient, and each of `numbers`, by its sum over the ranks.
+    pub fn finish(&mut self, backend: &dyn Backend, gradients: &mut Gradients, numbers: &mut [f32]) -> Result<()> {
+        self.take_from(backend, gradients, 0)?;
+        self.peers.start_sum([numbers, &[f32::from(self.stopping)][..]].concat())?;
+        for parameters in self.in_flight.drain(..) {
+            let (bucket, mut taken) = (self.peers.finish_sum()?, 0);
+            for tensor in gradients.tensors[parameters].iter_mut().flatten() {
+                backend.write(tensor, 0, &bucket[taken..][..tensor.len()])?;
+                taken += tensor.len();
+            }
+            self.buckets.push_back(bucket);
+        }
+        self.sent_from = usize::MAX;
+        let sums = self.peers.finish_sum()?;
+        numbers.copy_from_slice(&sums[..numbers.len()]);
+        self.stopping = sums[numbers.len()] > 0.0;
+        Ok(())
+    }
+}
+
+impl GradientSink for Exchange {
+    /// Sends what has not been sent, if it fills a bucket.
+    fn take_from(&mut self, backend: &dyn Backend, gradients: &Gradients, first: usize) -> Result<()> {
         let parameters = first..self.sent_from.min(gradients.tensors.len());
         let len: usize = tensors(gradients, &parameters).map(Tensor::len).sum();
         if len < BUCKET && first > 0 {
@@ -105,21 +129,5 @@ impl Exchange {
         self.sent_from = first;
         self.in_flight.push_back(parameters);
         self.peers.start_sum(bucket)
-    }
-
-    /// Replaces every gradient, and each of `numbers`, by its sum over the ranks.
-    pub fn finish(&mut self, backend: &dyn Backend, gradients: &mut Gradients, numbers: &mut [f32]) -> Result<()> {
-        self.offer(backend, gradients, 0)?;
-        self.peers.start_sum(numbers.to_vec())?;
-        for parameters in self.in_flight.drain(..) {
-            let (bucket, mut taken) = (self.peers.finish_sum()?, 0);
-            for tensor in gradients.tensors[parameters].iter_mut().flatten() {
-                backend.write(tensor, 0, &bucket[taken..][..tensor.len()])?;
-                taken += tensor.len();
-            }
-            self.buckets.push_back(bucket);
-        }
-        self.sent_from = usize::MAX;
-        self.peers.finish_sum().map(|sums| numbers.copy_from_slice(&sums))
     }
 }

@@ -1,19 +1,22 @@
 //! The trainer: a stepper that prints nothing and owns no thread.
 
-use super::evaluate::{evaluate, fill};
-use super::learner::Learner;
-use super::plan::{SAMPLE_TOKENS, Settled, Subject, keep};
-use super::ranks::{Exchange, Ranks};
-use super::run::{Run, state_of};
-use super::{Event, Plan, Precision, TrainOptions};
+use super::planning::SAMPLE_TOKENS;
+use super::ranks::Exchange;
+use super::run::{Run, Settings, checkpoint};
+use super::step::{Outcome, Step};
+use super::{Event, Host, Plan, Planned, Precision, Request, TrainOptions};
 use crate::backend::{AdamW, Backend, Memory};
-use crate::error::{ensure, error};
+use crate::error::error;
+use crate::evaluate::evaluate;
+use crate::files::Sink;
 use crate::formats::checkpoint::State;
+use crate::formats::run_folder::RunFolder;
 use crate::formats::tensor_file::TensorFile;
-use crate::model::parameters::Gradients;
-use crate::model::pass::{Batch, Learning};
-use crate::{Dataset, GenerateOptions, Model, Progress, Result, mix};
+use crate::model::load::FoundModel;
+use crate::{Dataset, GenerateOptions, Model, Progress, Result};
+use serde_json::json;
 use std::collections::VecDeque;
+use std::path::Path;
 use std::sync::Arc;
 use web_time::{Duration, Instant};
 
@@ -22,21 +25,15 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(300);
 /// Trains a model. Take events from it, with [`Trainer::next_event`] or as an iterator, until there are none.
 pub struct Trainer {
     model: Model,
-    settled: Settled,
-    pub(crate) learner: Learner,
+    planned: Planned,
+    step: Step,
     /// The model's device, in the run's precision.
     backend: Arc<dyn Backend>,
     exchange: Option<Exchange>,
-    /// If set, the last step's seconds in the forward pass, the loss, the backward pass and the update.
-    pub(crate) phases: Option<[f64; 4]>,
-    batch: Batch,
     run: Option<Run>,
-    /// Updates made.
-    step: u64,
+    updates: u64,
     /// What comes before the next step.
     queue: VecDeque<Action>,
-    /// Among ranks, a stop is only a request until the next step has told them all.
-    asked_to_stop: bool,
     stopping: bool,
     ended: bool,
     started: Instant,
@@ -59,66 +56,119 @@ impl Trainer {
     /// Checks the options against the model, the data and the memory, and allocates all that training needs.
     /// Without `validation`, the end of `data` is held out.
     pub fn new(model: Model, data: Dataset, validation: Option<Dataset>, options: TrainOptions) -> Result<Self> {
-        let Model { device, architecture, parameters, from_scratch, .. } = &model;
-        let settled = Subject {
-            device,
-            architecture,
-            parameters,
-            from_scratch: *from_scratch,
-            loaded: true,
-            ranks: Ranks::default(),
+        let data: Vec<_> = [data].into_iter().chain(validation).collect();
+        let mut request = Request { options, ..Request::default() };
+        request.model_options.weights = model.parameters().weights;
+        if let Some(files) = data.iter().map(|data| data.files.as_deref().cloned()).collect::<Option<Vec<_>>>() {
+            (request.data, request.data_options) = files[0].clone();
+            request.val_data = files.get(1).map_or(Vec::new(), |(paths, _)| paths.clone());
         }
-        .settle(data, validation, options)?;
-        Self::start(model, settled, None, None)
+        // The plan counts the weights, which have their memory already.
+        let mut device = model.device.clone();
+        device.memory_limit = device.free_memory().map(|free| free.saturating_add(model.parameters().bytes()));
+        let planned = Planned::new(
+            request,
+            &model.architecture,
+            model.from_scratch,
+            data,
+            Host::alone(device, Progress::silent()),
+        )?;
+        Self::allocate(model, planned, None)
     }
 
-    /// With a `checkpoint`, it continues from there; `model` then holds that checkpoint's weights.
-    pub(super) fn start(
-        model: Model,
-        settled: Settled,
-        mut run: Option<Run>,
-        checkpoint: Option<&TensorFile>,
-    ) -> Result<Self> {
-        let (Settled { plan, options, ranks, .. }, memory) = (&settled, &mut Memory::allocating(model.backend()));
-        let mut learner = Learner::new(
-            memory,
-            &model.architecture,
-            &model.parameters,
-            plan.batch_size * plan.seq_len,
-            keep(options.recompute, plan.precision),
-        )?;
-        let step = checkpoint.map_or(Ok(0), |file| {
-            state_of(file).and_then(|state| learner.restore(&model, file).map(|()| state.step))
-        })?;
-        run.as_mut().map_or(Ok(()), |run| run.continue_at(step))?;
-        let validate = (step == 0 && ranks.leads() && settled.validation.is_some()).then_some(Action::Validate);
-        let in_bf16 = model.backend().in_bf16().filter(|_| plan.precision == Precision::Bf16);
+    /// With a `checkpoint`, it goes on from there; `model` then stands for that checkpoint's weights.
+    pub(crate) fn start(model: FoundModel, planned: Planned, checkpoint: Option<&TensorFile>) -> Result<Self> {
+        let mut shared = json!(planned.options());
+        (shared["data"], shared["version"]) = (json!(planned.fingerprints), json!(env!("CARGO_PKG_VERSION")));
+        (shared["model"], shared["checkpoint"]) =
+            (model.identity()?, json!(checkpoint.and_then(|file| file.metadata("state"))));
+        // Each rank splits its own batches, to suit its own memory.
+        shared["pass_tokens"] = json!(null);
+        planned.host.ranks.agree(shared)?;
+        Self::allocate(model.build(&planned.host.device)?, planned, checkpoint)
+    }
+
+    fn allocate(model: Model, planned: Planned, checkpoint: Option<&TensorFile>) -> Result<Self> {
+        let mut step = Step::new(&mut Memory::allocating(model.backend()), &model.architecture, planned.capacity())?;
+        let updates = checkpoint.map_or(Ok(0), |file| checkpoint::restore(&mut step.optimizer, &model, file))?;
+        let validate =
+            (updates == 0 && planned.host.ranks.leads() && planned.validation.is_some()).then_some(Action::Validate);
+        let in_bf16 = model.backend().in_bf16().filter(|_| planned.plan.precision == Precision::Bf16);
         Ok(Self {
             backend: in_bf16.unwrap_or_else(|| model.device.backend.clone()),
-            exchange: Exchange::new(ranks),
+            exchange: Exchange::new(&planned.host.ranks),
             model,
-            settled,
-            learner,
-            phases: None,
-            batch: Batch::default(),
-            run,
+            planned,
             step,
+            run: None,
+            updates,
             queue: [Action::Announce].into_iter().chain(validate).collect(),
-            asked_to_stop: false,
             stopping: false,
             ended: false,
             started: Instant::now(),
-            saved: (step, Instant::now()),
+            saved: (updates, Instant::now()),
         })
+    }
+
+    /// Writes a checkpoint into `folder`, from which [`Trainer::resume`] goes on, and which is a model too.
+    /// From then on the folder is this trainer's run, and gets its checkpoints and metrics as they fall due.
+    /// A folder that holds another run or a model is refused.
+    pub async fn save(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        let is_announced = !matches!(self.queue.front(), Some(Action::Announce));
+        let metrics =
+            if is_announced { format!("{}\n", json!(Event::Plan(self.plan().clone()))) } else { String::new() };
+        self.save_after(folder.as_ref(), &metrics).await
+    }
+
+    /// As `save`. If the run is new, these lines start its metrics.
+    pub(crate) async fn save_after(&mut self, folder: &Path, metrics: &str) -> Result<()> {
+        let is_own = |run: &Run| {
+            run.folder.path.canonicalize().is_ok_and(|own| folder.canonicalize().is_ok_and(|given| given == own))
+        };
+        if !self.run.as_ref().is_some_and(is_own) {
+            self.begin_run(folder, metrics, false)?;
+        }
+        self.checkpoint(None).await.map(drop)
+    }
+
+    /// Makes `folder` this trainer's run.
+    pub(crate) fn begin_run(&mut self, folder: &Path, metrics: &str, overwrite: bool) -> Result<()> {
+        self.keep_in(Run::begin(RunFolder::at(folder), &self.model, &self.settings(), metrics, overwrite)?)
+    }
+
+    pub(super) fn keep_in(&mut self, mut run: Run) -> Result<()> {
+        run.continue_at(self.updates, &self.settings())?;
+        self.run = Some(run);
+        Ok(())
+    }
+
+    fn settings(&self) -> Settings {
+        Settings::new(self.planned.request.clone(), self.plan().ranks, self.planned.fingerprints.clone())
+    }
+
+    /// Writes a checkpoint that belongs to no run, with `files` inside. [`Trainer::start`] goes on from it.
+    #[cfg_attr(not(feature = "gui"), allow(dead_code))]
+    pub(crate) async fn write_checkpoint(
+        &self,
+        sink: &mut (dyn Sink + Send),
+        files: Vec<(&str, String)>,
+    ) -> Result<()> {
+        let state = State { step: self.updates, validation_loss: None };
+        checkpoint::write(sink, &self.model, Some(&self.step.optimizer), state, files).await
+    }
+
+    /// Sends the operations of every later step through a wrapper, which may time or count them.
+    pub(crate) fn wrap_backend<B: Backend + 'static>(&mut self, wrap: impl FnOnce(Arc<dyn Backend>) -> B) {
+        self.backend = Arc::new(wrap(self.backend.clone()));
     }
 
     /// What the run is going to do.
     pub fn plan(&self) -> &Plan {
-        &self.settled.plan
+        &self.planned.plan
     }
 
     pub(crate) fn steps_done(&self) -> u64 {
-        self.step
+        self.updates
     }
 
     /// The model, as trained so far.
@@ -133,16 +183,16 @@ impl Trainer {
 
     /// Makes no more steps. The remaining events end with [`Event::Done`].
     pub fn stop(&mut self) {
-        self.asked_to_stop = true;
-        self.stopping |= self.exchange.is_none();
+        // Among ranks it is only a request, until the next step has told them all.
+        *self.exchange.as_mut().map_or(&mut self.stopping, |exchange| &mut exchange.stopping) = true;
     }
 
     /// A parameter's gradient in the last step, before clipping, laid out as in a Hugging Face file.
     pub async fn gradient(&self, name: &str) -> Result<Vec<f32>> {
         let index = self.model.index_of(name)?;
         let gradient =
-            self.learner.gradients.tensors[index].as_ref().ok_or_else(|| error!(Usage, "`{name}` is frozen"))?;
-        self.model.parameters[index].read_as_in_file(self.model.backend(), gradient).await
+            self.step.gradients.tensors[index].as_ref().ok_or_else(|| error!(Usage, "`{name}` is frozen"))?;
+        self.model.parameters()[index].read_as_in_file(self.model.backend(), gradient).await
     }
 
     /// Does the next piece of work. `None` follows [`Event::Done`], or an error.
@@ -150,8 +200,8 @@ impl Trainer {
         if std::mem::replace(&mut self.ended, true) {
             return Ok(None);
         }
-        let is_over = self.stopping || self.step >= self.plan().steps;
-        let unsaved = self.run.is_some() && self.saved.0 != self.step;
+        let is_over = self.stopping || self.updates >= self.plan().steps;
+        let unsaved = self.run.is_some() && self.saved.0 != self.updates;
         let otherwise = if !is_over {
             Action::Step
         } else if unsaved {
@@ -162,14 +212,14 @@ impl Trainer {
         if self.stopping {
             self.queue.retain(|action| !matches!(action, Action::Validate | Action::Sample));
         }
-        let (action, step) = (self.queue.pop_front().unwrap_or(otherwise), self.step);
+        let (action, step) = (self.queue.pop_front().unwrap_or(otherwise), self.updates);
         let event = match action {
             Action::Announce => Event::Plan(self.plan().clone()),
             Action::Step => self.step().await?,
             Action::Validate => self.validate().await?,
             Action::Sample => self.sample().await?,
-            Action::SaveBest(loss) => self.save(Some(loss)).await?,
-            Action::Save => self.save(None).await?,
+            Action::SaveBest(loss) => self.checkpoint(Some(loss)).await?,
+            Action::Save => self.checkpoint(None).await?,
             Action::Finish => Event::Done {
                 step,
                 seconds: self.started.elapsed().as_secs_f64(),
@@ -183,95 +233,36 @@ impl Trainer {
         Ok(Some(event))
     }
 
-    /// Forward and backward on each of this rank's batches. Returns the step's inputs on all ranks.
-    async fn accumulate(&mut self) -> Result<u64> {
-        let Self {
-            model,
-            settled: Settled { plan, options, order, data, ranks, .. },
-            learner,
-            backend,
-            exchange,
-            phases,
-            batch,
-            step,
-            ..
-        } = self;
-        let (size, sequences, (windows, apart)) =
-            (plan.batch_size as u64, plan.sequences_per_step(), data.consecutive(plan.seq_len));
-        let window = |index: u64| {
-            let at = if options.overfit_batch {
-                index % (size * plan.ranks as u64) % windows * apart
-            } else {
-                order.start(step.wrapping_mul(sequences).wrapping_add(index))
-            };
-            data.window(at, plan.seq_len)
-        };
-        // Each target weighs one over the whole step's targets, so neither accumulating nor ranks change a gradient.
-        let (targets, inputs) = (0..sequences)
-            .map(window)
-            .fold((0, 0), |(targets, inputs), window| (targets + window.targets, inputs + window.inputs() as u64));
-        learner.gradients.start_step();
-        for turn in 0..plan.grad_accum {
-            let part = (turn * plan.ranks + ranks.rank()) as u64;
-            fill(batch, data, (part * size..(part + 1) * size).map(window), (1.0 / targets as f64) as f32);
-            let mut send = exchange
-                .as_mut()
-                .filter(|_| turn + 1 == plan.grad_accum)
-                .map(|exchange| |gradients: &Gradients, first| exchange.offer(&**backend, gradients, first));
-            let learning = Learning {
-                gradients: &mut learner.gradients,
-                dropout: (options.dropout > 0.0).then(|| (options.dropout, mix(&[options.seed, *step + 1, part]))),
-                accumulate: turn > 0,
-                seconds: phases.as_mut().map(|phases| &mut phases[..]),
-                finished: send.as_mut().map(|send| send as _),
-            };
-            learner.pass.run(&**backend, &model.weights, batch, Some(learning)).await?;
-        }
-        Ok(inputs)
-    }
-
-    /// The gradients of a step's batches, then one update.
     async fn step(&mut self) -> Result<Event> {
-        let (start, step) = (Instant::now(), self.step + 1);
-        self.phases = self.phases.map(|_| [0.0; 4]);
-        let inputs = self.accumulate().await?;
-        let Self { model, settled: Settled { plan, options, rates, .. }, learner, backend, .. } = self;
-        let mut shared = [backend.read_one(&learner.pass.total).await?, f32::from(self.asked_to_stop)];
-        self.exchange
-            .as_mut()
-            .map_or(Ok(()), |exchange| exchange.finish(&**backend, &mut learner.gradients, &mut shared))?;
-        self.stopping |= shared[1] > 0.0;
-        let (loss, grad_norm) = (f64::from(shared[0]), learner.gradient_norm(&**backend).await?);
-        ensure!(
-            loss.is_finite() && grad_norm.is_finite(),
-            Diverged,
-            "at step {step} the loss is {loss} and the gradient's norm {grad_norm}, so the run stopped without that update; lower --lr"
-        );
+        let (start, planned, step) = (Instant::now(), &self.planned, self.updates + 1);
+        let windows = (0..planned.plan.sequences_per_step()).map(|index| planned.window(self.updates, index));
+        let (targets, inputs) = windows
+            .fold((0, 0), |(targets, inputs), window| (targets + window.targets, inputs + window.inputs() as u64));
+        // Each target weighs one over the whole step's targets, so neither passes nor ranks change a gradient.
+        self.step.batches.start(&planned.data, planned.own_windows(self.updates), (1.0 / targets as f64) as f32);
 
-        let (lr, clips) = (rates.at(step), options.grad_clip > 0.0);
-        let gradient_scale = if clips { (options.grad_clip / (grad_norm + 1e-6)).min(1.0) } else { 1.0 };
-        let TrainOptions { beta1, beta2, weight_decay, .. } = *options;
-        let update = AdamW { step, learning_rate: lr, beta1, beta2, epsilon: 1e-8, weight_decay, gradient_scale };
-        learner.update(&**backend, &model.parameters, &mut model.weights, &update)?;
-        backend.finish().await?;
+        let (&TrainOptions { beta1, beta2, weight_decay, grad_clip, .. }, lr) =
+            (planned.options(), planned.rates.at(step));
+        let update = AdamW { step, learning_rate: lr, beta1, beta2, epsilon: 1e-8, weight_decay, gradient_scale: 1.0 };
+        let taken =
+            self.step.take(&*self.backend, &mut self.model, &planned.data, self.exchange.as_mut(), (update, grad_clip));
+        let Outcome { loss, norm: grad_norm, flop } = taken.await?;
 
-        let seconds = start.elapsed().as_secs_f64().max(1e-9);
-        self.phases = self
-            .phases
-            .map(|[forward, loss, backward, _]| [forward, loss, backward, seconds - forward - loss - backward]);
-        let tokens_per_second = inputs as f64 / seconds;
-        let gflops = tokens_per_second * plan.flop_per_step / plan.tokens_per_step() as f64 / 1e9;
-        self.step = step;
+        self.stopping |= self.exchange.as_ref().is_some_and(|exchange| exchange.stopping);
+        self.updates = step;
         self.queue_what_is_due();
+        let seconds = start.elapsed().as_secs_f64().max(1e-9);
+        let (tokens_per_second, gflops) = (inputs as f64 / seconds, flop / seconds / 1e9);
         Ok(Event::Step { step, loss, grad_norm, lr, step_ms: seconds * 1e3, tokens_per_second, gflops })
     }
 
     fn queue_what_is_due(&mut self) {
-        let Settled { options, plan, validation, ranks, .. } = &self.settled;
-        let is_due =
-            |every: Option<u64>| self.step == plan.steps || every.is_some_and(|every| self.step.is_multiple_of(every));
-        let validate = ranks.leads() && validation.is_some() && is_due(options.eval_every);
-        let sample = ranks.leads()
+        let (Planned { plan, validation, host, .. }, options) = (&self.planned, self.planned.options());
+        let is_due = |every: Option<u64>| {
+            self.updates == plan.steps || every.is_some_and(|every| self.updates.is_multiple_of(every))
+        };
+        let validate = host.ranks.leads() && validation.is_some() && is_due(options.eval_every);
+        let sample = host.ranks.leads()
             && self.model.tokenizer.is_some()
             && options.sample_every != Some(0)
             && is_due(options.sample_every);
@@ -282,25 +273,26 @@ impl Trainer {
     }
 
     async fn validate(&mut self) -> Result<Event> {
-        let Settled { plan, options, validation, .. } = &self.settled;
-        let (data, batches) =
-            (validation.as_ref().expect("queued only with data"), options.eval_batches.unwrap_or(u64::MAX));
-        let shape = (plan.batch_size, plan.seq_len);
-        let result = evaluate(&self.model, &mut self.learner.pass, data, shape, batches, &Progress::silent()).await?;
-        if self.step > 0 && self.run.as_ref().is_some_and(|run| result.loss < run.best_loss) {
+        let (Planned { plan, validation, .. }, Step { network, head, batches, .. }) = (&self.planned, &mut self.step);
+        let data = validation.as_ref().expect("queued only with data");
+        let windows = self.planned.options().eval_batches.unwrap_or(u64::MAX).saturating_mul(plan.batch_size as u64);
+        let result =
+            evaluate(&self.model, (&mut **network, head, batches), data, plan.seq_len, windows, &Progress::silent())
+                .await?;
+        if self.updates > 0 && self.run.as_ref().is_some_and(|run| result.loss < run.best_loss) {
             self.queue.push_front(Action::SaveBest(result.loss));
         }
-        Ok(Event::Eval { step: self.step, loss: result.loss, tokens: result.tokens })
+        Ok(Event::Eval { step: self.updates, loss: result.loss, tokens: result.tokens })
     }
 
     async fn sample(&self) -> Result<Event> {
         let options = GenerateOptions {
             max_tokens: SAMPLE_TOKENS,
-            seed: self.settled.options.seed,
+            seed: self.planned.options().seed,
             ..GenerateOptions::default()
         };
         // For examples, the answer to a held-out prompt; for running text, a new one.
-        let data = self.settled.validation.as_ref().unwrap_or(&self.settled.data);
+        let data = self.planned.validation.as_ref().unwrap_or(&self.planned.data);
         let prompt = data
             .example_count()
             .map(|_| data.marked(&data.window(0, 0)).map_while(|(token, is_target)| (!is_target).then_some(token)));
@@ -309,35 +301,19 @@ impl Trainer {
         while let Some(piece) = generator.next_text().await? {
             text.push_str(&piece);
         }
-        Ok(Event::Sample { step: self.step, text })
+        Ok(Event::Sample { step: self.updates, text })
     }
 
     /// Saves the best weights, given their validation loss, or else the latest state.
-    async fn save(&mut self, validation_loss: Option<f64>) -> Result<Event> {
+    async fn checkpoint(&mut self, validation_loss: Option<f64>) -> Result<Event> {
         let (run, best) = (self.run.as_mut().expect("queued only with a run"), validation_loss.is_some());
-        let path =
-            run.save(&self.model, (!best).then_some(&self.learner), State { step: self.step, validation_loss }).await?;
+        let path = run
+            .save(&self.model, (!best).then_some(&self.step.optimizer), State { step: self.updates, validation_loss })
+            .await?;
         if !best {
-            self.saved = (self.step, Instant::now());
+            self.saved = (self.updates, Instant::now());
         }
-        Ok(Event::Checkpoint { step: self.step, path: path.display().to_string(), best })
-    }
-}
-
-#[cfg(feature = "gui")]
-impl Trainer {
-    pub(crate) fn folder(&self) -> Option<&std::path::Path> {
-        self.run.as_ref().map(|run| &*run.folder)
-    }
-
-    /// Writes a checkpoint, after moving into a new run's folder with the metrics so far, if those are given.
-    pub(crate) async fn save_now(&mut self, new: Option<(Run, &str)>) -> Result<()> {
-        if let Some((mut run, metrics)) = new {
-            crate::files::write_whole(&run.folder.join(super::run::METRICS), metrics.as_bytes())?;
-            run.continue_at(self.step)?;
-            self.run = Some(run);
-        }
-        self.save(None).await.map(drop)
+        Ok(Event::Checkpoint { step: self.updates, path: path.display().to_string(), best })
     }
 }
 
@@ -352,6 +328,6 @@ impl Iterator for Trainer {
 
 impl std::fmt::Debug for Trainer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Trainer(step {} of {})", self.step, self.plan().steps)
+        write!(f, "Trainer(step {} of {})", self.updates, self.plan().steps)
     }
 }

@@ -2,13 +2,13 @@
 //! decoding a token, that operand is read once, in order, and never packed. Where A is one row or one column,
 //! each row of C is a sum of rows of B.
 
-use super::Matmul;
 use super::pack::Widen;
 use super::plan::DOT_SIDE;
+use super::{Matmul, PackedMatrix};
 use crate::arch::prefetch;
 use crate::numbers::{BLOCK, Number, decode_row, integers_of, scale_of};
 use crate::simd::{Simd, Vector, vectorize};
-use crate::view::{MatMut, MatRef};
+use crate::view::{MatMut, MatRef, pieces};
 use half::{bf16, f16};
 
 /// Rows of the long operand that are read side by side.
@@ -155,6 +155,33 @@ pub(super) fn sums_of_rows(product: &Matmul, c: &mut MatMut, a: MatRef, b: MatRe
         for p in quarter * STREAMS..k {
             for i in 0..c.rows() {
                 add_rows(s, c.row(i), beta(p), [term(i, p)]);
+            }
+        }
+    });
+}
+
+/// As [`sums_of_rows`], for a few rows of A and the columns of a packed f32 matrix from `first` on.
+pub(super) fn sums_of_packed_rows(product: &Matmul, c: &mut MatMut, a: MatRef, (b, first): (&PackedMatrix, usize)) {
+    let (k, quarter, nr) = (a.cols(), a.cols().div_ceil(STREAMS), b.micro.nr);
+    vectorize!(product.kernel, |s| for cols in pieces(0..c.cols(), 2 * s.lanes()) {
+        assert!(nr.is_multiple_of(2 * s.lanes()) && first.is_multiple_of(nr));
+        let start = b.block(0..k, first + cols.start..first + cols.end).start.cast::<f32>();
+        for i in 0..c.rows() {
+            let (x, mut sums) = (a.row(i), [[s.splat(0.0); 2]; STREAMS]);
+            for p in 0..quarter {
+                for (stream, sums) in sums.iter_mut().enumerate() {
+                    let Some(&x) = x.get(p + stream * quarter) else { continue };
+                    let row = start.wrapping_add((p + stream * quarter) * nr);
+                    prefetch(row.cast::<u8>().wrapping_add(AHEAD));
+                    for (half, sum) in sums.iter_mut().enumerate() {
+                        // SAFETY: a panel's rows are padded to whole pairs of vectors.
+                        *sum = s.splat(x).mul_add(unsafe { s.read(row.add(half * s.lanes())) }, *sum);
+                    }
+                }
+            }
+            for (half, to) in c.row(i)[cols.clone()].chunks_mut(s.lanes()).enumerate() {
+                let sum = s.splat(product.alpha) * (sums[0][half] + sums[1][half] + sums[2][half] + sums[3][half]);
+                s.store(to, if product.beta == 0.0 { sum } else { s.splat(product.beta).mul_add(s.load(to), sum) });
             }
         }
     });

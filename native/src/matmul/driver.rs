@@ -4,12 +4,12 @@
 //! columns of B, which then stay in cache while the rows of A pass over them, a strip at a time.
 
 use super::convert::{self, STAGING};
-use super::dot::{dot_products, sums_of_rows};
+use super::dot::{dot_products, sums_of_packed_rows, sums_of_rows};
 use super::lookahead::Lookahead;
 use super::micro::{Micro, Tile};
 use super::pack::{pack, panel_len};
 use super::plan::{Path, Plan};
-use super::{Matmul, Position, Source};
+use super::{Matmul, Position, Source, low_rank, transposed};
 use crate::buffer::with_scratch;
 use crate::parallel::{Region, for_each_task};
 use crate::simd::MAX_LANES;
@@ -60,30 +60,29 @@ impl Items {
 impl<'a> Task<'a> {
     fn run(mut self, scratch: &mut [f32]) {
         let (product, k) = (self.product, self.product.a.cols());
+        let a = self.a_block(0..k);
         match (self.plan.path, product.b) {
             _ if k == 0 => {
                 for i in 0..self.c.rows() {
                     let beta = product.beta;
                     self.c.row(i).iter_mut().for_each(|value| *value = if beta == 0.0 { 0.0 } else { beta * *value });
                 }
-                self.finish(0..self.c.rows());
             }
             (Path::Dot, Source::View(b)) => {
-                let (a, b) = (self.a_block(0..k), self.b_block(b, 0..k));
+                let b = self.b_block(b, 0..k);
                 dot_products(product, &mut self.c, a, b, scratch);
-                self.finish(0..self.c.rows());
             }
             (Path::Rows, Source::View(b)) => {
-                let (a, b) = (self.a_block(0..k), self.b_block(b, 0..k));
+                let b = self.b_block(b, 0..k);
                 sums_of_rows(product, &mut self.c, a, b);
-                self.finish(0..self.c.rows());
             }
-            (path, _) => {
-                for depth in pieces(0..k, self.plan.kc) {
-                    self.multiply(path, depth, scratch);
-                }
+            (Path::Rows, Source::Packed(b)) => sums_of_packed_rows(product, &mut self.c, a, (b, self.at.col)),
+            (Path::Transposed, Source::Transposed(b)) => {
+                transposed::multiply(product, self.plan, &mut self.c, a, (b, self.at.col), scratch);
             }
+            (path, _) => return pieces(0..k, self.plan.kc).for_each(|depth| self.multiply(path, depth, scratch)),
         }
+        self.finish(0..self.c.rows(), scratch);
     }
 
     fn a_block(&self, depth: Range<usize>) -> MatRef<'a> {
@@ -103,13 +102,18 @@ impl<'a> Task<'a> {
         let (a_scratch, b_scratch) = scratch.split_at_mut(panel_len(micro, kc, micro.a_panel) * height / micro.a_panel);
         let (pack_a, pack_b) = match path {
             Path::Tiled { pack_a, pack_b } => (pack_a, pack_b),
-            Path::Dot | Path::Rows => (true, true),
+            Path::Dot | Path::Rows | Path::Transposed => (true, true),
         };
         let b = self.b_items(pack_b, depth.clone(), b_scratch, staging);
         let tiles = |rows: usize| rows.div_ceil(micro.mr) * cols.div_ceil(micro.nr);
         let mut b_ahead = match product.b {
             Source::View(b) if pack_b && depth.end < k => {
                 Lookahead::new(self.b_block(b, depth.end..k.min(depth.end + kc)), tiles(rows))
+            }
+            // A packed B comes from memory during the first strip, so each panel is asked for during the one before.
+            Source::Packed(b) if !pack_b && cols > micro.nr => {
+                let later = b.runs(depth.clone(), self.at.col + micro.nr..self.at.col + cols);
+                Lookahead::new(later, strip.div_ceil(micro.mr) * later.rows())
             }
             _ => Lookahead::default(),
         };
@@ -125,9 +129,13 @@ impl<'a> Task<'a> {
                     b_ahead.advance();
                     a_ahead.advance();
                 });
-                if depth.end == k {
-                    self.finish(strip);
+                if depth.end == k && product.low_rank.is_none() {
+                    self.finish(strip, staging);
                 }
+            }
+            // A second term packs its own B, which a short strip would not repay.
+            if depth.end == k && product.low_rank.is_some() {
+                self.finish(held, staging);
             }
         }
     }
@@ -149,6 +157,7 @@ impl<'a> Task<'a> {
             a: a.start,
             a_stride: a.stride,
             a_step: a.step,
+            a_in_panels: false,
             b: b.start,
             b_step: b.step,
             c: self.c.start,
@@ -193,7 +202,26 @@ impl<'a> Task<'a> {
 
     fn b_items(&self, pack_b: bool, depth: Range<usize>, scratch: &mut [f32], staging: &mut [f32]) -> Items {
         let micro: &Micro = self.plan.micro;
+        let (kernel, cols) = (self.product.kernel, self.at.col..self.at.col + self.c.cols());
+        let len = panel_len(micro, depth.len(), micro.nr);
         match self.product.b {
+            Source::Packed(b) if pack_b => {
+                for (to, cols) in scratch.chunks_mut(len).zip(pieces(cols, micro.nr)) {
+                    pack(kernel, micro, to, b.block(depth.clone(), cols), micro.nr, staging);
+                }
+                Items::packed(micro, scratch, depth.len(), micro.nr)
+            }
+            // A square at a time, which is as much as is contiguous on both sides.
+            Source::Transposed(b) => {
+                for (index, cols) in pieces(cols, micro.nr).enumerate() {
+                    for rows in pieces(depth.clone(), micro.nr) {
+                        let to = &mut scratch
+                            [index * len + (rows.start - depth.start) * micro.nr * micro.input.bytes() / 4..];
+                        pack(kernel, micro, to, b.block(cols.clone(), rows).t(), micro.nr, staging);
+                    }
+                }
+                Items::packed(micro, scratch, depth.len(), micro.nr)
+            }
             Source::Packed(b) => {
                 let whole = Items::packed(micro, &b.panels[self.at.col / micro.nr * b.panel_len..], b.rows, micro.nr);
                 let start = whole.start.wrapping_add(depth.start / micro.group * whole.step);
@@ -205,15 +233,20 @@ impl<'a> Task<'a> {
                 if !pack_b && b.cols().is_multiple_of(MAX_LANES) {
                     return Items { start: b.start, step: b.shape.row_stride * 4, stride: 4, panel: micro.nr * 4 };
                 }
-                pack(self.product.kernel, micro, scratch, b, micro.nr, staging);
+                pack(kernel, micro, scratch, b, micro.nr, staging);
                 Items::packed(micro, scratch, b.rows(), micro.nr)
             }
         }
     }
 
-    fn finish(&mut self, rows: Range<usize>) {
+    fn finish(&mut self, rows: Range<usize>, staging: &mut [f32]) {
         let at = Position { row: self.at.row + rows.start, ..self.at };
         let mut strip = self.c.block(rows, 0..self.c.cols());
+        if let Some([a, b]) = self.product.low_rank {
+            let a = a.block(0, at.row..at.row + strip.rows(), 0..a.cols());
+            let b = b.block(0, 0..b.rows(), at.col..at.col + strip.cols());
+            low_rank::add(self.product.kernel, &mut strip, [a, b], staging);
+        }
         // SAFETY: the strip lies in this task's block.
         unsafe { self.product.epilogue.apply(self.product.kernel, &mut strip, at) };
     }

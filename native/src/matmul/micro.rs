@@ -1,5 +1,6 @@
 //! The contract between the driver and a micro-kernel, and the micro-kernel of every vector instruction set.
 
+use crate::MatMut;
 use crate::arch::{prefetch, prefetch_nearest};
 use crate::numbers::Number;
 use crate::simd::{Simd, Vector};
@@ -62,6 +63,9 @@ pub(crate) struct Tile {
     pub a: *const u8,
     pub a_stride: usize,
     pub a_step: usize,
+    /// Only for a whole number of rows and panels, on a micro-kernel from [`vector_tile`]: A is the transpose of a
+    /// packed B. Its items (i, p..p + nr) lie side by side, and `a_step` leads to the next such run.
+    pub a_in_panels: bool,
     pub b: *const u8,
     pub b_step: usize,
     pub c: *mut f32,
@@ -69,6 +73,30 @@ pub(crate) struct Tile {
     pub c_stride: usize,
     pub alpha: f32,
     pub beta: f32,
+}
+
+impl Tile {
+    /// One that overwrites `c`, with its operands still to be filled in.
+    #[inline(always)]
+    pub fn of(c: MatMut) -> Self {
+        let (a, b, c_stride) = (std::ptr::null(), std::ptr::null(), c.shape.row_stride);
+        let (rows, cols, c) = (c.rows(), c.cols(), c.start);
+        Self {
+            rows,
+            cols,
+            steps: 0,
+            a,
+            a_stride: 0,
+            a_step: 0,
+            a_in_panels: false,
+            b,
+            b_step: 0,
+            c,
+            c_stride,
+            alpha: 1.0,
+            beta: 0.0,
+        }
+    }
 }
 
 /// A tile of up to 6 rows by `VECTORS` vectors, summed in registers by `mul_add(a, b, sum)`.
@@ -87,13 +115,17 @@ pub(crate) unsafe fn vector_tile<S: Simd, const VECTORS: usize>(
             // SAFETY: the sizes are the tile's own.
             unsafe {
                 match tile.rows {
-                    1 => sized_tile::<S, 1, $n, false>(s, tile, mul_add),
-                    2 => sized_tile::<S, 2, $n, false>(s, tile, mul_add),
-                    3 => sized_tile::<S, 3, $n, false>(s, tile, mul_add),
-                    4 => sized_tile::<S, 4, $n, false>(s, tile, mul_add),
-                    5 => sized_tile::<S, 5, $n, false>(s, tile, mul_add),
-                    _ if $n == VECTORS => sized_tile::<S, VECTOR_ROWS, $n, true>(s, tile, mul_add),
-                    _ => sized_tile::<S, VECTOR_ROWS, $n, false>(s, tile, mul_add),
+                    4 if cfg!(target_arch = "wasm32") && tile.a_in_panels => {
+                        sized_tile::<S, 4, $n, false, VECTORS>(s, tile, mul_add)
+                    }
+                    _ if tile.a_in_panels => sized_tile::<S, VECTOR_ROWS, $n, false, VECTORS>(s, tile, mul_add),
+                    1 => sized_tile::<S, 1, $n, false, 0>(s, tile, mul_add),
+                    2 => sized_tile::<S, 2, $n, false, 0>(s, tile, mul_add),
+                    3 => sized_tile::<S, 3, $n, false, 0>(s, tile, mul_add),
+                    4 => sized_tile::<S, 4, $n, false, 0>(s, tile, mul_add),
+                    5 => sized_tile::<S, 5, $n, false, 0>(s, tile, mul_add),
+                    _ if $n == VECTORS => sized_tile::<S, VECTOR_ROWS, $n, true, 0>(s, tile, mul_add),
+                    _ => sized_tile::<S, VECTOR_ROWS, $n, false, 0>(s, tile, mul_add),
                 }
             }
         };
@@ -106,9 +138,10 @@ pub(crate) unsafe fn vector_tile<S: Simd, const VECTORS: usize>(
     }
 }
 
+/// `A_PANEL` is the vectors in a panel if A is in panels, and otherwise zero.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)] // indexed loops over constants are what unrolls into registers
-unsafe fn sized_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const WHOLE: bool>(
+unsafe fn sized_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const WHOLE: bool, const A_PANEL: usize>(
     s: S,
     tile: &Tile,
     mul_add: impl Fn(S::V, S::V, S::V) -> S::V,
@@ -140,13 +173,24 @@ unsafe fn sized_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const WHO
     }
     // Most cores have no room for address arithmetic beside two multiply-adds a cycle. So a whole tile on packed B
     // goes four steps at a time, at constant offsets, whether A's rows or its columns are contiguous.
-    let row_bytes = VECTORS * S::LANES * size_of::<f32>();
-    if WHOLE && b_step == row_bytes && (a_step == 4 || a_stride == 4) {
+    let row_bytes = VECTORS.max(A_PANEL) * S::LANES * size_of::<f32>();
+    // A narrow panel of B is in the nearest cache already; a wide one streams through it.
+    let lines = if row_bytes > 64 { row_bytes / 16 } else { 0 };
+    let ahead = |b: *const u8| (0..lines).for_each(|line| prefetch_nearest(b.wrapping_add(8 * row_bytes + 64 * line)));
+    if A_PANEL > 0 {
+        for _ in 0..steps / (row_bytes / 4) {
+            for p in 0..row_bytes / 16 {
+                ahead(b);
+                for u in 0..4 {
+                    step!(b.add(u * row_bytes), |i| a.add(i * row_bytes + 16 * p + 4 * u));
+                }
+                b = b.wrapping_add(4 * row_bytes);
+            }
+            a = a.wrapping_add(a_step);
+        }
+        steps = 0;
+    } else if WHOLE && b_step == row_bytes && (a_step == 4 || a_stride == 4) {
         let unrolled = steps - steps % 4;
-        // A narrow panel of B is in the nearest cache already; a wide one streams through it.
-        let lines = if row_bytes > 64 { row_bytes / 16 } else { 0 };
-        let ahead =
-            |b: *const u8| (0..lines).for_each(|line| prefetch_nearest(b.wrapping_add(8 * row_bytes + 64 * line)));
         if a_step == 4 {
             // Hidden from the compiler, which would otherwise derive each row from the one before, at every step.
             let rows: [*const u8; ROWS] = std::hint::black_box(std::array::from_fn(|i| a.wrapping_add(i * a_stride)));

@@ -6,12 +6,16 @@ pub(crate) mod dot;
 mod driver;
 mod epilogue;
 mod lookahead;
+mod low_rank;
 pub(crate) mod micro;
+mod operand;
 mod pack;
 mod packed;
 mod plan;
+mod transposed;
 
 pub use epilogue::Position;
+pub use operand::Operand;
 pub(crate) use pack::{SQUARE, Widen, copy_by_squares};
 pub use packed::PackedMatrix;
 pub(crate) use plan::pick_micro;
@@ -21,28 +25,7 @@ use crate::numbers::Number;
 use crate::view::Geometry;
 use crate::{Activation, Kernel, MatMut, MatRef};
 use epilogue::Epilogue;
-
-/// The B of a product: made from a [`MatRef`] or a reference to a [`PackedMatrix`].
-#[derive(Clone, Copy, Debug)]
-pub struct Operand<'a>(Source<'a>);
-
-#[derive(Clone, Copy, Debug)]
-enum Source<'a> {
-    View(MatRef<'a>),
-    Packed(&'a PackedMatrix),
-}
-
-impl<'a> From<MatRef<'a>> for Operand<'a> {
-    fn from(view: MatRef<'a>) -> Self {
-        Self(Source::View(view))
-    }
-}
-
-impl<'a> From<&'a PackedMatrix> for Operand<'a> {
-    fn from(packed: &'a PackedMatrix) -> Self {
-        Self(Source::Packed(packed))
-    }
-}
+use operand::Source;
 
 /// `C = activation(alpha * A B + beta * C + bias) + residual`, with A [m, k], B [k, n] and C [m, n].
 ///
@@ -52,6 +35,7 @@ impl<'a> From<&'a PackedMatrix> for Operand<'a> {
 pub struct Matmul<'a> {
     a: MatRef<'a>,
     b: Source<'a>,
+    low_rank: Option<[MatRef<'a>; 2]>,
     alpha: f32,
     beta: f32,
     kernel: Kernel,
@@ -65,9 +49,9 @@ impl<'a> Matmul<'a> {
         let b = b.into().0;
         let kernel = match b {
             Source::View(_) => Kernel::best(),
-            Source::Packed(packed) => packed.kernel,
+            Source::Packed(packed) | Source::Transposed(packed) => packed.kernel,
         };
-        Self { a, b, alpha: 1.0, beta: 0.0, kernel, max_threads: None, epilogue: Epilogue::default() }
+        Self { a, b, low_rank: None, alpha: 1.0, beta: 0.0, kernel, max_threads: None, epilogue: Epilogue::default() }
     }
 
     /// Scales the product. The default is 1.
@@ -89,6 +73,12 @@ impl<'a> Matmul<'a> {
     /// The default is all of them, or two for each of the chip's matrix units.
     pub fn max_threads(self, threads: usize) -> Self {
         Self { max_threads: Some(threads.max(1)), ..self }
+    }
+
+    /// Adds `a · b`, unscaled and before the bias. It is meant for a small depth, as LoRA has.
+    #[doc(hidden)]
+    pub fn plus(self, a: MatRef<'a>, b: MatRef<'a>) -> Self {
+        Self { low_rank: Some([a, b]), ..self }
     }
 
     /// Adds n values to every row.
@@ -130,32 +120,35 @@ impl<'a> Matmul<'a> {
     }
 
     /// Computes the result into `c`.
-    pub fn run(self, c: MatMut<'_>) -> Result<()> {
+    pub fn run(mut self, mut c: MatMut<'_>) -> Result<()> {
         self.check(&c.shape)?;
+        if let Some([a, b]) = self.low_rank.take_if(|operands| !low_rank::can_ride(self.kernel, *operands)) {
+            let first =
+                Matmul { beta: self.beta, kernel: self.kernel, max_threads: self.max_threads, ..Matmul::new(a, b) };
+            first.run(c.block(0..c.rows(), 0..c.cols()))?;
+            self.beta = 1.0;
+        }
         if !c.shape.is_empty() {
             driver::run(&self, c);
         }
         Ok(())
     }
 
-    fn b_number(&self) -> Number {
-        match self.b {
-            Source::View(b) => b.number,
-            Source::Packed(b) => b.number,
-        }
-    }
-
     fn check(&self, c: &Geometry) -> Result<()> {
-        let (b_rows, b_cols, b_batch) = match self.b {
-            Source::View(b) => (b.rows(), b.cols(), b.shape.batch),
-            Source::Packed(b) if b.kernel != self.kernel => {
+        match self.b {
+            Source::Packed(b) | Source::Transposed(b) if b.kernel != self.kernel => {
                 return Err(Error::Unsupported("B was packed for another kernel"));
             }
             Source::Packed(b) if b.number != Number::F32 && b.number != self.a.number => {
                 return Err(Error::Unsupported("a packed f16 or bf16 matrix needs an A of the same type"));
             }
-            Source::Packed(b) => (b.rows, b.cols, 1),
-        };
+            _ => {}
+        }
+        if let Some([a, b]) = self.low_rank {
+            same("the batch of a product with a second term", c.batch * a.shape.batch * b.shape.batch, 1)?;
+            Matmul::new(a, b).check(c)?;
+        }
+        let Geometry { rows: b_rows, cols: b_cols, batch: b_batch, .. } = Operand(self.b).shape();
         let batch_or_one = |what, batch| if batch == 1 { Ok(()) } else { same(what, batch, c.batch) };
         same("the number of rows of B", b_rows, self.a.cols())?;
         same("the number of rows of C", c.rows, self.a.rows())?;

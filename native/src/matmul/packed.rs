@@ -8,6 +8,7 @@ use crate::error::{Result, same};
 use crate::numbers::Number;
 use crate::{Kernel, MatRef};
 use rayon::prelude::*;
+use std::ops::Range;
 
 /// A copy of B in the layout that one kernel reads, which saves each product the packing.
 ///
@@ -35,16 +36,64 @@ impl PackedMatrix {
     /// their A must be of the same type.
     pub fn new(b: MatRef, kernel: Kernel) -> Result<Self> {
         same("the batch of a matrix to pack", b.shape.batch, 1)?;
-        let (rows, cols) = (b.rows(), b.cols());
-        let micro = pick_micro(kernel, b.number, b.number);
-        let len = panel_len(micro, rows, micro.nr);
-        let mut panels = Buffer::zeroed(len.saturating_mul(cols.div_ceil(micro.nr)))?;
-        panels.par_chunks_mut(len.max(1)).enumerate().for_each(|(index, panel)| {
-            let first = index * micro.nr;
-            let columns = b.block(0, 0..rows, first..cols.min(first + micro.nr));
-            with_scratch(|staging| pack(kernel, micro, panel, columns, micro.nr, staging));
+        let mut packed = Self::zeroed(b.rows(), b.cols(), b.number, kernel)?;
+        packed.write_columns(0, b).map(|()| packed)
+    }
+
+    /// The f32 slots in a panel, and in all.
+    #[doc(hidden)]
+    pub fn lens(rows: usize, cols: usize, number: Number, kernel: Kernel) -> [usize; 2] {
+        let micro = pick_micro(kernel, number, number);
+        // The product with the transpose reads the same rows of many panels, which must not meet in a cache's sets.
+        let lines = panel_len(micro, rows, micro.nr) / 32;
+        let len = ((lines + lines / 128) | 1) * 32;
+        // It also takes whole tiles, past the last row.
+        [len, len.saturating_mul(cols.div_ceil(micro.nr)).saturating_add(micro.mr * micro.nr)]
+    }
+
+    #[doc(hidden)]
+    pub fn zeroed(rows: usize, cols: usize, number: Number, kernel: Kernel) -> Result<Self> {
+        let kernel = Kernel { rounds_to_bf16: false, ..kernel };
+        let (micro, [panel_len, len]) = (pick_micro(kernel, number, number), Self::lens(rows, cols, number, kernel));
+        Ok(Self { panels: Buffer::zeroed(len)?, panel_len, kernel, micro, rows, cols, number })
+    }
+
+    /// Replaces the columns from `first` on. Unless they fill whole panels or end the matrix, it must be f32.
+    #[doc(hidden)]
+    pub fn write_columns(&mut self, first: usize, b: MatRef) -> Result<()> {
+        let (nr, end) = (self.micro.nr, first + b.cols());
+        same("the number of rows to pack", b.rows(), self.rows)?;
+        same("the last column to pack", end, end.min(self.cols))?;
+        let panels = self.panels.par_chunks_mut(self.panel_len).enumerate().take(end.div_ceil(nr)).skip(first / nr);
+        panels.for_each(|(index, panel)| {
+            let (own, given) =
+                (index * nr..self.cols.min((index + 1) * nr), first.max(index * nr)..end.min((index + 1) * nr));
+            let columns = b.block(0, 0..b.rows(), given.start - first..given.end - first);
+            if given == own {
+                return with_scratch(|staging| pack(self.kernel, self.micro, panel, columns, nr, staging));
+            }
+            assert_eq!(self.micro.input, Number::F32);
+            for (col, row) in (0..given.len()).flat_map(|col| (0..b.rows()).map(move |row| (col, row))) {
+                panel[row * nr + given.start % nr + col] = columns.get(row, col);
+            }
         });
-        Ok(Self { panels, panel_len: len, kernel, micro, rows, cols, number: b.number })
+        Ok(())
+    }
+
+    /// A block of an f32 matrix that lies within one panel.
+    pub(super) fn block(&self, rows: Range<usize>, cols: Range<usize>) -> MatRef<'_> {
+        let nr = self.micro.nr;
+        assert!(self.micro.input == Number::F32 && rows.end <= self.rows && cols.end <= self.cols);
+        let start = cols.start / nr * self.panel_len + rows.start * nr + cols.start % nr;
+        MatRef::strided(&self.panels[start..], rows.len(), cols.len(), nr, 1).expect("it lies within a panel")
+    }
+
+    /// The memory that holds a block, with a row for each panel: for prefetching.
+    pub(super) fn runs(&self, rows: Range<usize>, cols: Range<usize>) -> MatRef<'_> {
+        let (nr, row_len) = (self.micro.nr, self.micro.nr * self.micro.input.bytes() / 4);
+        let start = self.panels.get(cols.start / nr * self.panel_len + rows.start * row_len..).unwrap_or_default();
+        MatRef::strided(start, cols.len().div_ceil(nr), rows.len() * row_len, self.panel_len, 1)
+            .expect("the block exists")
     }
 }
 

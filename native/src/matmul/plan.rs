@@ -23,6 +23,9 @@ const TINY_VALUES: usize = 8192;
 const UNIT_SIDE: usize = 32;
 /// Below this depth, reading the operands costs little beside writing the result.
 const SHALLOW: usize = 64;
+/// A task on the transposed path sums a block of about this size in scratch.
+const TRANSPOSED_ROWS: usize = 96;
+const TRANSPOSED_COLS: usize = 768;
 /// Multiply-adds that repay waking one more thread.
 const WORK_PER_THREAD: usize = 1 << 18;
 
@@ -32,6 +35,8 @@ pub(super) enum Path {
     Dot,
     /// Each row of C is a sum of rows of B: A is one row, or one column.
     Rows,
+    /// Tiles of the transposed product, which reads the transpose of a packed B where it lies.
+    Transposed,
     /// Tiles, with each operand either packed or read where it lies.
     Tiled { pack_a: bool, pack_b: bool },
 }
@@ -66,9 +71,9 @@ impl Plan {
         let (a, kernel) = (product.a, product.kernel);
         let (m, n, k) = (c.rows, c.cols, a.cols());
         let micro = match product.b {
-            Source::Packed(b) => b.micro,
-            Source::View(_) if m.min(n).min(k) < UNIT_SIDE => {
-                pick_micro(kernel.without_matrix_unit(), a.number, product.b_number())
+            Source::Packed(b) | Source::Transposed(b) => pick_micro(kernel, b.number, b.number),
+            Source::View(b) if m.min(n).min(k) < UNIT_SIDE => {
+                pick_micro(kernel.without_matrix_unit(), a.number, b.number)
             }
             Source::View(b) => pick_micro(kernel, a.number, b.number),
         };
@@ -107,7 +112,16 @@ impl Plan {
                 }
             }
         }
-        let kc = even_share(k.max(1), kc, 16);
+        match product.b {
+            // Rounding changes the values, and a matrix unit takes only its own panels: then B is packed again.
+            _ if kernel.rounds_to_bf16 => {}
+            Source::Packed(b) if b.number == Number::F32 && m <= DOT_SIDE && a.has_f32_rows() => path = Path::Rows,
+            Source::Packed(_) => path = Path::Tiled { pack_a: !a_in_place, pack_b: false },
+            Source::Transposed(_) if micro.strided && !a.number.is_blocked() => path = Path::Transposed,
+            _ => {}
+        }
+        let kc =
+            even_share(k.max(1), kc, if matches!(product.b, Source::Transposed(_)) { micro.nr.max(16) } else { 16 });
         // A shallow product spends its time writing C, which is quickest along the rows.
         let strip = if kc < SHALLOW { micro.mr } else { micro.strip };
 
@@ -123,7 +137,11 @@ impl Plan {
         let widest = if tiled { (block_bytes / (kc * micro.input.bytes()) / micro.nr).max(1) * micro.nr } else { n };
         let row_unit = if matches!(path, Path::Tiled { pack_a: true, .. }) { micro.a_panel } else { micro.mr };
         let (mut mc, mut nc) = (m, even_share(n, widest, micro.nr));
-        if threads > 1 {
+        if path == Path::Transposed {
+            // A task packs its rows of A, so they are shared out first. Few rows repay reading all of B.
+            mc = even_share(m, m.div_ceil(threads).clamp(TRANSPOSED_ROWS / 2, TRANSPOSED_ROWS), micro.nr);
+            nc = even_share(n, n.div_ceil(threads.div_ceil(m.div_ceil(mc))).min(TRANSPOSED_COLS), micro.nr);
+        } else if threads > 1 {
             // Several tasks a thread even out the finish. Short tasks repack B and narrow ones reread A,
             // so halve whichever side is longer.
             let each = match path {

@@ -5,7 +5,7 @@ use super::queue::{Dispatch, words};
 use super::shaders::Shader;
 use super::storage::View;
 use crate::Result;
-use crate::backend::{Activation, Dropout, Form};
+use crate::backend::{Activation, Form};
 use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,9 +78,10 @@ fn is_large(m: usize, n: usize) -> bool {
     m * n >= 1 << 19
 }
 
-/// The part of an epilogue that is compiled in: `THEN` and `ACTIVATION` of matmul.wgsl.
+/// The part of an epilogue that is compiled in: `LOW_RANK`, `THEN` and `ACTIVATION` of matmul.wgsl.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Epilogue {
+    pub low_rank: bool,
     pub then: &'static str,
     pub activation: Option<Activation>,
 }
@@ -89,10 +90,11 @@ pub(crate) struct Epilogue {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Finish<'a> {
     pub epilogue: Epilogue,
+    /// The a and b of a second product, of the same form.
+    pub low_rank: Option<[View<'a>; 2]>,
     pub bias: Option<View<'a>>,
     /// The kept values, the slope's input or the residual.
     pub other: Option<View<'a>>,
-    pub mask: Option<Dropout>,
 }
 
 /// A product, but for its result and its b, which may each come in shards.
@@ -109,11 +111,6 @@ pub(super) struct Multiply<'a> {
 
 pub(super) fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(size).map(move |start| start..range.end.min(start.saturating_add(size)))
-}
-
-/// The mask's three arguments; with none, they keep every value.
-pub(super) fn mask_or_none(mask: Option<Dropout>) -> Dropout {
-    mask.unwrap_or(Dropout { key: 0, threshold: 0, scale: 1.0 })
 }
 
 impl<'a> Multiply<'a> {
@@ -163,6 +160,14 @@ impl<'a> Multiply<'a> {
                         b.block(within(&depth, first_of_b), cols.clone())
                     };
                     let mut finish = if depth.end == k { self.finish } else { Finish::default() };
+                    finish.low_rank = finish.low_rank.map(|[a, b]| {
+                        let b = if form == Form::Forward {
+                            b.block(cols.clone(), 0..a.cols)
+                        } else {
+                            b.block(0..a.cols, cols.clone())
+                        };
+                        [a.block(rows.clone(), 0..a.cols), b]
+                    });
                     finish.bias = finish.bias.map(|bias| bias.block(0..1, cols.clone()));
                     finish.other = finish.other.map(|other| other.block(rows.clone(), cols.clone()));
                     let piece = Multiply { a, accumulate: self.accumulate || depth.start > 0, finish, ..self };
@@ -174,10 +179,12 @@ impl<'a> Multiply<'a> {
     }
 
     fn dispatch(self, gpu: &Gpu, design: Design, out: View, b: View, k: usize, cost_of_each: f64) -> Result<()> {
-        let Self { form, a, scale, accumulate, finish: Finish { epilogue, bias, other, mask }, .. } = self;
+        let Self { form, a, scale, accumulate, finish: Finish { epilogue, low_rank, bias, other }, .. } = self;
         // What a kernel does not use is bound all the same.
-        let (has_bias, bias, other, mask) = (bias.is_some(), bias.unwrap_or(a), other.unwrap_or(a), mask_or_none(mask));
-        let buffers = [out, other, bias, a, b].map(|view| view.buffer);
+        let (has_bias, bias, other, [low_a, low_b]) =
+            (bias.is_some(), bias.unwrap_or(a), other.unwrap_or(a), low_rank.unwrap_or([a; 2]));
+        let buffers = [out, other, bias, a, b, low_a, low_b].map(|view| view.buffer);
+        let buffers = &buffers[..if epilogue.low_rank { 7 } else { 5 }];
         let (writes, reads) = buffers.split_at(if epilogue.then == "keep" { 2 } else { 1 });
         gpu.queue.dispatch(Dispatch {
             shader: Shader::Matmul {
@@ -205,9 +212,10 @@ impl<'a> Multiply<'a> {
                 bias.at,
                 other.at,
                 other.stride,
-                mask.key,
-                mask.threshold,
-                mask.scale,
+                low_a.cols,
+                low_a.at,
+                low_b.at,
+                low_b.stride,
             ],
             groups: out.rows.div_ceil(design.tile().0) * out.cols.div_ceil(design.tile().1),
             cost: cost_of_each * out.len() as f64,

@@ -1,7 +1,8 @@
 //! The GPU back end. `adapter` opens a device, `queue` submits to it, `storage` places tensors,
-//! `operations` and `matmul` dispatch the kernels that `shaders` makes, and `tuning` picks among them.
+//! `operations`, `matmul` and `attention` dispatch the kernels that `shaders` makes, and `tuning` picks among them.
 
 mod adapter;
+mod attention;
 mod matmul;
 mod operations;
 pub(crate) mod queue;

@@ -1,6 +1,6 @@
 //! Each `Backend` operation, as dispatches of the kernels in wgsl/.
 
-use super::matmul::{Epilogue, Finish, Multiply, mask_or_none, pieces};
+use super::matmul::{Epilogue, Finish, Multiply, pieces};
 use super::queue::{Buffer, Dispatch, words};
 use super::shaders::Shader;
 use super::storage::{self, Run, View};
@@ -10,13 +10,15 @@ use crate::backend::{
     AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Product, Shape, Tensor, Then,
     Trained,
 };
-use crate::backend::{Number, Rotary};
-use crate::error::{ensure, error};
+use crate::backend::{Attended, Attention, Number, Role, Rotary};
+use crate::error::ensure;
 use std::iter::once;
 use std::sync::Arc;
 
 /// Moving one value takes about as long as this many of a matmul's operations.
 const VALUE_COST: f64 = 100.0;
+/// An epilogue sums a second product with no tiles, which suits only a small depth.
+const MAX_RIDING_RANK: usize = 32;
 /// Tokens whose ids the embedding's backward pass compares with one another.
 const EMBEDDING_TOKENS: usize = 512;
 
@@ -40,11 +42,20 @@ impl Gpu {
         })
     }
 
-    /// `out` is contiguous.
-    fn copy_block(&self, out: View, x: View, mask: Option<Dropout>) -> Result<()> {
-        let mask = mask_or_none(mask);
-        let arguments = words![x.len(), x.cols, out.at, x.at, x.stride, mask.key, mask.threshold, mask.scale];
+    /// `out` is contiguous, here and in `clear`.
+    pub(super) fn copy_block(&self, out: View, x: View) -> Result<()> {
+        let arguments = words![x.len(), x.cols, out.at, x.at, x.stride];
         self.run(("copy", ""), [&[out.buffer], &[x.buffer]], arguments, x.len().div_ceil(256), 2 * x.len())
+    }
+
+    pub(super) fn clear(&self, out: View) -> Result<()> {
+        self.run(
+            ("copy", "clear"),
+            [&[out.buffer], &[]],
+            words![out.len(), 0u32, out.at],
+            out.len().div_ceil(256),
+            out.len(),
+        )
     }
 
     /// Sums the first `count` values of a buffer.
@@ -57,68 +68,6 @@ impl Gpu {
             count,
         )
     }
-
-    fn run_attention(
-        &self,
-        pass: &'static str,
-        [writes, reads]: [&[&Buffer]; 2],
-        shape: AttentionShape,
-        q: View,
-        kv: View,
-    ) -> Result<()> {
-        let AttentionShape { batch, len, past, heads, kv_heads, head_size, scale, dropout } = shape;
-        // Three or four tiles of heads, and the scores, must fit in workgroup memory.
-        let (quads, staged) = (head_size.div_ceil(4), if pass == "forward" { 3 } else { 4 });
-        let tile = [16, 12, 8, 4, 2]
-            .into_iter()
-            .find(|tile| (staged * (quads + 1) + tile) * tile * 16 <= self.queue.limits.workgroup_bytes);
-        let tile = tile.ok_or_else(|| {
-            error!(Device, "heads of {head_size} values are too large for this GPU; use --device cpu")
-        })?;
-        let (owners, turns) = if pass == "keys" { (kv_heads, heads / kv_heads) } else { (heads, 1) };
-        let iterations = turns * (past + len).div_ceil(tile) * (2 * quads + 3 * tile + 3 * quads.div_ceil(tile) + 8);
-        ensure!(
-            iterations <= self.queue.limits.iterations,
-            Device,
-            "a software GPU cannot attend over {} tokens; use --device cpu",
-            past + len
-        );
-
-        let (mask, cost) = (mask_or_none(dropout), 16.0 * (turns * tile * head_size) as f64 * (past + len) as f64);
-        for groups in
-            pieces(0..batch * owners * len.div_ceil(tile), ((self.queue.limits.submission_cost / cost) as usize).max(1))
-        {
-            let arguments = words![
-                groups.start,
-                groups.end,
-                len,
-                past,
-                heads,
-                kv_heads,
-                scale,
-                q.stride,
-                kv.at,
-                kv.stride,
-                mask.key,
-                mask.threshold,
-                mask.scale
-            ];
-            let shader = Shader::Attention { pass, head: head_size, tile };
-            self.queue.dispatch(Dispatch {
-                shader,
-                writes,
-                reads,
-                arguments,
-                groups: groups.len(),
-                cost: cost * groups.len() as f64,
-            })?;
-        }
-        Ok(())
-    }
-}
-
-fn keys_and_values(qkv: &Tensor, shape: AttentionShape) -> View<'_> {
-    qkv.whole().block(0..qkv.rows(), shape.query_width()..qkv.cols())
 }
 
 impl Backend for Gpu {
@@ -126,24 +75,29 @@ impl Backend for Gpu {
         None
     }
 
-    fn check(&self, shape: Shape, grouped: bool) -> Result<()> {
-        storage::check(&self.queue, shape, grouped)
+    fn measure(&self, (rows, cols): Shape, number: Number, role: Role) -> Result<u64> {
+        storage::check(&self.queue, (rows, cols), role != Role::Activation)?;
+        Ok(number.bytes_of(rows as u64 * cols as u64))
     }
 
-    fn allocate(&self, shapes: &[Shape], number: Number, grouped: bool) -> Result<Vec<Tensor>> {
-        storage::allocate(&self.queue, shapes, number, grouped)
+    fn allocate(&self, shapes: &[Shape], number: Number, role: Role) -> Result<Vec<Tensor>> {
+        storage::allocate(&self.queue, shapes, number, role != Role::Activation)
     }
 
     fn free_memory(&self) -> Option<u64> {
         self.shares_memory.then(crate::backend::free_system_memory).flatten()
     }
 
-    fn loss_chunk(&self, tokens: usize, vocabulary: usize, budget: usize) -> Shape {
+    fn loss_chunk(&self, tokens: usize, vocabulary: usize, budget: usize, _: Role) -> Shape {
         let (stride, tokens) = (vocabulary.next_multiple_of(64), tokens.max(1));
         let most = ((budget / 4).min(self.queue.limits.shard_words) / stride).max(1);
         // Whole tiles of tokens, where there is room for one.
         let most = if (64..tokens).contains(&most) { most / 64 * 64 } else { most };
         (most.min(tokens), stride)
+    }
+
+    fn attention_workspace(&self, _: usize, _: AttentionShape) -> Shape {
+        (0, 0)
     }
 
     fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()> {
@@ -156,6 +110,10 @@ impl Backend for Gpu {
 
     fn finish(&self) -> Pending<'_> {
         Box::pin(self.queue.finish())
+    }
+
+    fn when_finished(&self, then: Box<dyn FnOnce() + Send>) -> Result<()> {
+        self.queue.when_finished(then)
     }
 
     fn enqueue(&self, operations: &mut (dyn FnMut() -> Result<()> + Send)) -> Result<()> {
@@ -179,13 +137,7 @@ impl Backend for Gpu {
     fn embedding_backward(&self, d_table: Output, d_out: &Tensor, ids: &Ids) -> Result<()> {
         for (first, shard) in d_table.tensor.shards() {
             if !d_table.accumulate {
-                self.run(
-                    ("copy", "clear"),
-                    [&[shard.buffer], &[]],
-                    words![shard.len(), 0u32, shard.at],
-                    shard.len().div_ceil(256),
-                    shard.len(),
-                )?;
+                self.clear(shard)?;
             }
             for tokens in pieces(0..d_out.rows(), EMBEDDING_TOKENS.min(self.queue.limits.depth)) {
                 let (arguments, values) = (
@@ -241,18 +193,30 @@ impl Backend for Gpu {
     }
 
     fn matmul(&self, out: Output, product: Product) -> Result<()> {
-        let (then, activation, other, mask) = match &product.then {
-            Then::Nothing => ("", None, None, None),
-            Then::Activate(activation, None) => ("activate", Some(*activation), None, None),
-            Then::Activate(activation, Some(kept)) => ("keep", Some(*activation), Some(kept.whole()), None),
-            Then::Slope(activation, input) => ("slope", Some(*activation), Some(input.whole()), None),
-            Then::AddTo(residual, mask) => ("add", None, Some(residual.whole()), *mask),
+        let Product { form, a, b, scale, .. } = product;
+        let (then, activation, other) = match &product.then {
+            Then::Nothing => ("", None, None),
+            Then::Activate(activation, None) => ("activate", Some(*activation), None),
+            Then::Activate(activation, Some(kept)) => ("keep", Some(*activation), Some(kept.whole())),
+            Then::Slope(activation, input) => ("slope", Some(*activation), Some(input.whole())),
+            Then::AddTo(residual) => ("add", None, Some(residual.whole())),
         };
-        let finish =
-            Finish { epilogue: Epilogue { then, activation }, bias: product.bias.map(Tensor::whole), other, mask };
-        let multiply =
-            Multiply { scale: product.scale, finish, ..Multiply::new(product.form, product.a.whole(), out.accumulate) };
-        multiply.run(self, out.tensor.shards(), product.b.shards())
+        let (mut low_rank, mut accumulate) = (product.low_rank, out.accumulate);
+        if let Some([a, b]) = low_rank.take_if(|[a, b]| a.cols() > MAX_RIDING_RANK || b.shards().count() > 1) {
+            Multiply::new(form, a.whole(), accumulate).run(self, out.tensor.shards(), b.shards())?;
+            accumulate = true;
+        }
+        let finish = Finish {
+            epilogue: Epilogue { low_rank: low_rank.is_some(), then, activation },
+            low_rank: low_rank.map(|operands| operands.map(Tensor::whole)),
+            bias: product.bias.map(Tensor::whole),
+            other,
+        };
+        Multiply { scale, finish, ..Multiply::new(form, a.whole(), accumulate) }.run(
+            self,
+            out.tensor.shards(),
+            b.shards(),
+        )
     }
 
     fn column_sums(&self, out: Output, matrix: &Tensor) -> Result<()> {
@@ -267,20 +231,18 @@ impl Backend for Gpu {
         )
     }
 
-    fn rotary(&self, out: &mut Tensor, x: &Tensor, Rotary { columns, angles, backward }: Rotary) -> Result<()> {
-        let (mut out, mut x) = (out.whole(), x.whole());
-        let wider = if backward { &mut x } else { &mut out };
-        *wider = wider.block(0..wider.rows, columns);
-        let ((len, head), sign) =
-            (angles.map_or((0, 0), |angles| (angles.rows(), angles.cols())), if backward { -1f32 } else { 1f32 });
-        let arguments = words![x.len(), x.cols, head, len, sign, out.at, out.stride, x.at, x.stride];
-        self.run(
-            ("rotary", ""),
-            [&[out.buffer], &[x.buffer, angles.map_or(x.buffer, Tensor::buffer)]],
-            arguments,
-            x.len().div_ceil(256),
-            2 * x.len(),
-        )
+    fn rotary(
+        &self,
+        out: &mut Tensor,
+        x: &Tensor,
+        Rotary { columns, angles, positions, rows, backward }: Rotary,
+    ) -> Result<()> {
+        let (narrow, wide) = if backward { (&*out, x) } else { (x, &*out) };
+        let head = angles.map_or(0, Tensor::cols);
+        // What the kernel does not use is bound all the same.
+        let reads = [x, angles.unwrap_or(x), &positions.0, &rows.unwrap_or(positions).0].map(Tensor::buffer);
+        let arguments = words![narrow.len(), narrow.cols(), head, backward, rows.is_some(), columns.start, wide.cols()];
+        self.run(("rotary", ""), [&[out.buffer()], &reads], arguments, narrow.len().div_ceil(256), 2 * narrow.len())
     }
 
     fn attention(
@@ -289,35 +251,20 @@ impl Backend for Gpu {
         log_sums: &mut Tensor,
         qkv: &Tensor,
         cache: Option<&mut Tensor>,
-        shape: AttentionShape,
+        attention: Attention,
     ) -> Result<()> {
-        let (new, cache) = (keys_and_values(qkv, shape), cache.as_deref().map(Tensor::whole));
-        cache.map_or(Ok(()), |cache| {
-            self.copy_block(cache.block(shape.past..shape.past + shape.len, 0..cache.cols), new, None)
-        })?;
-        let kv = cache.unwrap_or(new);
-        self.run_attention(
-            "forward",
-            [&[out.buffer(), log_sums.buffer()], &[qkv.buffer(), kv.buffer]],
-            shape,
-            qkv.whole(),
-            kv,
-        )
+        attention.forward(self, [out, log_sums], qkv, cache.as_deref())
     }
 
     fn attention_backward(
         &self,
         d_qkv: &mut Tensor,
+        _: &mut Tensor,
         d_out: &Tensor,
-        out: &Tensor,
-        log_sums: &Tensor,
-        qkv: &Tensor,
-        shape: AttentionShape,
+        attended: Attended,
+        attention: Attention,
     ) -> Result<()> {
-        let reads = [d_out, out, log_sums, qkv].map(Tensor::buffer);
-        ["queries", "keys"].into_iter().try_for_each(|pass| {
-            self.run_attention(pass, [&[d_qkv.buffer()], &reads], shape, qkv.whole(), keys_and_values(qkv, shape))
-        })
+        attention.backward(self, d_qkv, d_out, attended)
     }
 
     fn swiglu(&self, out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
@@ -340,12 +287,18 @@ impl Backend for Gpu {
         )
     }
 
-    fn copy(&self, out: &mut Tensor, x: &Tensor, mask: Option<Dropout>) -> Result<()> {
-        self.copy_block(out.whole(), x.whole(), mask)
+    fn copy(&self, out: &mut Tensor, x: &Tensor) -> Result<()> {
+        self.copy_block(out.whole(), x.whole())
+    }
+
+    fn dropout(&self, values: &mut Tensor, mask: Dropout, mask_rows: &Ids, residual: Option<&Tensor>) -> Result<()> {
+        let arguments = words![values.len(), values.cols(), residual.is_some(), mask.key, mask.threshold, mask.scale];
+        let reads = [&mask_rows.0, residual.unwrap_or(&mask_rows.0)].map(Tensor::buffer);
+        self.run(("dropout", ""), [&[values.buffer()], &reads], arguments, values.len().div_ceil(256), 3 * values.len())
     }
 
     fn add_scaled(&self, out: &mut Tensor, x: &Tensor, factor: f32) -> Result<()> {
-        let arguments = words![x.len(), x.cols(), 0u32, 0u32, x.cols(), 0u32, 0u32, factor];
+        let arguments = words![x.len(), x.cols(), 0u32, 0u32, x.cols(), factor];
         self.run(("copy", "add"), [&[out.buffer()], &[x.buffer()]], arguments, x.len().div_ceil(256), 3 * x.len())
     }
 

@@ -340,6 +340,12 @@ impl Queue {
         self.read_piece(&mut [], &self.counter, 0).await
     }
 
+    pub fn when_finished(&self, then: Box<dyn FnOnce() + Send>) -> Result<()> {
+        self.submit(&mut lock(&self.state), None)?;
+        self.queue.on_submitted_work_done(then);
+        self.wait()
+    }
+
     async fn read_piece(&self, to: &mut [u32], from: &Buffer, at: usize) -> Result<()> {
         let bytes = size_of_val(to) as u64;
         let (reader, submissions) = {

@@ -34,7 +34,7 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
         ($($name:literal)*) => { [$(($name, include_str!(concat!("../../../wgsl/", $name, ".wgsl")))),*] };
     }
     let files = files!(
-        "activation" "adamw" "attention" "bfs" "column_sums" "common" "copy" "counter" "embedding" "matmul" "matmul_cooperative"
+        "activation" "adamw" "attention" "bfs" "column_sums" "common" "copy" "counter" "dropout" "embedding" "matmul" "matmul_cooperative"
         "matmul_naive" "matmul_tiled" "matmul_vector" "norm" "reduce" "rotary" "softmax" "sum" "swiglu" "weights"
     );
     let mut templates = Environment::new();
@@ -74,6 +74,7 @@ impl Shader {
                     NUMBER => format!("{number:?}"),
                     ALIGNED => aligned,
                     HALF => design.is_half(),
+                    LOW_RANK => epilogue.low_rank,
                     THEN => epilogue.then,
                     ACTIVATION => epilogue.activation.map(|activation| format!("{activation:?}")),
                     ..sizes
@@ -102,6 +103,7 @@ impl Shader {
             ("bfs", "expand"),
             ("bfs", "gather"),
             ("counter", ""),
+            ("dropout", ""),
             ("rotary", ""),
             ("swiglu", "forward"),
             ("swiglu", "backward"),
@@ -133,7 +135,8 @@ impl Shader {
             ("slope", Some(Sigmoid)),
             ("", None),
         ];
-        let mut epilogues = epilogues.map(|(then, activation)| Epilogue { then, activation }).into_iter().cycle();
+        let epilogue = |((then, activation), low_rank)| Epilogue { low_rank, then, activation };
+        let mut epilogues = epilogues.into_iter().cycle().zip([false, true, false].into_iter().cycle()).map(epilogue);
         for design in
             [Design::Naive, Design::Vector, Design::TILED_F16].into_iter().chain(Design::TILED).chain(cooperative)
         {

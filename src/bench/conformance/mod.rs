@@ -1,11 +1,12 @@
 //! Holds every `Backend` operation to its plain f64 twin, at awkward sizes and extreme values.
 //! `tilegrad doctor` runs this on the user's machine, and the tests run it on every device and kernel.
 
+mod attention;
 mod products;
 mod rows;
 
 use crate::Result;
-use crate::backend::{Backend, Ids, Memory, Number, Output, Tensor};
+use crate::backend::{Backend, Ids, Memory, Number, Output, Role, Sequence, Sequences, Tensor};
 use tilegrad_native::plain;
 
 /// Relative to the largest expected value, or to 1.
@@ -29,8 +30,10 @@ pub(crate) async fn run(device: &crate::Device) -> Result<Vec<Check>> {
     let mut suite =
         Suite { backend: &*device.backend, takes_f16: device.kernel().ends_with("f16"), seed: 0, checks: Vec::new() };
     suite.matmul().await?;
+    suite.frozen_weights_and_adapters().await?;
     suite.activations().await?;
     suite.attention().await?;
+    suite.cached_attention().await?;
     suite.head_loss().await?;
     suite.embedding().await?;
     suite.norms().await?;
@@ -130,9 +133,25 @@ impl Suite<'_> {
     fn ids(&mut self, count: usize, entries: usize) -> Result<(Ids, Vec<u32>)> {
         let mut values = super::random_ids(count, entries, self.seed);
         (values[count / 2], values[0]) = (0, entries as u32 - 1);
-        let mut ids = Memory::allocating(self.backend).ids(count)?;
-        ids.write(self.backend, &values)?;
-        Ok((ids, values))
+        Ok((self.ids_of(&values)?, values))
+    }
+
+    fn ids_of(&self, values: &[u32]) -> Result<Ids> {
+        let mut ids = Memory::allocating(self.backend).ids(values.len())?;
+        ids.write(self.backend, values).map(|()| ids)
+    }
+
+    fn sequences(&self, list: &[Sequence]) -> Result<Sequences> {
+        let mut sequences = Memory::allocating(self.backend).sequences(list.len())?;
+        sequences.write(self.backend, list).map(|()| sequences)
+    }
+
+    /// Random values, in whatever order the device keeps a frozen weight.
+    fn frozen(&mut self, rows: usize, cols: usize) -> Result<Known> {
+        let values = self.noise(rows * cols, 1.0);
+        let mut tensor = Memory::allocating(self.backend).group(&[(rows, cols)], Number::F32, Role::Frozen)?.remove(0);
+        self.backend.write(&mut tensor, 0, &values)?;
+        Ok(Known { tensor, values: plain::widen(&values) })
     }
 
     fn record(&mut self, operation: &'static str, error: f64) {

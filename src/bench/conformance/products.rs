@@ -2,9 +2,7 @@
 
 use super::Suite;
 use crate::Result;
-use crate::backend::{
-    Activation, AttentionShape, Dropout, Form, HeadLoss, LossWorkspace, Memory, Number, Output, Product, Then,
-};
+use crate::backend::{Activation, Form, HeadLoss, LossWorkspace, Memory, Number, Output, Product, Role, Then};
 use tilegrad_native::plain;
 
 impl Suite<'_> {
@@ -37,8 +35,7 @@ impl Suite<'_> {
             self.backend.matmul(out.output(), Product::new(form, &a.tensor, &b.tensor))?;
             self.expect_in("matmul", &out, &product).await?;
 
-            let (bias, other, mask) =
-                (self.random(1, n, 1.0)?, self.random(m, n, 3.0)?, Dropout::new(0.25, case as u32));
+            let (bias, other) = (self.random(1, n, 1.0)?, self.random(m, n, 3.0)?);
             let (mut out, mut kept) = (self.target(m, n, case % 5 == 0)?, self.blank(m, n)?);
             let linear = out.plus_before(
                 &product.iter().enumerate().map(|(i, sum)| 0.5 * sum + bias.values[i % n]).collect::<Vec<_>>(),
@@ -52,10 +49,7 @@ impl Suite<'_> {
                 Form::InputGradient => (Then::Slope(Activation::GeluTanh, &other.tensor), &|i| {
                     linear[i] * plain::activation(Activation::GeluTanh, other.values[i]).1
                 }),
-                Form::Forward if case % 4 == 1 => (Then::AddTo(&other.tensor, None), &|i| linear[i] + other.values[i]),
-                Form::Forward => (Then::AddTo(&other.tensor, Some(mask)), &|i| {
-                    linear[i] * f64::from(mask.factor(i as u32)) + other.values[i]
-                }),
+                Form::Forward => (Then::AddTo(&other.tensor), &|i| linear[i] + other.values[i]),
                 Form::WeightGradient => (Then::Nothing, &|i| linear[i]),
             };
             self.backend.matmul(
@@ -69,6 +63,44 @@ impl Suite<'_> {
             let mut sums = self.target(1, n, case % 2 == 0)?;
             self.backend.column_sums(sums.output(), &other.tensor)?;
             self.expect_in("bias gradient", &sums, &plain::column_sums(&other.values, n)).await?;
+        }
+        Ok(())
+    }
+
+    /// As a table, and in both passes with an adapter's product riding along, or too deep to.
+    pub(super) async fn frozen_weights_and_adapters(&mut self) -> Result<()> {
+        for (m, outputs, inputs, rank) in [(1, 70, 37, 3), (39, 131, 67, 8), (7, 5, 3, 65)] {
+            let (weight, (ids, rows), mut found) =
+                (self.frozen(outputs, inputs)?, self.ids(5, outputs)?, self.blank(5, inputs)?);
+            self.backend.embedding(Output::overwrite(&mut found), &weight.tensor, &ids)?;
+            self.expect("frozen weights", &weight.tensor, &weight.values).await?;
+            self.expect("frozen weights", &found, &plain::embedding(&weight.values, &rows, inputs)).await?;
+            for (form, n, k) in [(Form::Forward, outputs, inputs), (Form::InputGradient, inputs, outputs)] {
+                let [_, high] = form.operand_shapes([m, n, rank]);
+                let (a, low, high) =
+                    (self.random(m, k, 1.0)?, self.random(m, rank, 1.0)?, self.parameter(high.0, high.1, 1.0)?);
+                let product = |a: &[f64], b: &[f64], k: usize| {
+                    plain::matmul(
+                        m,
+                        n,
+                        k,
+                        |i, p| a[i * k + p],
+                        |p, j| b[if form == Form::Forward { j * k + p } else { p * n + j }],
+                    )
+                };
+                let terms =
+                    product(&a.values, &weight.values, k).into_iter().zip(product(&low.values, &high.values, rank));
+                let (mut out, low_rank) =
+                    (self.target(m, n, form == Form::InputGradient)?, Some([&low.tensor, &high.tensor]));
+                self.backend
+                    .matmul(out.output(), Product { low_rank, ..Product::new(form, &a.tensor, &weight.tensor) })?;
+                self.expect_in(
+                    "frozen weights",
+                    &out,
+                    &terms.map(|(base, adapter)| base + adapter).collect::<Vec<_>>(),
+                )
+                .await?;
+            }
         }
         Ok(())
     }
@@ -137,47 +169,6 @@ impl Suite<'_> {
         Ok(())
     }
 
-    pub(super) async fn attention(&mut self) -> Result<()> {
-        // The last case's scores are in the hundreds, far beyond what exp takes unshifted.
-        let cases = [
-            (1, 1, 1, 1, 1, 1.0),
-            (2, 13, 3, 3, 11, 1.0),
-            (1, 135, 2, 1, 8, 1.0),
-            (2, 33, 4, 2, 64, 1.0),
-            (1, 18, 1, 1, 130, 1.0),
-            (1, 20, 2, 2, 4, 12.0),
-        ];
-        for (case, (batch, len, heads, kv_heads, head_size, spread)) in cases.into_iter().enumerate() {
-            let (scale, dropout) =
-                ((head_size as f32).powf(-0.5), (case % 2 == 1 && batch > 1).then(|| Dropout::new(0.2, 7)));
-            let shape = AttentionShape { batch, len, past: 0, heads, kv_heads, head_size, scale, dropout };
-            let (tokens, width, qkv_width) = (batch * len, shape.query_width(), shape.query_width() + shape.kv_width());
-            let values = self.noise(tokens * qkv_width, spread);
-            let (qkv, d_out) =
-                (self.known(tokens, qkv_width, &values)?, self.random(tokens, width, 1.0 / (spread * spread))?);
-            let [expected, expected_gradient] = plain::attention(shape, &qkv.values, &d_out.values);
-            let (mut out, mut log_sums, mut d_qkv) =
-                (self.blank(tokens, width)?, self.blank(tokens, heads)?, self.blank(tokens, qkv_width)?);
-            self.backend.attention(&mut out, &mut log_sums, &qkv.tensor, None, shape)?;
-            self.backend.attention_backward(&mut d_qkv, &d_out.tensor, &out, &log_sums, &qkv.tensor, shape)?;
-            self.expect("attention", &out, &expected).await?;
-            self.expect("attention backward", &d_qkv, &expected_gradient).await?;
-
-            // A prompt in two parts, then one token, gives what the whole sequence gave.
-            let mut cache = self.blank(len + 3, shape.kv_width())?;
-            for part in
-                [0..len / 2, len / 2..len - 1, len - 1..len].into_iter().filter(|part| batch == 1 && !part.is_empty())
-            {
-                let qkv = self.known(part.len(), qkv_width, &values[part.start * qkv_width..part.end * qkv_width])?;
-                let (mut out, mut log_sums) = (self.blank(part.len(), width)?, self.blank(part.len(), heads)?);
-                let shape = AttentionShape { past: part.start, len: part.len(), ..shape };
-                self.backend.attention(&mut out, &mut log_sums, &qkv.tensor, Some(&mut cache), shape)?;
-                self.expect("attention with a cache", &out, &expected[part.start * width..part.end * width]).await?;
-            }
-        }
-        Ok(())
-    }
-
     pub(super) async fn head_loss(&mut self) -> Result<()> {
         // Chunks of one token, a ragged last chunk with a fully masked first one, and logits in the hundreds.
         for (case, (tokens, width, vocabulary, chunk, spread)) in
@@ -193,7 +184,8 @@ impl Suite<'_> {
             let [losses, expected_d_hidden, expected_d_head] =
                 plain::head_loss(&hidden.values, &head.values, vocabulary, &ids, &weights.values);
             let budget = chunk * vocabulary.next_multiple_of(64) * 4;
-            let mut workspace = LossWorkspace::new(&mut Memory::allocating(self.backend), tokens, vocabulary, budget)?;
+            let mut workspace =
+                LossWorkspace::new(&mut Memory::allocating(self.backend), tokens, vocabulary, budget, Role::Parameter)?;
             for backward in [true, false] {
                 let (mut total, mut d_head) =
                     (self.target(1, 1, case % 2 == 0)?, self.gradient(vocabulary, width, case % 2 == 0)?);

@@ -2,7 +2,7 @@
 
 use super::Suite;
 use crate::Result;
-use crate::backend::{AdamW, Dropout, Memory, Norm, Number, Rotary, Trained};
+use crate::backend::{AdamW, Dropout, Memory, Norm, Number, Role, Rotary, Trained};
 use tilegrad_native::plain;
 
 impl Suite<'_> {
@@ -85,22 +85,32 @@ impl Suite<'_> {
     }
 
     pub(super) async fn rotary(&mut self) -> Result<()> {
-        for (rows, len, head_size, turns) in [(1, 1, 2, true), (39, 13, 10, true), (6, 3, 64, true), (5, 5, 6, false)] {
-            let (width, angles) = (3 * head_size, self.random(len, head_size, 1.0)?);
+        // The wide tensor's rows, and how many of those lie between two of the narrow one's.
+        for (rows, apart, head_size, turns) in [(1, 1, 2, true), (39, 1, 10, true), (20, 3, 64, true), (5, 2, 6, false)]
+        {
+            let (width, angles, (positions, at)) =
+                (3 * head_size, self.random(13, head_size, 1.0)?, self.ids(rows, 13)?);
+            let chosen: Vec<_> = (0..rows as u32).step_by(apart).collect();
+            let (at, chosen_ids): (Vec<_>, _) = (at.into_iter().step_by(apart).collect(), self.ids_of(&chosen)?);
             let (x, mut joined, mut back) =
-                (self.random(rows, width, 1.0)?, self.random(rows, width + 9, 1.0)?, self.blank(rows, width)?);
-            let rotary = Rotary { columns: 5..5 + width, angles: turns.then_some(&angles.tensor), backward: false };
+                (self.random(at.len(), width, 1.0)?, self.random(rows, width + 9, 1.0)?, self.blank(at.len(), width)?);
+            let (columns, rows) = (5..5 + width, (apart > 1).then_some(&chosen_ids));
+            let rotary = Rotary {
+                columns,
+                angles: turns.then_some(&angles.tensor),
+                positions: &positions,
+                rows,
+                backward: false,
+            };
             self.backend.rotary(&mut joined.tensor, &x.tensor, rotary.clone())?;
             self.backend.rotary(&mut back, &joined.tensor, Rotary { backward: true, ..rotary })?;
             let turn = |x: &[f64], sign| {
-                if turns { plain::rotary(x, width, &angles.values, head_size, sign) } else { x.to_vec() }
+                if turns { plain::rotary(x, &at, &angles.values, head_size, sign) } else { x.to_vec() }
             };
             let turned = turn(&x.values, 1.0);
-            joined
-                .values
-                .chunks_mut(width + 9)
-                .zip(turned.chunks(width))
-                .for_each(|(row, part)| row[5..5 + width].copy_from_slice(part));
+            for (row, part) in joined.values.chunks_mut(width + 9).step_by(apart).zip(turned.chunks(width)) {
+                row[5..5 + width].copy_from_slice(part);
+            }
             self.expect("rotary", &joined.tensor, &joined.values).await?;
             self.expect("rotary", &back, &turn(&turned, -1.0)).await?;
         }
@@ -112,14 +122,19 @@ impl Suite<'_> {
         self.backend.add_scaled(&mut sum.tensor, &x.tensor, -0.5)?;
         self.expect_in("add", &sum, &x.values.iter().map(|x| -0.5 * x).collect::<Vec<_>>()).await?;
 
-        let (x, mut out, mask) = (self.random(131, 67, 1.0)?, self.blank(131, 67)?, Dropout::new(0.3, 11));
-        self.backend.copy(&mut out, &x.tensor, Some(mask))?;
-        self.expect(
-            "dropout",
-            &out,
-            &(0..).zip(&x.values).map(|(i, x)| x * f64::from(mask.factor(i))).collect::<Vec<_>>(),
-        )
-        .await
+        let (x, other, (mask_rows, rows), mask) =
+            (self.random(131, 67, 1.0)?, self.random(131, 67, 1.0)?, self.ids(131, 500)?, Dropout::new(0.3, 11));
+        for residual in [None, Some(&other)] {
+            let mut out = self.blank(131, 67)?;
+            self.backend.copy(&mut out, &x.tensor)?;
+            self.backend.dropout(&mut out, mask, &mask_rows, residual.map(|residual| &residual.tensor))?;
+            let expected = |i: usize| {
+                x.values[i] * f64::from(mask.factor(rows[i / 67] * 67 + i as u32 % 67))
+                    + residual.map_or(0.0, |residual| residual.values[i])
+            };
+            self.expect("dropout", &out, &(0..out.len()).map(expected).collect::<Vec<_>>()).await?;
+        }
+        Ok(())
     }
 
     /// On groups of tensors, as a model's parameters are allocated.
@@ -127,7 +142,7 @@ impl Suite<'_> {
         let shapes = [(1, 1), (7, 9), (1, 44), (1, 131), (333, 101), (5, 64)];
         let (mut groups, mut before) = (Vec::new(), Vec::new());
         for group in 0..4 {
-            let mut tensors = Memory::allocating(self.backend).group(&shapes, Number::F32)?;
+            let mut tensors = Memory::allocating(self.backend).group(&shapes, Number::F32, Role::Parameter)?;
             for tensor in &mut tensors {
                 let values: Vec<_> = self
                     .noise(tensor.len(), 1.0)

@@ -1,10 +1,10 @@
 //! A model as llama.cpp names, describes and orders it.
 
-use super::parameters::{Layout, WeightType, encoded};
 use crate::backend::Number;
 use crate::error::{ensure, error};
 use crate::formats::config::{Config, Family, Gpt2Settings};
 use crate::formats::gguf::{Value, Writer};
+use crate::model::parameters::{Layout, WeightType, encoded};
 use crate::{Model, Result, Tokenizer};
 use std::path::Path;
 

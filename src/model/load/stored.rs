@@ -1,12 +1,12 @@
 //! Weights in files: matched against the parameter list before any memory is given to them.
 
-use super::architecture::HEAD;
-use super::parameters::{Layout, Parameter, ParameterList, transpose};
 use crate::Result;
 use crate::backend::{Backend, Tensor};
 use crate::error::{ensure, error};
 use crate::formats::tensor_file::TensorFile;
 use crate::formats::{checkpoint, llmc, peft};
+use crate::model::architecture::HEAD;
+use crate::model::parameters::{Layout, Parameter, ParameterList, transpose};
 use std::collections::HashMap;
 
 /// Values read at a time, where a tensor can be read in parts.
@@ -161,7 +161,8 @@ fn load_in_parts(
     read: impl Fn(usize, &mut [f32]) -> Result<()>,
 ) -> Result<()> {
     let (rows, cols) = (to.rows(), to.cols());
-    let part_rows = (PART / cols).clamp(1, rows);
+    // Whole panels, for a device that packs them.
+    let part_rows = (PART / cols / 64 * 64).max((PART / cols).min(64)).clamp(1, rows);
     for first in (0..rows).step_by(part_rows) {
         let values = room(values, part_rows.min(rows - first) * cols);
         read(first * cols, values)?;

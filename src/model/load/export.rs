@@ -1,12 +1,14 @@
 //! Writes a model for other programs.
 
-use super::parameters::{Layout, Parameter, WeightType, transposed};
 use crate::error::{ensure, error};
 use crate::files::{AtomicFile, Sink, write_whole};
 use crate::formats::{llmc, peft, tensor_file};
+use crate::model::lora;
+use crate::model::parameters::{Layout, Parameter, WeightType, encoded, transposed};
 use crate::{Model, Result};
 use safetensors::Dtype;
 use std::path::{Path, PathBuf};
+use tilegrad_native::{MatMut, MatRef, Matmul};
 
 /// A format for [`Model::export`]. All but `Peft` merge any adapters into the weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -61,8 +63,11 @@ impl Model {
 
     /// The names and texts of the files that go beside the weights, or beside the adapters alone.
     pub(crate) fn description(&self, of_adapters: bool, for_a_run: bool) -> Result<Vec<(&'static str, String)>> {
-        let settings = match self.parameters.lora.as_ref().filter(|_| of_adapters) {
-            Some(lora) => (peft::CONFIG, lora.to_json(self.config().is_gpt2(), for_a_run)),
+        let settings = match self.parameters().lora.as_ref().filter(|_| of_adapters) {
+            Some(lora) => (
+                peft::CONFIG,
+                lora.by_block(&self.parameters().linear_layers()).to_json(self.config().is_gpt2(), for_a_run),
+            ),
             None => ("config.json", self.config().to_json()),
         };
         let mut texts = vec![(settings.0, format!("{:#}\n", settings.1))];
@@ -77,24 +82,43 @@ impl Model {
 
     /// The base's parameters or the adapters', with their places in the list.
     pub(crate) fn parameters_of(&self, adapters: bool) -> impl Iterator<Item = (usize, &Parameter)> + Clone {
-        self.parameters.iter().enumerate().filter(move |(_, parameter)| parameter.is_adapter() == adapters)
+        self.parameters().iter().enumerate().filter(move |(_, parameter)| parameter.is_adapter() == adapters)
+    }
+
+    /// A parameter's values as the device has them, with its adapter, if any, merged in f32.
+    pub(super) async fn read_merged(&self, index: usize) -> Result<Vec<f32>> {
+        let (parameters, backend) = (self.parameters(), self.backend());
+        let mut values = backend.read_all(&self.weights.0[index]).await?;
+        let layer = parameters[index].name.strip_suffix(".weight");
+        let halves = layer.map(|layer| lora::names(layer).map(|name| parameters.position(&name)));
+        if let (Some([Some(a), Some(b)]), Some(lora)) = (halves, &parameters.lora) {
+            let (a, b) = (backend.read_all(&self.weights.0[a]).await?, backend.read_all(&self.weights.0[b]).await?);
+            let (rows, cols) = parameters[index].shape;
+            let product = Matmul::new(MatRef::new(&b, rows, lora.rank)?, MatRef::new(&a, lora.rank, cols)?);
+            product.alpha(lora.scale()).beta(1.0).run(MatMut::new(&mut values, rows, cols)?)?;
+        }
+        Ok(values)
     }
 
     /// As [`Model::read_merged`], laid out as in a Hugging Face file.
     pub(crate) async fn read_merged_as_in_file(&self, index: usize) -> Result<Vec<f32>> {
-        let (parameter, values) = (&self.parameters[index], self.read_merged(index).await?);
+        let (parameter, values) = (&self.parameters()[index], self.read_merged(index).await?);
         if parameter.layout == Layout::Transposed { transposed(&values, parameter.shape) } else { Ok(values) }
     }
 
     async fn export_folder(&self, folder: &Path, weights: WeightType, adapters: bool) -> Result<()> {
-        ensure!(!adapters || self.parameters.lora.is_some(), Input, "the model has no LoRA adapters; use --format hf");
+        ensure!(
+            !adapters || self.parameters().lora.is_some(),
+            Input,
+            "the model has no LoRA adapters; use --format hf"
+        );
         let dtype = if weights == WeightType::Bf16 { Dtype::BF16 } else { Dtype::F32 };
         let tensors =
             self.parameters_of(adapters).map(|(_, parameter)| (parameter.name.clone(), dtype, parameter.file_shape()));
         let mut file = AtomicFile::create(&folder.join(if adapters { peft::WEIGHTS } else { "model.safetensors" }))?;
         file.write(&tensor_file::header([("format", "pt".to_owned())].into_iter(), tensors)?)?;
         for (index, _) in self.parameters_of(adapters) {
-            file.write(&super::parameters::encoded(weights.into(), &self.read_merged_as_in_file(index).await?)?)?;
+            file.write(&encoded(weights.into(), &self.read_merged_as_in_file(index).await?)?)?;
         }
         file.commit()?;
         write_texts(folder, self.description(adapters, false)?)

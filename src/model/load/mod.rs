@@ -1,19 +1,29 @@
-//! From the name that a user gives to a model on a device.
+//! From the name that a user gives to a model on a device, and from there to files for other programs.
 
-use super::parameters::{ParameterList, WeightType};
-use super::place::{Place, WEIGHTS, holds_model, lasting_name};
-use super::stored::Stored;
+mod export;
+mod export_gguf;
+mod place;
+mod stored;
+
+pub use export::ExportFormat;
+pub(crate) use export::write_texts;
+pub(crate) use place::{Place, holds_model, is_preset, lasting_name};
+pub(crate) use stored::read_into;
+
+use super::parameters::WeightType;
 use super::{Architecture, Model};
 use crate::backend::Memory;
 use crate::error::{ensure, error};
-use crate::files::RUN_LOCK;
 use crate::formats::config::Config;
+use crate::formats::llmc;
 use crate::formats::peft::{self, Lora};
+use crate::formats::run_folder::RunFolder;
 use crate::formats::tensor_file::TensorFile;
-use crate::formats::{checkpoint, llmc};
 use crate::{Device, Progress, Result, Tokenizer};
 use indicatif::HumanBytes;
+use place::{WEIGHTS, preset};
 use std::path::Path;
+use stored::Stored;
 
 /// How to load a model. Start from the default and set what you need.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
@@ -28,6 +38,8 @@ pub struct ModelOptions {
     pub lora_alpha: Option<f64>,
     /// The layers to adapt, by the last parts of their names, such as `q_proj`. The default is every linear layer in the blocks.
     pub lora_targets: Vec<String>,
+    /// Adapts only this many blocks, from the last one down, so that the backward pass stops there. The default is all.
+    pub lora_layers: Option<usize>,
     /// Seeds the starting weights of a preset, or of new adapters.
     pub seed: u64,
     /// For a preset: the number of blocks.
@@ -46,17 +58,17 @@ pub struct ModelOptions {
     pub progress: Progress,
 }
 
-/// Name, then context, layers, heads and width.
-const PRESETS: [(&str, [usize; 4]); 3] =
-    [("tiny", [64, 4, 4, 128]), ("mini", [256, 6, 6, 384]), ("d12", [1024, 12, 12, 768])];
+impl Model {
+    /// Loads a hub id (`gpt2` and `distilgpt2` are aliases), a Hugging Face folder, a PEFT folder, a run, a checkpoint
+    /// or an llm.c file, or starts one of the presets `tiny`, `mini` and `d12` from scratch.
+    pub fn load(name: &str, device: &Device) -> Result<Self> {
+        Self::load_with(name, device, &ModelOptions::default())
+    }
 
-/// A folder of the same name wins only if it holds a model.
-fn preset(name: &str) -> Option<[usize; 4]> {
-    PRESETS.into_iter().find(|(preset, _)| *preset == name && !holds_model(name)).map(|(_, sizes)| sizes)
-}
-
-pub(crate) fn is_preset(name: &str) -> bool {
-    preset(name).is_some()
+    /// As [`Model::load`], with options.
+    pub fn load_with(name: &str, device: &Device, options: &ModelOptions) -> Result<Self> {
+        FoundModel::find(name, options)?.build(device)
+    }
 }
 
 /// A model's tokenizer, without its weights.
@@ -69,15 +81,14 @@ pub(crate) fn load_tokenizer(name: &str, progress: &Progress) -> Result<Tokenize
         (_, Some(file)) if file.extension().is_some_and(|extension| extension == "json") => {
             Some(Tokenizer::read(&file)?)
         }
-        (_, Some(_)) => Blueprint::stored(name, progress, true)?.tokenizer,
+        (_, Some(_)) => FoundModel::stored(name, progress, true)?.tokenizer,
     };
     tokenizer.ok_or_else(|| error!(Input, "{name} has no tokenizer: there is no tokenizer.json or vocab.json"))
 }
 
 /// A model that has been found and checked, but has no memory yet.
-pub(crate) struct Blueprint {
+pub(crate) struct FoundModel {
     pub architecture: Architecture,
-    pub parameters: ParameterList,
     pub tokenizer: Option<Tokenizer>,
     /// What no file holds starts from the seed.
     base: Option<Stored>,
@@ -85,7 +96,7 @@ pub(crate) struct Blueprint {
     seed: u64,
 }
 
-impl Blueprint {
+impl FoundModel {
     pub fn find(name: &str, options: &ModelOptions) -> Result<Self> {
         let Some([context, layers, heads, width]) = preset(name) else {
             let reshaped = options.layers.or(options.heads).or(options.width).or(options.context).is_some()
@@ -114,8 +125,7 @@ impl Blueprint {
 
     /// Random weights and no tokenizer.
     pub fn random(config: Config) -> Self {
-        let (architecture, parameters) = Architecture::new(config, None);
-        Self { architecture, parameters, tokenizer: None, base: None, adapters: None, seed: 0 }
+        Self { architecture: Architecture::new(config, None), tokenizer: None, base: None, adapters: None, seed: 0 }
     }
 
     /// Applies what `options` say of any model: its seed, new adapters, and how it is stored.
@@ -126,11 +136,13 @@ impl Blueprint {
                 Usage,
                 "{name} already has adapters; leave out --lora-rank to train them on, or merge them first with export --format hf"
             );
-            let (layers, mut targets) = (self.parameters.linear_layers(), options.lora_targets.clone());
-            let mut known: Vec<_> =
-                layers.iter().filter_map(|layer| layer.rsplit('.').next()).map(str::to_owned).collect();
-            known.sort();
-            known.dedup();
+            let (layers, mut targets) = (self.architecture.parameters.linear_layers(), options.lora_targets.clone());
+            let (known, blocks) = (peft::short_names(&layers), self.architecture.config.layers);
+            ensure!(
+                options.lora_layers.is_none_or(|count| (1..=blocks).contains(&count)),
+                Usage,
+                "--lora-layers must be from 1 to {blocks}, the number of blocks in {name}"
+            );
             if let Some(target) = targets.iter().find(|target| !layers.iter().any(|layer| Lora::matches(target, layer)))
             {
                 return Err(error!(
@@ -146,26 +158,37 @@ impl Blueprint {
                 alpha,
                 rank_stabilised: false,
                 targets,
+                blocks: options
+                    .lora_layers
+                    .filter(|&count| count < blocks)
+                    .map(|count| (blocks - count..blocks).collect()),
                 base: lasting_name(name),
                 base_checksum: self.base_checksum()?,
             };
             lora.check()?;
-            (self.architecture, self.parameters) = Architecture::new(self.architecture.config, Some(lora));
+            ensure!(
+                layers.iter().any(|layer| lora.adapts(layer)),
+                Usage,
+                "--lora-targets names no layer in the blocks that --lora-layers leaves"
+            );
+            self.architecture = Architecture::new(self.architecture.config, Some(lora));
         } else {
             ensure!(
-                options.lora_alpha.is_none() && options.lora_targets.is_empty(),
+                options.lora_alpha.is_none() && options.lora_targets.is_empty() && options.lora_layers.is_none(),
                 Usage,
-                "--lora-alpha and --lora-targets need --lora-rank"
+                "--lora-alpha, --lora-targets and --lora-layers need --lora-rank"
             );
         }
-        self.parameters.store_as(options.weights);
+        self.architecture.parameters.store_as(options.weights);
         Ok(Self { seed: options.seed, ..self })
     }
 
     fn base_checksum(&self) -> Result<Option<u32>> {
         self.base
             .as_ref()
-            .map(|base| base.sample_checksum(self.parameters.iter().filter(|parameter| !parameter.is_adapter())))
+            .map(|base| {
+                base.sample_checksum(self.architecture.parameters.iter().filter(|parameter| !parameter.is_adapter()))
+            })
             .transpose()
     }
 
@@ -176,7 +199,6 @@ impl Blueprint {
         {
             return Self::from_llmc(file, progress);
         }
-        let is_run = matches!(&place, Place::Folder(folder) if folder.join(RUN_LOCK).exists() || folder.join(checkpoint::LATEST).exists());
         // On the hub, a model that is not supported is refused before its weights are fetched.
         let described = if file.is_some() { None } else { place.first_of(&["config.json", peft::CONFIG])? };
         ensure!(
@@ -187,11 +209,12 @@ impl Blueprint {
         if described.is_some_and(|path| path.ends_with("config.json")) {
             place.parse("config.json", Config::from_json)?;
         }
+        let file = match (file, &place) {
+            (None, Place::Folder(folder)) => RunFolder::at(folder).weights()?,
+            (file, _) => file,
+        };
         let weights = match file {
             Some(file) => file,
-            None if is_run => place
-                .first_of(&[checkpoint::LATEST])?
-                .ok_or_else(|| error!(Input, "the run {name} has saved no checkpoint yet"))?,
             None => place.first_of(&[WEIGHTS[0], WEIGHTS[1], peft::WEIGHTS])?.ok_or_else(|| {
                 error!(Input, "{name} has no model.safetensors; weights in other formats must be converted first")
             })?,
@@ -216,10 +239,10 @@ impl Blueprint {
             lora.base
         );
         (lora.base, lora.base_checksum) = (lasting_name(&lora.base), checksum);
-        let (architecture, parameters) = Architecture::new(base.architecture.config, Some(lora));
-        let adapters = Some(Stored::match_tensors(files, &parameters, true)?);
+        let architecture = Architecture::new(base.architecture.config, Some(lora));
+        let adapters = Some(Stored::match_tensors(files, &architecture.parameters, true)?);
         let tokenizer = if matches!(place, Place::Hub(_)) { None } else { place.tokenizer()? }.or(base.tokenizer);
-        Self { architecture, parameters, tokenizer: None, base: base.base, adapters, seed: 0 }.with_tokenizer(tokenizer)
+        Self { architecture, tokenizer: None, base: base.base, adapters, seed: 0 }.with_tokenizer(tokenizer)
     }
 
     /// A whole model, from the small files at `place` and its weights.
@@ -228,7 +251,7 @@ impl Blueprint {
             .parse("config.json", Config::from_json)?
             .ok_or_else(|| error!(Input, "{} has no config.json beside it", files[0].path.display()))?;
         let random = Self::random(config);
-        Self { base: Some(Stored::match_tensors(files, &random.parameters, false)?), ..random }
+        Self { base: Some(Stored::match_tensors(files, &random.architecture.parameters, false)?), ..random }
             .with_tokenizer(place.tokenizer()?)
     }
 
@@ -267,16 +290,16 @@ impl Blueprint {
     /// Takes the weights that training changes from a checkpoint.
     #[cfg(feature = "gui")]
     pub fn take_trained(&mut self, file: TensorFile) -> Result<()> {
-        let adapters = self.parameters.lora.is_some();
+        let adapters = self.architecture.parameters.lora.is_some();
         *(if adapters { &mut self.adapters } else { &mut self.base }) =
-            Some(Stored::match_tensors(vec![file], &self.parameters, adapters)?);
+            Some(Stored::match_tensors(vec![file], &self.architecture.parameters, adapters)?);
         Ok(())
     }
 
     /// What tells this model from another, wherever its files are.
     pub fn identity(&self) -> Result<serde_json::Value> {
         let (parameters, config) =
-            (&self.parameters, crc32fast::hash(self.architecture.config.to_json().to_string().as_bytes()));
+            (&self.architecture.parameters, crc32fast::hash(self.architecture.config.to_json().to_string().as_bytes()));
         let scale = parameters.lora.as_ref().map(Lora::scale);
         Ok(
             serde_json::json!({ "parameters": parameters.count(), "bytes": parameters.bytes(), "config": config, "weights": self.base_checksum()?, "lora_scale": scale }),
@@ -290,7 +313,7 @@ impl Blueprint {
     /// Allocates the weights and fills them.
     pub fn build(self, device: &Device) -> Result<Model> {
         let (backend, from_scratch) = (&*device.backend, self.is_from_scratch());
-        let (needed, free) = (self.parameters.bytes(), device.free_memory().unwrap_or(u64::MAX));
+        let (needed, free) = (self.architecture.parameters.bytes(), device.free_memory().unwrap_or(u64::MAX));
         ensure!(
             needed <= free,
             Memory,
@@ -298,15 +321,15 @@ impl Blueprint {
             HumanBytes(needed),
             HumanBytes(free)
         );
-        let mut weights = self.parameters.allocate(&mut Memory::allocating(backend))?;
+        let mut weights = self.architecture.parameters.allocate(&mut Memory::allocating(backend))?;
         let mut staging = Default::default();
-        for (index, (parameter, tensor)) in self.parameters.iter().zip(&mut weights.0).enumerate() {
+        for (index, (parameter, tensor)) in self.architecture.parameters.iter().zip(&mut weights.0).enumerate() {
             match if parameter.is_adapter() { &self.adapters } else { &self.base } {
                 Some(stored) => stored.load(backend, tensor, parameter, &mut staging)?,
                 None => backend.write(tensor, 0, &parameter.initial_values(crate::mix(&[self.seed, index as u64])))?,
             }
         }
-        let Self { architecture, parameters, tokenizer, .. } = self;
-        Ok(Model { device: device.clone(), architecture, parameters, weights, tokenizer, from_scratch })
+        let Self { architecture, tokenizer, .. } = self;
+        Ok(Model { device: device.clone(), architecture, weights, tokenizer, from_scratch })
     }
 }

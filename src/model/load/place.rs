@@ -1,10 +1,11 @@
-//! Where a model's files are: a folder, the hub, or inside one checkpoint.
+//! Where a model's files are: a folder, the hub, or inside one checkpoint. A preset has none.
 
 use crate::error::{ensure, error};
 use crate::files::{read_json, read_small_text};
 use crate::formats::hub::{self, Repository};
+use crate::formats::peft;
+use crate::formats::run_folder::RunFolder;
 use crate::formats::tensor_file::TensorFile;
-use crate::formats::{checkpoint, peft};
 use crate::{Progress, Result, Tokenizer};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
@@ -12,7 +13,21 @@ use std::path::{Path, PathBuf};
 pub(super) const WEIGHTS: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
 
 pub(crate) fn holds_model(name: &str) -> bool {
-    [checkpoint::LATEST, WEIGHTS[0], WEIGHTS[1], peft::WEIGHTS].iter().any(|file| Path::new(name).join(file).is_file())
+    RunFolder::at(name).latest().is_file()
+        || [WEIGHTS[0], WEIGHTS[1], peft::WEIGHTS].iter().any(|file| Path::new(name).join(file).is_file())
+}
+
+/// Name, then context, layers, heads and width.
+const PRESETS: [(&str, [usize; 4]); 3] =
+    [("tiny", [64, 4, 4, 128]), ("mini", [256, 6, 6, 384]), ("d12", [1024, 12, 12, 768])];
+
+/// A folder of the same name wins only if it holds a model.
+pub(super) fn preset(name: &str) -> Option<[usize; 4]> {
+    PRESETS.into_iter().find(|(preset, _)| *preset == name && !holds_model(name)).map(|(_, sizes)| sizes)
+}
+
+pub(crate) fn is_preset(name: &str) -> bool {
+    preset(name).is_some()
 }
 
 fn is_alias(name: &str) -> bool {
@@ -22,7 +37,7 @@ fn is_alias(name: &str) -> bool {
 /// A name for the same model that holds from any working folder, and for other programs.
 pub(crate) fn lasting_name(name: &str) -> String {
     match std::path::absolute(name) {
-        Ok(path) if path.exists() && !is_alias(name) && !super::is_preset(name) => path.to_string_lossy().into_owned(),
+        Ok(path) if path.exists() && !is_alias(name) && !is_preset(name) => path.to_string_lossy().into_owned(),
         _ => hub::repository_id(name).unwrap_or(name).to_owned(),
     }
 }

@@ -1,0 +1,90 @@
+//! Causal attention in tiles, over the sequences of a ragged batch. Scores exist for one tile at a time, so memory
+//! does not grow with a sequence.
+
+mod backward;
+mod forward;
+mod sequences;
+
+pub use backward::{attention_backward, attention_workspace};
+pub use forward::attention;
+pub use sequences::{Ragged, Sequence};
+
+use crate::dropout::Dropout;
+use crate::error::{Result, same};
+use crate::{Error, Kernel, MatRef, Matmul};
+use std::ops::Range;
+
+const QUERY_TILE: usize = 96;
+const KEY_TILE: usize = 128;
+
+#[repr(align(64))]
+struct Scores([f32; QUERY_TILE * KEY_TILE]);
+
+/// The sizes of one attention layer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct AttentionShape {
+    pub heads: usize,
+    /// A divisor of `heads`: consecutive query heads share one head of keys and values.
+    pub kv_heads: usize,
+    pub head_size: usize,
+    /// Multiplies each score.
+    pub scale: f32,
+    pub dropout: Option<WeightDropout>,
+}
+
+/// Masks the weights, after the softmax. The mask is [sequences, heads, len, len], whatever the sequences' own lengths.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct WeightDropout {
+    pub mask: Dropout,
+    pub len: usize,
+    /// The place in the mask of the batch's first sequence.
+    pub first_sequence: usize,
+}
+
+impl WeightDropout {
+    /// The index in the mask of a query's weight for the first position.
+    fn start(&self, sequence: usize, heads: usize, head: usize, position: usize) -> usize {
+        let square = (self.first_sequence + sequence).wrapping_mul(heads).wrapping_add(head);
+        square.wrapping_mul(self.len).wrapping_add(position).wrapping_mul(self.len)
+    }
+}
+
+impl AttentionShape {
+    /// The width of the queries, and of the output.
+    pub fn query_width(&self) -> usize {
+        self.heads * self.head_size
+    }
+
+    /// The width of the keys and values together.
+    pub fn kv_width(&self) -> usize {
+        2 * self.kv_heads * self.head_size
+    }
+
+    fn columns(&self, head: usize) -> Range<usize> {
+        head * self.head_size..(head + 1) * self.head_size
+    }
+
+    /// Masks one query's weights, or their gradient.
+    #[inline(always)]
+    fn mask(&self, kernel: Kernel, weights: &mut [f32], sequence: usize, head: usize, [query, first_key]: [usize; 2]) {
+        if let Some(dropout) = self.dropout {
+            let start = dropout.start(sequence, self.heads, head, query);
+            dropout.mask.apply(kernel, weights, start.wrapping_add(first_key));
+        }
+    }
+
+    fn check(&self, batch: Ragged, out: usize, log_sums: usize) -> Result<()> {
+        if self.kv_heads == 0 || !self.heads.is_multiple_of(self.kv_heads) {
+            return Err(Error::Unsupported("the number of heads must be a multiple of the number of key heads"));
+        }
+        same("the length of attention's output", out, batch.queries() * self.query_width())?;
+        same("the number of attention's log-sums", log_sums, batch.queries() * self.heads)
+    }
+}
+
+/// A product that stays on this thread and off the matrix unit, which the other threads share.
+fn tile_product<'a>(kernel: Kernel, a: MatRef<'a>, b: MatRef<'a>) -> Matmul<'a> {
+    Matmul::new(a, b).kernel(kernel.without_matrix_unit()).max_threads(1)
+}

@@ -1,0 +1,184 @@
+//! A back end wrapped so that an observer sees each operation. Timing lives here, and not in the step.
+
+use crate::Result;
+use crate::backend::{
+    AdamW, Attended, Attention, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Number, Output, Pending,
+    Product, Role, Rotary, Shape, Tensor, Trained,
+};
+use std::sync::Arc;
+
+/// The operations that mark the parts of a step.
+pub(super) const UPLOAD: &str = "upload";
+pub(super) const LOSS: &str = "matmul head and loss";
+pub(super) const GRADIENT_NORM: &str = "gradient norm";
+
+/// A result with a side of at most this, as an adapter's have, is counted apart.
+const THIN: usize = 16;
+
+pub(crate) struct Operation {
+    pub name: &'static str,
+    pub flop: f64,
+    /// Each operand read or written once.
+    pub bytes: u64,
+}
+
+pub(crate) trait Observer: Send + Sync + 'static {
+    /// Calls `enqueue`, which gives the operation to `backend`.
+    fn observe(&self, backend: &dyn Backend, operation: Operation, enqueue: impl FnOnce() -> Result<()>) -> Result<()>;
+}
+
+pub(crate) struct Observed<O> {
+    pub inner: Arc<dyn Backend>,
+    pub observer: Arc<O>,
+}
+
+impl<O: Observer> Observed<O> {
+    fn report(
+        &self,
+        name: &'static str,
+        flop: f64,
+        bytes: u64,
+        enqueue: impl FnOnce(&dyn Backend) -> Result<()>,
+    ) -> Result<()> {
+        self.observer.observe(&*self.inner, Operation { name, flop, bytes }, || enqueue(&*self.inner))
+    }
+}
+
+/// Of one of attention's products: only the causal half counts. Target rows are taken to be a sequence's last.
+fn attention_flop(Attention { shape, sequences, target_rows }: Attention) -> f64 {
+    let pairs = sequences.list.iter().map(|sequence| {
+        let queries = f64::from(if target_rows.is_some() { sequence.targets } else { sequence.rows });
+        queries * (2.0 * sequence.positions() as f64 - queries + 1.0)
+    });
+    shape.query_width() as f64 * pairs.sum::<f64>()
+}
+
+impl<O: Observer> Backend for Observed<O> {
+    fn in_bf16(&self) -> Option<Arc<dyn Backend>> {
+        Some(Arc::new(Self { inner: self.inner.in_bf16()?, observer: self.observer.clone() }))
+    }
+    fn measure(&self, shape: Shape, number: Number, role: Role) -> Result<u64> {
+        self.inner.measure(shape, number, role)
+    }
+    fn allocate(&self, shapes: &[Shape], number: Number, role: Role) -> Result<Vec<Tensor>> {
+        self.inner.allocate(shapes, number, role)
+    }
+    fn free_memory(&self) -> Option<u64> {
+        self.inner.free_memory()
+    }
+    fn loss_chunk(&self, tokens: usize, vocabulary: usize, budget: usize, head: Role) -> Shape {
+        self.inner.loss_chunk(tokens, vocabulary, budget, head)
+    }
+    fn attention_workspace(&self, rows: usize, shape: AttentionShape) -> Shape {
+        self.inner.attention_workspace(rows, shape)
+    }
+    fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()> {
+        self.report(UPLOAD, 0.0, size_of_val(values) as u64, |inner| inner.write(to, first_row, values))
+    }
+    fn read<'a>(&'a self, to: &'a mut [f32], from: &'a Tensor, first_row: usize) -> Pending<'a> {
+        self.inner.read(to, from, first_row)
+    }
+    fn finish(&self) -> Pending<'_> {
+        self.inner.finish()
+    }
+    fn when_finished(&self, then: Box<dyn FnOnce() + Send>) -> Result<()> {
+        self.inner.when_finished(then)
+    }
+    fn enqueue(&self, operations: &mut (dyn FnMut() -> Result<()> + Send)) -> Result<()> {
+        self.inner.enqueue(operations)
+    }
+
+    fn embedding(&self, out: Output, table: &Tensor, ids: &Ids) -> Result<()> {
+        self.report("embedding", 0.0, 2 * out.tensor.bytes(), |inner| inner.embedding(out, table, ids))
+    }
+    fn embedding_backward(&self, d_table: Output, d_out: &Tensor, ids: &Ids) -> Result<()> {
+        self.report("embedding backward", 0.0, 3 * d_out.bytes(), |inner| inner.embedding_backward(d_table, d_out, ids))
+    }
+    fn norm(&self, out: &mut Tensor, stats: &mut Tensor, x: &Tensor, norm: Norm) -> Result<()> {
+        self.report("norm", 0.0, out.bytes() + x.bytes(), |inner| inner.norm(out, stats, x, norm))
+    }
+    fn norm_backward_input(&self, d_x: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor, norm: Norm) -> Result<()> {
+        self.report("norm backward", 0.0, 3 * x.bytes(), |inner| inner.norm_backward_input(d_x, d_out, x, stats, norm))
+    }
+    fn norm_backward_weight(&self, d_weight: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor) -> Result<()> {
+        self.report("norm backward", 0.0, 2 * x.bytes(), |inner| inner.norm_backward_weight(d_weight, d_out, x, stats))
+    }
+    fn matmul(&self, out: Output, product: Product) -> Result<()> {
+        let name = match product.form {
+            _ if product.sizes()[1].min(product.sizes()[0]) <= THIN => "matmul thin",
+            Form::Forward => "matmul forward",
+            Form::InputGradient => "matmul input gradient",
+            Form::WeightGradient => "matmul weight gradient",
+        };
+        let ([m, n, k], rank) = (product.sizes(), product.low_rank.map_or(0, |[low, _]| low.cols()));
+        let flop = 2.0 * m as f64 * n as f64 * (k + rank) as f64;
+        self.report(name, flop, out.tensor.bytes() + product.a.bytes() + product.b.bytes(), |inner| {
+            inner.matmul(out, product)
+        })
+    }
+    fn column_sums(&self, out: Output, matrix: &Tensor) -> Result<()> {
+        self.report("bias gradient", 0.0, matrix.bytes(), |inner| inner.column_sums(out, matrix))
+    }
+    fn rotary(&self, out: &mut Tensor, x: &Tensor, rotary: Rotary) -> Result<()> {
+        self.report("rotary", 0.0, 2 * out.bytes().min(x.bytes()), |inner| inner.rotary(out, x, rotary))
+    }
+    fn attention(
+        &self,
+        out: &mut Tensor,
+        log_sums: &mut Tensor,
+        qkv: &Tensor,
+        cache: Option<&mut Tensor>,
+        attention: Attention,
+    ) -> Result<()> {
+        let (flop, bytes) = (2.0 * attention_flop(attention), out.bytes() + qkv.bytes());
+        self.report("attention", flop, bytes, |inner| inner.attention(out, log_sums, qkv, cache, attention))
+    }
+    fn attention_backward(
+        &self,
+        d_qkv: &mut Tensor,
+        workspace: &mut Tensor,
+        d_out: &Tensor,
+        attended: Attended,
+        attention: Attention,
+    ) -> Result<()> {
+        let (flop, bytes) = (5.0 * attention_flop(attention), 2 * (d_out.bytes() + d_qkv.bytes()));
+        self.report("attention backward", flop, bytes, |inner| {
+            inner.attention_backward(d_qkv, workspace, d_out, attended, attention)
+        })
+    }
+    fn swiglu(&self, out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
+        self.report("swiglu", 0.0, 3 * up.bytes(), |inner| inner.swiglu(out, gate, up))
+    }
+    fn swiglu_backward(&self, d_gate: &mut Tensor, d_out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
+        self.report("swiglu backward", 0.0, 4 * up.bytes(), |inner| inner.swiglu_backward(d_gate, d_out, gate, up))
+    }
+    fn copy(&self, out: &mut Tensor, x: &Tensor) -> Result<()> {
+        self.report("copy", 0.0, out.bytes() + x.bytes(), |inner| inner.copy(out, x))
+    }
+    fn dropout(&self, values: &mut Tensor, mask: Dropout, mask_rows: &Ids, residual: Option<&Tensor>) -> Result<()> {
+        let bytes = values.bytes() + residual.map_or(0, Tensor::bytes);
+        self.report("dropout", 0.0, bytes, |inner| inner.dropout(values, mask, mask_rows, residual))
+    }
+    fn add_scaled(&self, out: &mut Tensor, x: &Tensor, factor: f32) -> Result<()> {
+        self.report("add", 0.0, 2 * x.bytes(), |inner| inner.add_scaled(out, x, factor))
+    }
+    fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()> {
+        self.report("softmax", 0.0, 2 * values.bytes(), |inner| inner.softmax(values, factor))
+    }
+    fn head_loss(&self, loss: HeadLoss) -> Result<()> {
+        let products = 1 + u64::from(loss.d_hidden.is_some()) + u64::from(loss.d_head.is_some());
+        let flop = 2.0 * products as f64 * loss.hidden.rows() as f64 * loss.head.len() as f64;
+        self.report(LOSS, flop, products * loss.head.bytes(), |inner| inner.head_loss(loss))
+    }
+    fn sum_of_squares(&self, out: &mut Tensor, tensors: &mut dyn Iterator<Item = &Tensor>) -> Result<()> {
+        let tensors: Vec<_> = tensors.collect();
+        let bytes = tensors.iter().map(|tensor| tensor.bytes()).sum();
+        self.report(GRADIENT_NORM, 0.0, bytes, |inner| inner.sum_of_squares(out, &mut tensors.into_iter()))
+    }
+    fn adamw(&self, parameters: &mut dyn Iterator<Item = Trained>, update: &AdamW) -> Result<()> {
+        // Four streams are read; three of them are written back in place, which costs little more.
+        let parameters: Vec<_> = parameters.collect();
+        let bytes = parameters.iter().map(|parameter| 4 * parameter.values.bytes()).sum();
+        self.report("adamw", 0.0, bytes, |inner| inner.adamw(&mut parameters.into_iter(), update))
+    }
+}

@@ -1,0 +1,70 @@
+//! The one type that carries work through a model: a training batch, a validation batch, a prompt or a decoded token.
+
+use crate::backend::Sequence;
+
+/// Sequences of any lengths, end to end, with no padding. Only attention knows about the sequences; every other
+/// operation sees rows.
+#[derive(Default)]
+pub(crate) struct Batch {
+    /// [rows] each.
+    pub tokens: Vec<u32>,
+    pub positions: Vec<u32>,
+    /// Each has its rows, and the earlier keys that it also sees: a shared prefix, or a cache.
+    pub sequences: Vec<Sequence>,
+    /// [targets] each. Only these rows reach the head.
+    pub target_rows: Vec<u32>,
+    pub targets: Vec<u32>,
+    pub loss_weights: Vec<f32>,
+    pub dropout: Option<Masks>,
+}
+
+/// Dropout's masks for some sequences. They are laid over a rectangle, with a line of `len` tokens for each sequence of
+/// one `--batch-size`. So a token's mask does not depend on how those are split into passes.
+#[derive(Clone, Copy)]
+pub(crate) struct Masks {
+    pub rate: f64,
+    pub seed: u64,
+    pub len: usize,
+    /// The line of the first sequence.
+    pub first_sequence: usize,
+}
+
+impl Batch {
+    /// Empties the batch, and makes sure that filling `rows` rows will allocate nothing.
+    pub fn clear(&mut self, rows: usize) {
+        fn clear<T>(list: &mut Vec<T>, room: usize) {
+            list.clear();
+            list.reserve(room);
+        }
+        for list in [&mut self.tokens, &mut self.positions, &mut self.target_rows, &mut self.targets] {
+            clear(list, rows);
+        }
+        clear(&mut self.loss_weights, rows);
+        clear(&mut self.sequences, rows);
+    }
+
+    pub fn rows(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// Starts a sequence whose first positions are `shared` with the one before it, and whose next are `cached`.
+    pub fn begin_sequence(&mut self, shared: usize, cached: usize) {
+        let [first_row, first_target, shared, cached] =
+            [self.rows(), self.targets.len(), shared, cached].map(|count| count as u32);
+        self.sequences.push(Sequence { first_row, first_target, shared, cached, ..Sequence::default() });
+    }
+
+    /// Adds a row to the last sequence. It reaches the head only if it has a target, with that one's weight.
+    pub fn push(&mut self, token: u32, target: Option<(u32, f32)>) {
+        let sequence = self.sequences.last_mut().expect("a sequence has begun");
+        if let Some((target, weight)) = target {
+            self.target_rows.push(self.tokens.len() as u32);
+            self.targets.push(target);
+            self.loss_weights.push(weight);
+            sequence.targets += 1;
+        }
+        self.tokens.push(token);
+        self.positions.push(sequence.positions() as u32);
+        sequence.rows += 1;
+    }
+}

@@ -1,0 +1,79 @@
+//! The loss on held-out tokens.
+
+use crate::backend::Memory;
+use crate::data::{Batches, Fitted, check_length};
+use crate::error::ensure;
+use crate::model::{Capacity, Head, Network, Purpose};
+use crate::{Dataset, Model, Progress, Result};
+
+/// Rows that [`Model::evaluate`] puts in one batch.
+const BATCH_ROWS: usize = 1024;
+/// Windows among which shared prefixes are looked for.
+const GROUP: u64 = 256;
+
+/// How well a model predicts some tokens.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The mean cross-entropy, in nats a token.
+    pub loss: f64,
+    /// e to the loss.
+    pub perplexity: f64,
+    /// Tokens predicted.
+    pub tokens: u64,
+}
+
+impl Model {
+    /// Predicts every token after the first once, in consecutive windows of `seq_len`.
+    /// Of chat data it predicts the replies, with each example cut to that length.
+    pub async fn evaluate(&self, data: &Dataset, seq_len: usize, progress: &Progress) -> Result<Evaluation> {
+        check_length(seq_len, self.config().context)?;
+        ensure!(data.len() >= 2, Input, "there is too little text: {} tokens, and evaluation needs 2", data.len());
+        data.check_vocabulary(self.config().vocabulary)?;
+        let (mut data, mut fitted) = (data.clone(), Fitted::default());
+        data.fit(seq_len, &mut fitted)?;
+        fitted.notes(seq_len).for_each(|note| progress.notice(&note));
+        let seq_len = data.longest_example().unwrap_or((seq_len as u64).min(data.len() - 1) as usize);
+        let rows = data.len().min(BATCH_ROWS as u64).max(seq_len as u64) as usize;
+        let (capacity, memory) = (
+            Capacity { rows, positions: seq_len, purpose: Purpose::Evaluate },
+            &mut Memory::allocating(self.backend()),
+        );
+        let (mut network, mut head) =
+            (self.architecture.network(memory, capacity)?, Head::new(memory, &self.architecture, capacity)?);
+        evaluate(self, (&mut *network, &mut head, &mut Batches::new(rows)), &data, seq_len, u64::MAX, progress).await
+    }
+}
+
+/// Evaluates at most `most` windows of `seq_len`, spread evenly over `data`.
+pub(crate) async fn evaluate(
+    model: &Model,
+    (network, head, batches): (&mut dyn Network, &mut Head, &mut Batches),
+    data: &Dataset,
+    seq_len: usize,
+    most: u64,
+    progress: &Progress,
+) -> Result<Evaluation> {
+    let ((windows, apart), on) = (data.consecutive(seq_len), model.compute());
+    let taken = windows.min(most);
+    let window =
+        |index: u64| data.window((u128::from(index) * u128::from(windows) / u128::from(taken)) as u64 * apart, seq_len);
+    let (mut sum, mut tokens, mut done) = (0.0, 0, 0);
+    while done < taken {
+        batches.start(data, (done..taken.min(done + GROUP)).map(|index| (window(index), None)), 1.0);
+        while let Some((batch, _)) = batches.next(data) {
+            progress.task("Evaluating", done, taken, false);
+            on.backend.run(|| head.loss(on, network.forward(on, batch)?, batch, None).map(drop))?;
+            sum += f64::from(head.take_total(on.backend).await?);
+            (tokens, done) = (tokens + batch.targets.len() as u64, done + batch.sequences.len() as u64);
+        }
+    }
+    progress.task("Evaluating", taken, taken, false);
+    let loss = sum / tokens as f64;
+    ensure!(
+        loss.is_finite(),
+        Diverged,
+        "the loss on held-out text is {loss}: the weights have diverged or are damaged"
+    );
+    Ok(Evaluation { loss, perplexity: loss.exp(), tokens })
+}

@@ -1,0 +1,66 @@
+//! The output head and the loss, on a batch's T target rows. Logits exist a chunk at a time, never whole.
+
+use super::Architecture;
+use super::batch::Capacity;
+use super::context::Compute;
+use super::parameters::{Gradients, ParameterId};
+use crate::Result;
+use crate::backend::{Backend, HeadLoss, Ids, LOSS_BUDGET, LossWorkspace, Memory, Output, Tensor};
+use crate::data::Batch;
+
+pub(crate) struct Head {
+    weight: ParameterId,
+    /// [T] each.
+    targets: Ids,
+    loss_weights: Tensor,
+    workspace: LossWorkspace,
+    /// [T, C].
+    d_hidden: Tensor,
+    /// [1, 1]: the sum of the weighted losses since it was last taken, if there are any.
+    total: Tensor,
+    has_total: bool,
+}
+
+impl Head {
+    pub fn new(memory: &mut Memory, architecture: &Architecture, capacity: Capacity) -> Result<Self> {
+        let (config, role) = (&architecture.config, architecture.parameters[architecture.head.0].role());
+        Ok(Self {
+            weight: architecture.head,
+            targets: memory.ids(capacity.rows)?,
+            loss_weights: memory.tensor(capacity.rows, 1)?,
+            workspace: LossWorkspace::new(memory, capacity.rows, config.vocabulary, LOSS_BUDGET, role)?,
+            d_hidden: memory.tensor(capacity.backward_rows(), config.width)?,
+            total: memory.tensor(1, 1)?,
+            has_total: false,
+        })
+    }
+
+    /// Adds the batch's weighted losses to the total. With `gradients`, it returns that of `hidden` [T, C].
+    pub fn loss(
+        &mut self,
+        on: Compute,
+        hidden: &Tensor,
+        batch: &Batch,
+        gradients: Option<&mut Gradients>,
+    ) -> Result<&Tensor> {
+        self.targets.write(on.backend, &batch.targets)?;
+        on.backend.write(self.loss_weights.with_rows(hidden.rows()), 0, &batch.loss_weights)?;
+        on.backend.head_loss(HeadLoss {
+            total: Output { tensor: &mut self.total, accumulate: std::mem::replace(&mut self.has_total, true) },
+            d_hidden: gradients.is_some().then(|| self.d_hidden.with_rows(hidden.rows())),
+            d_head: gradients.and_then(|gradients| gradients.of(self.weight)),
+            workspace: &mut self.workspace,
+            hidden,
+            head: &on.weights[self.weight],
+            targets: &self.targets,
+            weights: &self.loss_weights,
+        })?;
+        Ok(&self.d_hidden)
+    }
+
+    /// Waits for the total, and starts a new one.
+    pub async fn take_total(&mut self, backend: &dyn Backend) -> Result<f32> {
+        self.has_total = false;
+        backend.read_one(&self.total).await
+    }
+}

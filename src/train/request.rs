@@ -1,0 +1,103 @@
+//! What was asked: a model and files by their names, and the options. The command line and the window each build one,
+//! and a run stores it.
+
+use super::TrainOptions;
+use crate::data::{Sources, check_length};
+use crate::error::ensure;
+use crate::model::load::{FoundModel, is_preset, lasting_name, load_tokenizer};
+use crate::{DataOptions, Dataset, ModelOptions, Progress, Result, Tokenizer};
+use serde::{Deserialize, Serialize};
+use std::path::PathBuf;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Request {
+    /// Empty if a program gave the model itself.
+    pub model: String,
+    pub model_options: ModelOptions,
+    /// For a preset: `char`, `byte`, `bpe`, or a model whose tokenizer to borrow.
+    pub tokenizer: Option<String>,
+    pub vocab_size: Option<usize>,
+    /// Empty if a program gave the tokens themselves.
+    pub data: Vec<PathBuf>,
+    pub val_data: Vec<PathBuf>,
+    pub data_options: DataOptions,
+    pub options: TrainOptions,
+}
+
+impl Request {
+    /// Finds the model, and reads the training data and then any separate validation data.
+    pub(super) fn open(&self, progress: &Progress) -> Result<(FoundModel, Vec<Dataset>)> {
+        self.options.check()?;
+        let sources = self.sources(progress)?;
+        let model = self.find_model(self.choose_tokenizer(&sources, progress)?, progress)?;
+        let data = self.read(&sources, &model)?;
+        Ok((model, data))
+    }
+
+    pub(super) fn read(&self, sources: &[Sources], model: &FoundModel) -> Result<Vec<Dataset>> {
+        // Tokenising can take long, so what would be refused afterwards is refused now.
+        self.options.seq_len.map_or(Ok(()), |len| check_length(len, model.architecture.config.context))?;
+        sources.iter().map(|sources| Dataset::read(sources, model.tokenizer.as_ref())).collect()
+    }
+
+    /// Makes its names hold from any working folder.
+    pub(super) fn make_lasting(&mut self) {
+        self.model = lasting_name(&self.model);
+        for path in self.data.iter_mut().chain(&mut self.val_data).filter(|path| path.is_file() || path.is_dir()) {
+            *path = std::path::absolute(&path).unwrap_or_else(|_| path.clone());
+        }
+    }
+
+    /// The training data's, then any separate validation data's.
+    pub(super) fn sources(&self, progress: &Progress) -> Result<Vec<Sources>> {
+        let options = DataOptions { progress: progress.clone(), ..self.data_options.clone() };
+        [&self.data]
+            .into_iter()
+            .chain(Some(&self.val_data).filter(|paths| !paths.is_empty()))
+            .map(|paths| Sources::find(paths, &options))
+            .collect()
+    }
+
+    pub fn find_model(&self, tokenizer: Option<Tokenizer>, progress: &Progress) -> Result<FoundModel> {
+        // Positions beyond the training length would stay untrained, so the small presets end there.
+        let context = self
+            .model_options
+            .context
+            .or(self.options.seq_len.filter(|_| is_preset(&self.model) && self.model != "d12"));
+        FoundModel::find(
+            &self.model,
+            &ModelOptions {
+                tokenizer,
+                context,
+                seed: self.options.seed,
+                progress: progress.clone(),
+                ..self.model_options.clone()
+            },
+        )
+    }
+
+    fn choose_tokenizer(&self, sources: &[Sources], progress: &Progress) -> Result<Option<Tokenizer>> {
+        let for_tokens =
+            || -> Result<_> { Ok(if sources[0].nanogpt_characters()?.is_some() { "char" } else { "gpt2" }) };
+        let kind = match self.tokenizer.as_deref() {
+            Some(kind) => kind,
+            None if self.vocab_size.is_some() => "bpe",
+            None if is_preset(&self.model) && sources[0].has_token_files() => for_tokens()?,
+            None => return Ok(None),
+        };
+        ensure!(
+            is_preset(&self.model),
+            Usage,
+            "{} has its own tokenizer; --tokenizer and --vocab-size apply to the presets tiny, mini and d12",
+            self.model
+        );
+        ensure!(kind == "bpe" || self.vocab_size.is_none(), Usage, "--vocab-size applies to --tokenizer bpe");
+        Ok(Some(match kind {
+            "char" | "character" => sources[0].character_tokenizer(sources.get(1))?,
+            "byte" => Tokenizer::bytes(),
+            "bpe" => sources[0].train_tokenizer(self.vocab_size.unwrap_or(4096))?,
+            model => load_tokenizer(model, progress)
+                .map_err(|error| error.within("--tokenizer takes char, byte, bpe, gpt2 or a model"))?,
+        }))
+    }
+}

@@ -1,0 +1,131 @@
+//! Picking a run up at its latest checkpoint.
+
+use super::run::{Run, Settings};
+use super::{Host, Planned, Request, Trainer};
+use crate::error::{ensure, error};
+use crate::formats::run_folder::RunFolder;
+use crate::formats::tensor_file::TensorFile;
+use crate::model::load::{FoundModel, is_preset, lasting_name};
+use crate::{Dataset, Device, ModelOptions, Progress, Result, Tokenizer};
+use std::path::Path;
+
+/// What may change when a run is resumed. Start from the default and set what you need.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ResumeOptions {
+    /// Another last step. A falling rate is stretched to it.
+    pub steps: Option<u64>,
+    /// The training data that the run began with. The default is to read its files again, if it came from any.
+    pub data: Option<Dataset>,
+    /// Beside `data`: the separate validation data that the run began with, if any.
+    pub validation: Option<Dataset>,
+    /// Where progress and notices go.
+    pub progress: Progress,
+}
+
+impl Trainer {
+    /// Goes on with a run from its latest checkpoint, with the run's own settings, and keeps saving there.
+    /// On the same CPU and kernel, the result has the same bits as if it had never stopped.
+    pub fn resume(folder: impl AsRef<Path>, device: &Device, options: ResumeOptions) -> Result<Self> {
+        let ResumeOptions { steps, data, validation, progress } = options;
+        ensure!(data.is_some() || validation.is_none(), Usage, "give the training data beside the validation data");
+        let mut stored = StoredRun::open(folder.as_ref(), Host::alone(device.clone(), progress))?;
+        stored.split_batch(None, None)?;
+        let options = &mut stored.request().options;
+        options.steps = steps.or(options.steps);
+        let (model, planned) = stored.plan(data.map(|data| [data].into_iter().chain(validation).collect()))?;
+        stored.resume(model, planned)
+    }
+}
+
+/// A run as it was left. Its request may be changed before it is planned again.
+pub(crate) struct StoredRun {
+    folder: RunFolder,
+    settings: Settings,
+    /// Only the leading rank holds it.
+    run: Option<Run>,
+    host: Host,
+}
+
+impl StoredRun {
+    pub fn open(path: &Path, host: Host) -> Result<Self> {
+        let folder = RunFolder::at(path);
+        ensure!(
+            folder.settings().is_file(),
+            Input,
+            "there is no run to resume in {folder}: {} is missing",
+            folder.settings().display()
+        );
+        let run = host.ranks.leads().then(|| Run::lock(folder.clone())).transpose()?;
+        Ok(Self { settings: Settings::read(&folder)?, folder, run, host })
+    }
+
+    pub fn request(&mut self) -> &mut Request {
+        &mut self.settings.request
+    }
+
+    /// Shares the same sequences a step among the ranks that there are now, in batches of another size if one is given.
+    pub fn split_batch(&mut self, batch_size: Option<usize>, grad_accum: Option<usize>) -> Result<()> {
+        let product = |factors: [usize; 3]| {
+            factors.into_iter().fold(1u64, |product, factor| product.saturating_mul(factor as u64))
+        };
+        let (options, ranks) = (&mut self.settings.request.options, self.host.ranks.count());
+        let sequences = product([options.batch_size.unwrap_or(1), options.grad_accum, self.settings.ranks]);
+        options.grad_accum = grad_accum.unwrap_or(options.grad_accum);
+        let batch_size = *options
+            .batch_size
+            .insert(batch_size.unwrap_or((sequences / product([1, options.grad_accum, ranks])) as usize));
+        ensure!(
+            product([batch_size, options.grad_accum, ranks]) == sequences,
+            Usage,
+            "the run takes {sequences} sequences a step, so --batch-size times --grad-accum, times any ranks, must stay {sequences}"
+        );
+        Ok(())
+    }
+
+    /// With `data`, that stands in for the request's files.
+    pub fn plan(&self, data: Option<Vec<Dataset>>) -> Result<(FoundModel, Planned)> {
+        let (Self { folder, settings: Settings { request, fingerprints, .. }, host, .. }, model) =
+            (self, self.find_model()?);
+        ensure!(
+            data.is_some() || !request.data.is_empty(),
+            Input,
+            "the run {folder} was trained on data that a program held in memory; give that data again"
+        );
+        let data = data.map_or_else(|| request.read(&request.sources(&host.progress)?, &model), Ok)?;
+        let planned = Planned::new(request.clone(), &model.architecture, model.is_from_scratch(), data, host.clone())?;
+        if planned.fingerprints == *fingerprints {
+            return Ok((model, planned));
+        }
+        let [then, now] = [fingerprints, &planned.fingerprints]
+            .map(|all| all.iter().map(|fingerprint| fingerprint.tokens).fold(0, u64::saturating_add));
+        let how = if then == now {
+            format!("its {now} tokens are no longer the same")
+        } else {
+            format!("it had {then} tokens, and now has {now}")
+        };
+        Err(error!(
+            Input,
+            "the data has changed since the run began: {how}; put it back, or start a new run from these weights with --model {folder}"
+        ))
+    }
+
+    /// As of the latest checkpoint or, if there is none yet, as the run began.
+    fn find_model(&self) -> Result<FoundModel> {
+        let (Self { folder, settings: Settings { request, .. }, .. }, progress) = (self, self.host.progress.clone());
+        if folder.latest().exists() || request.model.is_empty() {
+            let options = ModelOptions { weights: request.model_options.weights, progress, ..ModelOptions::default() };
+            // By way of `.`, so that a run called `tiny` or `gpt2` is not taken for that model.
+            return FoundModel::find(&lasting_name(&Path::new(".").join(&folder.path).to_string_lossy()), &options);
+        }
+        request
+            .find_model(is_preset(&request.model).then(|| Tokenizer::read(&folder.tokenizer())).transpose()?, &progress)
+    }
+
+    pub fn resume(self, model: FoundModel, planned: Planned) -> Result<Trainer> {
+        let checkpoint = self.folder.latest().exists().then(|| TensorFile::open(&self.folder.latest())).transpose()?;
+        let mut trainer = Trainer::start(model, planned, checkpoint.as_ref())?;
+        self.run.map_or(Ok(()), |run| trainer.keep_in(run))?;
+        Ok(trainer)
+    }
+}

@@ -1,0 +1,65 @@
+//! How trained weights and the optimiser's state go into a checkpoint, and back.
+
+use crate::error::{ensure, error};
+use crate::files::Sink;
+use crate::formats::checkpoint::{self, State};
+use crate::formats::tensor_file::TensorFile;
+use crate::model::load::read_into;
+use crate::train::optimizer::Optimizer;
+use crate::{Model, Result};
+
+const MOMENTS: [&str; 2] = ["first_moment", "second_moment"];
+
+fn moment_name(moment: &str, parameter: &str) -> String {
+    format!("{}{moment}.{parameter}", checkpoint::PREFIX)
+}
+
+/// The state of a checkpoint that is intact.
+pub(super) fn state_of(file: &TensorFile) -> Result<State> {
+    checkpoint::verify(file)?.ok_or_else(|| error!(Input, "{} is not a tilegrad checkpoint", file.path.display()))
+}
+
+/// Loads the optimiser's state, and returns the number of updates that it has made.
+pub(in crate::train) fn restore(optimizer: &mut Optimizer, model: &Model, file: &TensorFile) -> Result<u64> {
+    let (state, mut staging) = (state_of(file)?, Default::default());
+    for (moment, tensors) in MOMENTS.iter().zip(&mut optimizer.moments) {
+        for (parameter, tensor) in model.parameters().iter().zip(tensors) {
+            let Some(tensor) = tensor else { continue };
+            read_into(model.backend(), tensor, parameter, (file, &moment_name(moment, &parameter.name)), &mut staging)?;
+        }
+    }
+    Ok(state.step)
+}
+
+/// Writes the weights that training changes, which are the adapters if there are any, and the optimiser's state if
+/// it is given. `files` go inside, for a checkpoint that travels alone.
+pub(in crate::train) async fn write(
+    sink: &mut (dyn Sink + Send),
+    model: &Model,
+    optimizer: Option<&Optimizer>,
+    state: State,
+    files: Vec<(&str, String)>,
+) -> Result<()> {
+    let saved = || model.parameters_of(model.parameters().lora.is_some());
+    let mut tensors: Vec<_> =
+        saved().map(|(index, parameter)| (parameter.name.clone(), parameter, &model.weights.0[index])).collect();
+    for (moment, moments) in MOMENTS.iter().zip(optimizer.iter().flat_map(|optimizer| &optimizer.moments)) {
+        tensors.extend(saved().filter_map(|(index, parameter)| {
+            Some((moment_name(moment, &parameter.name), parameter, moments[index].as_ref()?))
+        }));
+    }
+    let shapes = tensors.iter().map(|(name, parameter, _)| (name.clone(), parameter.file_shape()));
+    let mut file = checkpoint::Writer::new(sink, state, files, shapes)?;
+    for (name, parameter, tensor) in tensors {
+        let values = parameter.read_as_in_file(model.backend(), tensor).await?;
+        let is_finite = values.iter().fold(true, |finite, value| finite & value.is_finite());
+        ensure!(
+            is_finite,
+            Diverged,
+            "`{name}` is not finite after step {}, so the last checkpoint was kept; lower --lr",
+            state.step
+        );
+        file.write(bytemuck::cast_slice(&values))?;
+    }
+    file.finish()
+}

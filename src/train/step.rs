@@ -1,0 +1,85 @@
+//! One step of training, and all that it keeps on the device besides the weights.
+
+use super::optimizer::Optimizer;
+use super::ranks::Exchange;
+use crate::backend::{AdamW, Backend, Memory};
+use crate::data::Batches;
+use crate::error::ensure;
+use crate::model::parameters::{GradientSink, Gradients};
+use crate::model::{Architecture, Capacity, Compute, Cost, Head, Network};
+use crate::{Dataset, Model, Result};
+
+pub(super) struct Step {
+    pub batches: Batches,
+    pub network: Box<dyn Network>,
+    pub head: Head,
+    pub gradients: Gradients,
+    pub optimizer: Optimizer,
+    cost: Cost,
+}
+
+/// What a step found, over all ranks.
+pub(super) struct Outcome {
+    pub loss: f64,
+    /// Before clipping.
+    pub norm: f64,
+    pub flop: f64,
+}
+
+impl Step {
+    pub fn new(memory: &mut Memory, architecture: &Architecture, capacity: Capacity) -> Result<Self> {
+        Ok(Self {
+            batches: Batches::new(capacity.rows),
+            network: architecture.network(memory, capacity)?,
+            head: Head::new(memory, architecture, capacity)?,
+            gradients: Gradients::new(memory, &architecture.parameters)?,
+            optimizer: Optimizer::new(memory, &architecture.parameters)?,
+            cost: Cost::of(architecture),
+        })
+    }
+
+    /// Sums the gradients of the windows that `batches` has been started on, and makes one update. The gradient is
+    /// first cut to a norm of `clip`, unless that is zero.
+    pub async fn take(
+        &mut self,
+        backend: &dyn Backend,
+        model: &mut Model,
+        data: &Dataset,
+        mut exchange: Option<&mut Exchange>,
+        (update, clip): (AdamW, f64),
+    ) -> Result<Outcome> {
+        let Self { batches, network, head, gradients, optimizer, cost } = self;
+        let (on, mut flop) = (Compute { backend, weights: &model.weights }, 0.0);
+        gradients.start_step();
+        backend.enqueue(&mut || {
+            while let Some((batch, is_last)) = batches.next(data) {
+                let other_ranks =
+                    exchange.as_deref_mut().filter(|_| is_last).map(|ranks| ranks as &mut dyn GradientSink);
+                let hidden = network.forward(on, batch)?; // [targets, C]
+                let d_hidden = head.loss(on, hidden, batch, Some(gradients))?; // logits in chunks, never whole
+                network.backward(on, d_hidden, gradients, other_ranks)?; // down to the lowest tensor that trains
+                flop += cost.of_batch(batch);
+            }
+            Ok(())
+        })?;
+        let mut sums = [head.take_total(backend).await?, flop as f32];
+        exchange.map_or(Ok(()), |exchange| exchange.finish(backend, gradients, &mut sums))?;
+        let ([loss, flop], norm) = (sums.map(f64::from), optimizer.norm(backend, gradients).await?);
+        ensure!(
+            loss.is_finite() && norm.is_finite(),
+            Diverged,
+            "at step {} the loss is {loss} and the gradient's norm {norm}, so the run stopped without that update; lower --lr",
+            update.step
+        );
+
+        let gradient_scale = if clip > 0.0 { (clip / (norm + 1e-6)).min(1.0) } else { 1.0 };
+        optimizer.update(
+            backend,
+            (&model.architecture.parameters, &mut model.weights),
+            gradients,
+            &AdamW { gradient_scale, ..update },
+        )?;
+        backend.finish().await?;
+        Ok(Outcome { loss, norm, flop })
+    }
+}
