@@ -79,6 +79,15 @@ pub(crate) fn with_scratch(f: impl FnOnce(&mut [f32])) {
     let _ = SCRATCH.try_with(|slot| slot.set(Some(scratch)));
 }
 
+/// As [`with_scratch`], for `len` values. If they are more than it holds, they are allocated.
+pub(crate) fn with_scratch_of(len: usize, f: impl FnOnce(&mut [f32])) -> Result<()> {
+    if len > SCRATCH_BYTES / size_of::<f32>() {
+        return Buffer::zeroed(len).map(|mut buffer| f(&mut buffer));
+    }
+    with_scratch(|scratch| f(&mut scratch[..len]));
+    Ok(())
+}
+
 /// Allocates this thread's scratch now instead of in its first product.
 pub fn reserve_scratch() {
     with_scratch(|_| {});

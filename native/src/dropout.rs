@@ -32,10 +32,10 @@ impl Dropout {
         if hash ^ hash >> 16 < self.threshold { 0.0 } else { self.scale }
     }
 
-    /// Masks `values`, whose indices count from `first` and wrap at 2^32.
-    pub fn apply(&self, kernel: Kernel, values: &mut [f32], first: usize) {
+    /// Masks `values`, whose indices count from `first` in steps of `stride`, and wrap at 2^32.
+    pub(crate) fn apply(&self, kernel: Kernel, values: &mut [f32], first: usize, stride: usize) {
         vectorize!(kernel, |_s| for (i, value) in values.iter_mut().enumerate() {
-            *value *= self.factor((first as u32).wrapping_add(i as u32));
+            *value *= self.factor((first as u32).wrapping_add((i as u32).wrapping_mul(stride as u32)));
         });
     }
 }
@@ -54,7 +54,7 @@ pub fn dropout(
     same("the length of the residual", residual.map_or(values.len(), <[f32]>::len), values.len())?;
     let _region = Region::of(mask_rows.len().div_ceil(rows_per_piece(width)));
     values.par_chunks_mut(width.max(1)).enumerate().with_min_len(rows_per_piece(width)).for_each(|(row, values)| {
-        mask.apply(kernel, values, (mask_rows[row] as usize).wrapping_mul(width));
+        mask.apply(kernel, values, (mask_rows[row] as usize).wrapping_mul(width), 1);
         let residual = residual.map_or(&[][..], |residual| &residual[row * width..]);
         vectorize!(kernel, |_s| for (value, addend) in values.iter_mut().zip(residual) {
             *value += addend;

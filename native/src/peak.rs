@@ -34,6 +34,7 @@ fn panel_loop(micro: &Micro, iterations: usize) -> f64 {
             a,
             a_stride: micro.item_bytes(),
             a_in_panels: false,
+            tail: Default::default(),
             a_step: step,
             b: a,
             b_step: step,

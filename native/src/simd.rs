@@ -95,6 +95,18 @@ pub(crate) trait Simd: Copy + Send + Sync {
         }
     }
 
+    /// Transposes the first `LANES` vectors. Each perfect shuffle rotates the bits of (row, lane) by one.
+    #[inline(always)]
+    fn transposed(self, mut square: [Self::V; MAX_LANES]) -> [Self::V; MAX_LANES] {
+        for _ in 0..Self::LANES.ilog2() {
+            let before = square;
+            for i in 0..Self::LANES / 2 {
+                (square[2 * i], square[2 * i + 1]) = before[i].zip(before[i + Self::LANES / 2]);
+            }
+        }
+        square
+    }
+
     /// The index at which each vector of a slice of `len` values starts.
     #[inline(always)]
     fn steps(self, len: usize) -> std::iter::StepBy<std::ops::Range<usize>> {

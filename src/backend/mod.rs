@@ -198,6 +198,7 @@ pub(crate) trait Backend: Send + Sync {
     fn finish(&self) -> Pending<'_>;
 
     /// Calls `then` once all earlier work is done. That is before it returns, except in a browser, which cannot wait.
+    #[cfg_attr(not(feature = "gui"), allow(dead_code))]
     fn when_finished(&self, then: Box<dyn FnOnce() + Send>) -> Result<()>;
 
     /// Runs a sequence of operations where issuing them is cheapest.

@@ -5,7 +5,7 @@
 use crate::matmul::dot::{AHEAD, Bytes};
 use crate::matmul::micro::{Micro, Tile, vector_tile};
 use crate::numbers::Number;
-use crate::simd::{Simd, Vector, operators};
+use crate::simd::{MAX_LANES, Simd, Vector, operators};
 use half::{bf16, f16};
 use std::arch::x86_64::*;
 
@@ -79,6 +79,25 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn store_short(self, to: &mut [f32], v: F32x8) {
         unsafe { _mm256_maskstore_ps(to.as_mut_ptr(), self.first_lanes(to.len()), v.0) }
+    }
+    /// Crossing the halves is slow, so that is done once, and the perfect shuffles stay within them.
+    #[inline(always)]
+    fn transposed(self, mut square: [F32x8; MAX_LANES]) -> [F32x8; MAX_LANES] {
+        unsafe {
+            for i in 0..4 {
+                let (upper, lower) = (square[i].0, square[i + 4].0);
+                square[i].0 = _mm256_permute2f128_ps::<0x20>(upper, lower);
+                square[i + 4].0 = _mm256_permute2f128_ps::<0x31>(upper, lower);
+            }
+            for _ in 0..2 {
+                let before = square;
+                for (from, to) in [(0, 0), (1, 2), (4, 4), (5, 6)] {
+                    square[to].0 = _mm256_unpacklo_ps(before[from].0, before[from + 2].0);
+                    square[to + 1].0 = _mm256_unpackhi_ps(before[from].0, before[from + 2].0);
+                }
+            }
+        }
+        square
     }
 }
 

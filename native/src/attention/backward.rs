@@ -4,9 +4,12 @@
 //! Where there are few families and key heads, those queries are dealt into parts. Each part sums on its own, and the
 //! parts are then added in order. Shapes alone decide the parts, so the thread count changes no bit.
 
-use super::sequences::Tile;
-use super::{AttentionShape, KEY_TILE, QUERY_TILE, Ragged, Scores, tile_product};
+use super::sequences::{KEY_TILE, QUERY_TILE, Tile};
+use super::tiles::{Meeting, padded, transpose, transpose_back, unless_hidden};
+use super::{AttentionShape, Ragged};
+use crate::buffer::with_scratch_of;
 use crate::error::{Result, same};
+use crate::matmul::pack_floats;
 use crate::parallel::{Region, rows_per_piece};
 use crate::simd::{Simd, vectorize};
 use crate::{Kernel, MatMut, MatRef};
@@ -107,14 +110,13 @@ impl Backward<'_> {
                 [kv_head, kv_heads + kv_head].map(|head| unsafe { self.sums(part, rows.clone(), shape.columns(head)) })
             };
             sums(&rows).into_iter().for_each(clear);
-            let scores = &mut [Scores([0.0; _]), Scores([0.0; _])];
             let tiles =
                 family.clone().flat_map(|sequence| self.batch.query_tiles(sequence).map(move |tile| (sequence, tile)));
             let work =
                 tiles.flat_map(|tile| (kv_head * group..(kv_head + 1) * group).map(move |head| (head, tile.clone())));
             work.skip(part)
                 .step_by(parts)
-                .try_for_each(|(head, (sequence, tile))| self.tile(sequence, head, tile, sums, scores))
+                .try_for_each(|(head, (sequence, tile))| self.tile(sequence, head, tile, sums))
         })?;
         if parts > 1 {
             rows.into_par_iter().with_min_len(rows_per_piece(shape.kv_width())).for_each(|row| {
@@ -135,54 +137,80 @@ impl Backward<'_> {
         head: usize,
         (queries, outputs): (Tile, Range<usize>),
         sums: impl Fn(&Range<usize>) -> [MatMut<'s>; 2],
-        [Scores(weights), Scores(d_scores)]: &mut [Scores; 2],
     ) -> Result<()> {
-        let (kernel, shape @ AttentionShape { heads, kv_heads, head_size, .. }) = (self.kernel, self.shape);
+        let (kernel, shape, AttentionShape { heads, kv_heads, head_size, .. }) = (self.kernel, &self.shape, self.shape);
         let (q, key_head) =
             (self.qkv.block(0, queries.rows.clone(), shape.columns(head)), heads + head / (heads / kv_heads));
         let [d_out, out] = [self.d_out, self.out].map(|matrix| matrix.block(0, outputs.clone(), shape.columns(head)));
-        // SAFETY: each tile of each head is dealt to one task.
-        let mut d_q = unsafe { self.d_qkv.claim(0, queries.rows.clone(), shape.columns(head)) };
-
-        // The mean of the weights' gradient under the weights themselves, for each query.
-        let mut means = [0.0; QUERY_TILE];
-        vectorize!(kernel, |s| for (i, mean) in means[..q.rows()].iter_mut().enumerate() {
-            *mean = crate::reduce::dot(s, d_out.row(i), out.row(i));
+        // For each query: its log-sum, and the mean of the weights' gradient under the weights themselves.
+        let [mut log_sums, mut means] = [[0.0; QUERY_TILE]; 2];
+        vectorize!(kernel, |s| for (i, output) in outputs.clone().enumerate() {
+            (log_sums[i], means[i]) =
+                (self.log_sums[output * heads + head], crate::reduce::dot(s, d_out.row(i), out.row(i)));
         });
-        for (turn, keys) in self.batch.key_tiles(sequence, &queries, false).enumerate() {
-            let [k, v] =
-                [key_head, key_head + kv_heads].map(|head| self.qkv.block(0, keys.rows.clone(), shape.columns(head)));
-            let (m, n) = (q.rows(), k.rows());
-            tile_product(kernel, q, k.t()).run(MatMut::strided(weights, m, n, KEY_TILE)?)?;
-            tile_product(kernel, d_out, v.t()).run(MatMut::strided(d_scores, m, n, KEY_TILE)?)?;
-            vectorize!(kernel, |s| for i in 0..m {
-                let (weights, d_scores) = (&mut weights[i * KEY_TILE..][..n], &mut d_scores[i * KEY_TILE..][..n]);
-                let (position, log_sum) = (queries.position + i, self.log_sums[(outputs.start + i) * heads + head]);
-                let seen = keys.visible_from(position);
-                shape.mask(kernel, d_scores, sequence, head, [position, keys.position]);
-                softmax_backward(s, &mut weights[..seen], &mut d_scores[..seen], shape.scale, log_sum, means[i]);
-                shape.mask(kernel, weights, sequence, head, [position, keys.position]);
-                weights[seen..].fill(0.0);
-                d_scores[seen..].fill(0.0);
-            });
-            let (weights, d_scores) =
-                (MatRef::strided(weights, m, n, KEY_TILE, 1)?, MatRef::strided(d_scores, m, n, KEY_TILE, 1)?);
-            let [d_k, d_v] = sums(&keys.rows);
-            tile_product(kernel, weights.t(), d_out).beta(1.0).run(d_v)?;
-            tile_product(kernel, d_scores.t(), q).beta(1.0).run(d_k)?;
-            tile_product(kernel, d_scores, k).beta(f32::from(turn > 0)).run(d_q.block(0..m, 0..head_size))?;
-        }
-        Ok(())
+
+        let len = padded(head_size).max(KEY_TILE) * QUERY_TILE;
+        with_scratch_of(7 * len, |scratch| {
+            let mut parts = scratch.chunks_mut(len);
+            let [q_rows, d_out_rows, q_columns, d_out_columns, d_q_columns, weights, d_scores] =
+                std::array::from_fn(|_| parts.next().expect("there are seven"));
+            for (rows, columns, matrix) in
+                [(&mut *q_rows, &mut *q_columns, q), (&mut *d_out_rows, &mut *d_out_columns, d_out)]
+            {
+                pack_floats(kernel, rows, q.rows() * padded(head_size), matrix, padded(head_size));
+                transpose(kernel, columns, matrix);
+            }
+            for (turn, keys) in self.batch.key_tiles(sequence, &queries, false, KEY_TILE).enumerate() {
+                let meeting = Meeting { kernel, shape, sequence, head, queries: &queries, keys: &keys };
+                let [k, v] = [key_head, key_head + kv_heads]
+                    .map(|head| self.qkv.block(0, keys.rows.clone(), shape.columns(head)));
+                meeting.score(weights, k, q_columns);
+                meeting.score(d_scores, v, d_out_columns);
+                meeting.mask(d_scores);
+                vectorize!(kernel, |s| for (cols, seen) in meeting.panels() {
+                    for j in cols.step_by(s.lanes()) {
+                        let (columns, numbers) = (
+                            j..seen * QUERY_TILE,
+                            [meeting.visible(s, j), s.load(&log_sums[j..]), s.load(&means[j..])],
+                        );
+                        softmax_backward(
+                            s,
+                            &mut weights[columns.clone()],
+                            &mut d_scores[columns],
+                            shape.scale,
+                            numbers,
+                        );
+                    }
+                });
+                meeting.mask(weights);
+                let [d_k, d_v] = sums(&keys.rows);
+                meeting.sum_over_queries(d_v, weights, d_out_rows);
+                meeting.sum_over_queries(d_k, d_scores, q_rows);
+                meeting.sum_over_keys(d_q_columns, k, d_scores, f32::from(turn > 0));
+            }
+            // SAFETY: each tile of each head is dealt to one task.
+            transpose_back(
+                kernel,
+                unsafe { self.d_qkv.claim(0, queries.rows.clone(), shape.columns(head)) },
+                d_q_columns,
+                q_rows,
+            );
+        })
     }
 }
 
-/// Turns one query's raw scores into its weights, and the weights' gradient into the raw scores'.
+/// In the first vector of columns, turns raw scores into weights, and the weights' gradient into the raw scores'.
 #[inline(always)]
-fn softmax_backward<S: Simd>(s: S, scores: &mut [f32], gradient: &mut [f32], scale: f32, log_sum: f32, mean: f32) {
-    for j in s.steps(scores.len()) {
-        let weight = s.exp(s.load(&scores[j..]) * s.splat(scale) - s.splat(log_sum));
-        let d_score = weight * (s.load(&gradient[j..]) - s.splat(mean)) * s.splat(scale);
-        s.store(&mut scores[j..], weight);
-        s.store(&mut gradient[j..], d_score);
+fn softmax_backward<S: Simd>(
+    s: S,
+    scores: &mut [f32],
+    gradient: &mut [f32],
+    scale: f32,
+    [visible, log_sum, mean]: [S::V; 3],
+) {
+    for (key, (scores, gradient)) in scores.chunks_mut(QUERY_TILE).zip(gradient.chunks_mut(QUERY_TILE)).enumerate() {
+        let weight = s.exp(unless_hidden(s, s.load(scores) * s.splat(scale) - log_sum, key, visible));
+        s.store(gradient, weight * (s.load(gradient) - mean) * s.splat(scale));
+        s.store(scores, weight);
     }
 }

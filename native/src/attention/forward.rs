@@ -1,14 +1,24 @@
 //! The forward pass: each tile of queries goes over its keys with a running maximum.
 
-use super::sequences::Tile;
-use super::{AttentionShape, KEY_TILE, QUERY_TILE, Ragged, Scores, tile_product};
+use super::sequences::{KEY_TILE, QUERY_TILE, Tile};
+use super::tiles::{Meeting, padded, transpose, transpose_back, unless_hidden};
+use super::{AttentionShape, Ragged};
+use crate::buffer::with_scratch_of;
 use crate::error::{Result, same};
 use crate::parallel::Region;
-use crate::simd::vectorize;
+use crate::simd::{Simd, Vector, vectorize};
 use crate::softmax::{exponentiate, largest, scale};
-use crate::{Kernel, MatMut, MatRef};
+use crate::{Kernel, MatMut, MatRef, Matmul};
 use rayon::prelude::*;
-use std::ops::Range;
+
+struct Forward<'a> {
+    kernel: Kernel,
+    shape: AttentionShape,
+    batch: Ragged<'a>,
+    /// The rows' own keys and values, or the cache.
+    kv: MatRef<'a>,
+    has_cache: bool,
+}
 
 /// Each row of `qkv` holds all queries, then all keys, then all values. With a `cache` [rows, kv_width], the keys and
 /// values are first stored there. `out` is [queries, query_width]; the backward pass needs `log_sums` [queries, heads].
@@ -20,7 +30,7 @@ pub fn attention(
     qkv: &[f32],
     cache: Option<&mut [f32]>,
 ) -> Result<()> {
-    let (AttentionShape { heads, kv_heads, .. }, width, kv_width) = (shape, shape.query_width(), shape.kv_width());
+    let (heads, width, kv_width) = (shape.heads, shape.query_width(), shape.kv_width());
     let cache_rows = cache.as_ref().map(|cache| cache.len().checked_div(kv_width).unwrap_or(0));
     shape.check(batch, out.len(), log_sums.len())?;
     batch.check(cache_rows)?;
@@ -36,48 +46,125 @@ pub fn attention(
     }
     let (out, log_sums) = (MatMut::new(out, batch.queries(), width)?, MatMut::new(log_sums, batch.queries(), heads)?);
 
-    let attend = |sequence: usize, head: usize, (queries, outputs): (Tile, Range<usize>)| {
-        let (q, kv_head) = (qkv.block(0, queries.rows.clone(), shape.columns(head)), head / (heads / kv_heads));
-        // SAFETY: each call has its own queries of its own head.
-        let (mut out, mut log_sums) =
-            unsafe { (out.claim(0, outputs.clone(), shape.columns(head)), log_sums.claim(0, outputs, head..head + 1)) };
-
-        // For each query, the largest score so far and the sum of exp(score - largest).
-        let (mut peaks, mut sums) = ([f32::NEG_INFINITY; QUERY_TILE], [0.0; QUERY_TILE]);
-        let scores = &mut Scores([0.0; _]).0;
-        for (turn, keys) in batch.key_tiles(sequence, &queries, cache_rows.is_some()).enumerate() {
-            let [k, v] = [kv_head, kv_heads + kv_head].map(|head| kv.block(0, keys.rows.clone(), shape.columns(head)));
-            tile_product(kernel, q, k.t()).run(MatMut::strided(scores, q.rows(), k.rows(), KEY_TILE)?)?;
-            vectorize!(kernel, |s| for i in 0..q.rows() {
-                let position = queries.position + i;
-                let (seen, hidden) = scores[i * KEY_TILE..][..k.rows()].split_at_mut(keys.visible_from(position));
-                hidden.fill(0.0);
-                scale(s, seen, shape.scale);
-                let peak = peaks[i].max(largest(s, seen));
-                if turn > 0 && peak > peaks[i] {
-                    let shrink = (peaks[i] - peak).exp();
-                    scale(s, out.row(i), shrink);
-                    sums[i] *= shrink;
-                }
-                sums[i] += exponentiate(s, seen, peak);
-                peaks[i] = peak;
-                shape.mask(kernel, seen, sequence, head, [position, keys.position]);
-            });
-            let weights = MatRef::strided(scores, q.rows(), k.rows(), KEY_TILE, 1)?;
-            tile_product(kernel, weights, v).beta(f32::from(turn > 0)).run(out.block(0..q.rows(), 0..q.cols()))?;
-        }
-        vectorize!(kernel, |s| for i in 0..q.rows() {
-            scale(s, out.row(i), 1.0 / sums[i]);
-            log_sums.row(i)[0] = peaks[i] + sums[i].ln();
-        });
-        Ok(())
-    };
-
+    let pass = Forward { kernel, shape, batch, kv, has_cache: cache_rows.is_some() };
     let (sequences, tasks) = (0..batch.sequences.len(), |sequence| heads * batch.query_tiles(sequence).count());
     let _region = Region::of(sequences.clone().map(tasks).sum());
     sequences.into_par_iter().with_max_len(1).try_for_each(|sequence| {
         (0..tasks(sequence)).into_par_iter().with_max_len(1).try_for_each(|task| {
-            attend(sequence, task % heads, batch.query_tiles(sequence).nth(task / heads).expect("it was counted"))
+            let ((queries, outputs), head) =
+                (batch.query_tiles(sequence).nth(task / heads).expect("it was counted"), task % heads);
+            let q = qkv.block(0, queries.rows.clone(), shape.columns(head));
+            // SAFETY: each task has its own queries of its own head.
+            let outputs = unsafe {
+                [out.claim(0, outputs.clone(), shape.columns(head)), log_sums.claim(0, outputs, head..head + 1)]
+            };
+            if q.rows() == 1 && shape.dropout.is_none() {
+                pass.one_query(sequence, head, &queries, q, outputs)
+            } else {
+                pass.tile(sequence, head, &queries, q, outputs)
+            }
         })
     })
+}
+
+impl<'a> Forward<'a> {
+    fn keys_and_values(&self, head: usize, keys: &Tile) -> [MatRef<'a>; 2] {
+        let AttentionShape { heads, kv_heads, .. } = self.shape;
+        [0, kv_heads]
+            .map(|first| self.kv.block(0, keys.rows.clone(), self.shape.columns(first + head / (heads / kv_heads))))
+    }
+
+    fn tile(
+        &self,
+        sequence: usize,
+        head: usize,
+        queries: &Tile,
+        q: MatRef,
+        [out, mut log_sums]: [MatMut; 2],
+    ) -> Result<()> {
+        let (kernel, shape, len) = (self.kernel, &self.shape, padded(q.cols()) * QUERY_TILE);
+        with_scratch_of(2 * len + KEY_TILE * QUERY_TILE, |scratch| {
+            let (q_columns, scratch) = scratch.split_at_mut(len);
+            let (out_columns, scores) = scratch.split_at_mut(len);
+            let out_columns = &mut out_columns[..q.cols() * QUERY_TILE];
+            transpose(kernel, q_columns, q);
+            // For each query, the largest score so far and the sum of exp(score - largest).
+            let (mut peaks, mut sums) = ([f32::NEG_INFINITY; QUERY_TILE], [0.0; QUERY_TILE]);
+            for (turn, keys) in self.batch.key_tiles(sequence, queries, self.has_cache, KEY_TILE).enumerate() {
+                let (meeting, [k, v]) = (
+                    Meeting { kernel, shape, sequence, head, queries, keys: &keys },
+                    self.keys_and_values(head, &keys),
+                );
+                meeting.score(scores, k, q_columns);
+                vectorize!(kernel, |s| for (cols, seen) in meeting.panels() {
+                    for j in cols.step_by(s.lanes()) {
+                        let (scores, old_peak) = (&mut scores[j..seen * QUERY_TILE], s.load(&peaks[j..]));
+                        let (peak, sum) = softmax_columns(s, scores, shape.scale, meeting.visible(s, j), old_peak);
+                        let shrink = s.exp(old_peak - peak);
+                        if turn > 0 {
+                            scale_columns(s, &mut out_columns[j..], shrink);
+                        }
+                        let sum = s.load(&sums[j..]).mul_add(shrink, sum);
+                        s.store(&mut sums[j..], sum);
+                        s.store(&mut peaks[j..], peak);
+                    }
+                });
+                meeting.mask(scores);
+                meeting.sum_over_keys(out_columns, v, scores, f32::from(turn > 0));
+            }
+            vectorize!(kernel, |s| for j in s.steps(q.rows()) {
+                scale_columns(s, &mut out_columns[j..], s.splat(1.0) / s.load(&sums[j..]));
+            });
+            (0..q.rows()).for_each(|i| log_sums.row(i)[0] = peaks[i] + sums[i].ln());
+            transpose_back(kernel, out, out_columns, q_columns);
+        })
+    }
+
+    /// A decoded token would fill one lane of a tile's vectors, so its own run along the head.
+    fn one_query(
+        &self,
+        sequence: usize,
+        head: usize,
+        query: &Tile,
+        q: MatRef,
+        [mut out, mut log_sum]: [MatMut; 2],
+    ) -> Result<()> {
+        let (kernel, mut scores, mut peak, mut sum) = (self.kernel, [0.0; 256], f32::NEG_INFINITY, 0.0);
+        for keys in self.batch.key_tiles(sequence, query, self.has_cache, scores.len()) {
+            let ([k, v], scores, old_peak) = (self.keys_and_values(head, &keys), &mut scores[..keys.rows.len()], peak);
+            let product = |a, b| Matmul::new(a, b).kernel(kernel).max_threads(1);
+            product(q, k.t()).alpha(self.shape.scale).run(MatMut::new(scores, 1, k.rows())?)?;
+            peak = peak.max(vectorize!(kernel, |s| largest(s, scores)));
+            let shrink = (old_peak - peak).exp();
+            sum = sum * shrink + vectorize!(kernel, |s| exponentiate(s, scores, peak));
+            product(MatRef::new(scores, 1, k.rows())?, v).beta(shrink).run(out.block(0..1, 0..q.cols()))?;
+        }
+        vectorize!(kernel, |s| scale(s, out.row(0), 1.0 / sum));
+        log_sum.row(0)[0] = peak + sum.ln();
+        Ok(())
+    }
+}
+
+/// Turns the first vector of columns from raw scores into `exp(score - peak)`. Returns the new peaks, and the sums.
+#[inline(always)]
+fn softmax_columns<S: Simd>(s: S, scores: &mut [f32], scale: f32, visible: S::V, mut peak: S::V) -> (S::V, S::V) {
+    for (key, row) in scores.chunks_mut(QUERY_TILE).enumerate() {
+        let score = unless_hidden(s, s.load(row) * s.splat(scale), key, visible);
+        s.store(row, score);
+        peak = peak.max(score);
+    }
+    let mut sum = s.splat(0.0);
+    for row in scores.chunks_mut(QUERY_TILE) {
+        let weight = s.exp(s.load(row) - peak);
+        s.store(row, weight);
+        sum = sum + weight;
+    }
+    (peak, sum)
+}
+
+#[inline(always)]
+fn scale_columns<S: Simd>(s: S, matrix: &mut [f32], factors: S::V) {
+    for row in matrix.chunks_mut(QUERY_TILE) {
+        s.store(row, s.load(row) * factors);
+    }
 }

@@ -4,21 +4,16 @@
 mod backward;
 mod forward;
 mod sequences;
+mod tiles;
 
 pub use backward::{attention_backward, attention_workspace};
 pub use forward::attention;
 pub use sequences::{Ragged, Sequence};
 
+use crate::Error;
 use crate::dropout::Dropout;
 use crate::error::{Result, same};
-use crate::{Error, Kernel, MatRef, Matmul};
 use std::ops::Range;
-
-const QUERY_TILE: usize = 96;
-const KEY_TILE: usize = 128;
-
-#[repr(align(64))]
-struct Scores([f32; QUERY_TILE * KEY_TILE]);
 
 /// The sizes of one attention layer.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,15 +61,6 @@ impl AttentionShape {
         head * self.head_size..(head + 1) * self.head_size
     }
 
-    /// Masks one query's weights, or their gradient.
-    #[inline(always)]
-    fn mask(&self, kernel: Kernel, weights: &mut [f32], sequence: usize, head: usize, [query, first_key]: [usize; 2]) {
-        if let Some(dropout) = self.dropout {
-            let start = dropout.start(sequence, self.heads, head, query);
-            dropout.mask.apply(kernel, weights, start.wrapping_add(first_key));
-        }
-    }
-
     fn check(&self, batch: Ragged, out: usize, log_sums: usize) -> Result<()> {
         if self.kv_heads == 0 || !self.heads.is_multiple_of(self.kv_heads) {
             return Err(Error::Unsupported("the number of heads must be a multiple of the number of key heads"));
@@ -82,9 +68,4 @@ impl AttentionShape {
         same("the length of attention's output", out, batch.queries() * self.query_width())?;
         same("the number of attention's log-sums", log_sums, batch.queries() * self.heads)
     }
-}
-
-/// A product that stays on this thread and off the matrix unit, which the other threads share.
-fn tile_product<'a>(kernel: Kernel, a: MatRef<'a>, b: MatRef<'a>) -> Matmul<'a> {
-    Matmul::new(a, b).kernel(kernel.without_matrix_unit()).max_threads(1)
 }

@@ -1,9 +1,12 @@
 //! Which rows of a batch see which.
 
-use super::{KEY_TILE, QUERY_TILE};
 use crate::error::{Error, Result};
 use crate::view::pieces;
 use std::ops::Range;
+
+/// The most queries in a tile, which is a whole number of any kernel's panels; and the most keys.
+pub(super) const QUERY_TILE: usize = 64;
+pub(super) const KEY_TILE: usize = 96;
 
 /// One text of a batch. Its positions are, in order: `shared` with the sequence before it, `cached` by earlier
 /// batches, and its own `rows`.
@@ -131,7 +134,13 @@ impl<'a> Ragged<'a> {
     }
 
     /// The keys that some of a sequence's `queries` see, in the cache or among the rows. They all see the first.
-    pub(super) fn key_tiles(self, index: usize, queries: &Tile, in_cache: bool) -> impl Iterator<Item = Tile> + 'a {
+    pub(super) fn key_tiles(
+        self,
+        index: usize,
+        queries: &Tile,
+        in_cache: bool,
+        most: usize,
+    ) -> impl Iterator<Item = Tile> + 'a {
         // The positions from here on are covered, or hidden.
         let mut end = queries.position + queries.rows.len();
         let spans = self.sequences[..=index].iter().rev().map_while(move |sequence| {
@@ -141,8 +150,8 @@ impl<'a> Ragged<'a> {
             end = end.min(start);
             span
         });
-        spans.flat_map(|(position, len, row)| {
-            pieces(0..len, KEY_TILE)
+        spans.flat_map(move |(position, len, row)| {
+            pieces(0..len, most)
                 .map(move |at| Tile { rows: row + at.start..row + at.end, position: position + at.start })
         })
     }

@@ -6,10 +6,10 @@
 use super::convert::{self, STAGING};
 use super::dot::{dot_products, sums_of_packed_rows, sums_of_rows};
 use super::lookahead::Lookahead;
-use super::micro::{Micro, Tile};
-use super::pack::{pack, panel_len};
+use super::micro::{Micro, Tail, Tile};
+use super::pack::{pack, pack_floats, panel_len};
 use super::plan::{Path, Plan};
-use super::{Matmul, Position, Source, low_rank, transposed};
+use super::{Matmul, Position, Source, thin, transposed};
 use crate::buffer::with_scratch;
 use crate::parallel::{Region, for_each_task};
 use crate::simd::MAX_LANES;
@@ -17,8 +17,7 @@ use crate::view::{MatMut, MatRef, pieces};
 use std::ops::Range;
 
 /// Computes a checked product whose C is not empty.
-pub(super) fn run(product: &Matmul, c: MatMut) {
-    let plan = Plan::new(product, &c.shape);
+pub(super) fn run(product: &Matmul, plan: &Plan, c: MatMut) {
     let tasks = plan.tasks(&c.shape);
     // A product held to one thread is a piece of someone else's region.
     let _region = (product.max_threads != Some(1)).then(|| Region::of(tasks));
@@ -28,7 +27,7 @@ pub(super) fn run(product: &Matmul, c: MatMut) {
             let at = Position { batch, row: rows.start, col: cols.start };
             // SAFETY: each index is run once, and the blocks of different indices are disjoint.
             let block = unsafe { c.claim(batch, rows, cols) };
-            with_scratch(|scratch| Task { product, plan: &plan, at, c: block }.run(scratch));
+            with_scratch(|scratch| Task { product, plan, at, c: block }.run(scratch));
         }
     });
 }
@@ -76,13 +75,17 @@ impl<'a> Task<'a> {
                 let b = self.b_block(b, 0..k);
                 sums_of_rows(product, &mut self.c, a, b);
             }
+            (Path::Thin, Source::View(b)) => {
+                let b = self.b_block(b, 0..k);
+                thin::multiply(product, &mut self.c, a, b, scratch);
+            }
             (Path::Rows, Source::Packed(b)) => sums_of_packed_rows(product, &mut self.c, a, (b, self.at.col)),
             (Path::Transposed, Source::Transposed(b)) => {
-                transposed::multiply(product, self.plan, &mut self.c, a, (b, self.at.col), scratch);
+                transposed::multiply(product, self.plan, &mut self.c, self.at, b, scratch);
             }
             (path, _) => return pieces(0..k, self.plan.kc).for_each(|depth| self.multiply(path, depth, scratch)),
         }
-        self.finish(0..self.c.rows(), scratch);
+        self.finish(0..self.c.rows());
     }
 
     fn a_block(&self, depth: Range<usize>) -> MatRef<'a> {
@@ -99,10 +102,19 @@ impl<'a> Task<'a> {
         let (k, rows, cols) = (product.a.cols(), self.c.rows(), self.c.cols());
         let (height, a_block) = (strip.max(micro.a_panel), self.a_block(depth.clone()));
         let (staging, scratch) = scratch.split_at_mut(STAGING);
+        let (tail, scratch) = match product.low_rank.filter(|_| depth.end == k) {
+            Some([a, b]) => {
+                let (len, b) = (a.cols() * micro.nr, self.b_block(b, 0..a.cols()));
+                let (panels, scratch) = scratch.split_at_mut((len * cols.div_ceil(micro.nr)).next_multiple_of(32));
+                pack_floats(product.kernel, panels, len, b, micro.nr);
+                (Tail::of(a.block(0, self.at.row..self.at.row + rows, 0..a.cols()), panels, micro.nr), scratch)
+            }
+            None => (Tail::default(), scratch),
+        };
         let (a_scratch, b_scratch) = scratch.split_at_mut(panel_len(micro, kc, micro.a_panel) * height / micro.a_panel);
         let (pack_a, pack_b) = match path {
             Path::Tiled { pack_a, pack_b } => (pack_a, pack_b),
-            Path::Dot | Path::Rows | Path::Transposed => (true, true),
+            _ => (true, true),
         };
         let b = self.b_items(pack_b, depth.clone(), b_scratch, staging);
         let tiles = |rows: usize| rows.div_ceil(micro.mr) * cols.div_ceil(micro.nr);
@@ -125,17 +137,13 @@ impl<'a> Task<'a> {
             let mut a_ahead = Lookahead::new(next, tiles(height));
             for strip in pieces(held.clone(), strip) {
                 let a = Items { start: a.start.wrapping_add((strip.start - held.start) * a.stride), ..a };
-                self.multiply_strip(strip.clone(), &depth, [a, b], || {
+                self.multiply_strip(strip.clone(), &depth, [a, b], tail, || {
                     b_ahead.advance();
                     a_ahead.advance();
                 });
-                if depth.end == k && product.low_rank.is_none() {
-                    self.finish(strip, staging);
+                if depth.end == k {
+                    self.finish(strip);
                 }
-            }
-            // A second term packs its own B, which a short strip would not repay.
-            if depth.end == k && product.low_rank.is_some() {
-                self.finish(held, staging);
             }
         }
     }
@@ -147,6 +155,7 @@ impl<'a> Task<'a> {
         rows: Range<usize>,
         depth: &Range<usize>,
         [a, b]: [Items; 2],
+        tail: Tail,
         mut between: impl FnMut(),
     ) {
         let (&Micro { mr, nr, a_panel, group, run, .. }, c_stride) = (self.plan.micro, self.c.shape.row_stride);
@@ -158,6 +167,7 @@ impl<'a> Task<'a> {
             a_stride: a.stride,
             a_step: a.step,
             a_in_panels: false,
+            tail,
             b: b.start,
             b_step: b.step,
             c: self.c.start,
@@ -165,12 +175,13 @@ impl<'a> Task<'a> {
             alpha: self.product.alpha,
             beta: if depth.start == 0 { self.product.beta } else { 1.0 },
         };
-        for cols in pieces(0..self.c.cols(), nr) {
+        for (index, cols) in pieces(0..self.c.cols(), nr).enumerate() {
             let (mut row, mut panel, mut within) = (rows.start, a.start, 0);
             while row < rows.end {
                 between();
                 (tile.rows, tile.cols) = (mr.min(rows.end - row), cols.len());
                 tile.a = panel.wrapping_add(within * a.stride);
+                tile.tail = tail.moved(row, index);
                 tile.c = self.c.start.wrapping_add(row * c_stride + cols.start);
                 // SAFETY: the tile lies in this task's block of C, and its operands in views of checked
                 // shapes or in panels just packed for this micro-kernel, which detection made available.
@@ -239,14 +250,9 @@ impl<'a> Task<'a> {
         }
     }
 
-    fn finish(&mut self, rows: Range<usize>, staging: &mut [f32]) {
+    fn finish(&mut self, rows: Range<usize>) {
         let at = Position { row: self.at.row + rows.start, ..self.at };
         let mut strip = self.c.block(rows, 0..self.c.cols());
-        if let Some([a, b]) = self.product.low_rank {
-            let a = a.block(0, at.row..at.row + strip.rows(), 0..a.cols());
-            let b = b.block(0, 0..b.rows(), at.col..at.col + strip.cols());
-            low_rank::add(self.product.kernel, &mut strip, [a, b], staging);
-        }
         // SAFETY: the strip lies in this task's block.
         unsafe { self.product.epilogue.apply(self.product.kernel, &mut strip, at) };
     }

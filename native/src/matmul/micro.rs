@@ -1,9 +1,9 @@
 //! The contract between the driver and a micro-kernel, and the micro-kernel of every vector instruction set.
 
-use crate::MatMut;
 use crate::arch::{prefetch, prefetch_nearest};
 use crate::numbers::Number;
 use crate::simd::{Simd, Vector};
+use crate::{MatMut, MatRef};
 
 /// What an instruction set contributes to the matmul.
 #[derive(Clone, Copy)]
@@ -68,11 +68,43 @@ pub(crate) struct Tile {
     pub a_in_panels: bool,
     pub b: *const u8,
     pub b_step: usize,
+    /// Only on a micro-kernel from [`vector_tile`]: more terms for the same sums.
+    pub tail: Tail,
     pub c: *mut f32,
     /// In values.
     pub c_stride: usize,
     pub alpha: f32,
     pub beta: f32,
+}
+
+/// A second pair of operands, laid out as a [`Tile`]'s are. It may have no steps.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Tail {
+    pub steps: usize,
+    pub a: *const u8,
+    pub a_stride: usize,
+    pub a_step: usize,
+    pub b: *const u8,
+    pub b_step: usize,
+}
+
+impl Tail {
+    /// For all the rows of `a`, which is f32, and a packed panel of B.
+    #[inline(always)]
+    pub fn of(a: MatRef, panel: &[f32], width: usize) -> Self {
+        let (a_stride, a_step) = (4 * a.shape.row_stride, 4 * a.shape.col_stride);
+        Self { steps: a.cols(), a: a.start, a_stride, a_step, b: panel.as_ptr().cast(), b_step: 4 * width }
+    }
+
+    /// For a tile this many rows further down, and panels further along.
+    #[inline(always)]
+    pub fn moved(self, rows: usize, panels: usize) -> Self {
+        Self {
+            a: self.a.wrapping_add(rows * self.a_stride),
+            b: self.b.wrapping_add(panels * self.steps * self.b_step),
+            ..self
+        }
+    }
 }
 
 impl Tile {
@@ -91,6 +123,7 @@ impl Tile {
             a_in_panels: false,
             b,
             b_step: 0,
+            tail: Tail::default(),
             c,
             c_stride,
             alpha: 1.0,
@@ -171,12 +204,39 @@ unsafe fn sized_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const WHO
             }
         };
     }
-    // Most cores have no room for address arithmetic beside two multiply-adds a cycle. So a whole tile on packed B
-    // goes four steps at a time, at constant offsets, whether A's rows or its columns are contiguous.
-    let row_bytes = VECTORS.max(A_PANEL) * S::LANES * size_of::<f32>();
     // A narrow panel of B is in the nearest cache already; a wide one streams through it.
+    let row_bytes = VECTORS.max(A_PANEL) * S::LANES * size_of::<f32>();
     let lines = if row_bytes > 64 { row_bytes / 16 } else { 0 };
     let ahead = |b: *const u8| (0..lines).for_each(|line| prefetch_nearest(b.wrapping_add(8 * row_bytes + 64 * line)));
+    // Most cores have no room for address arithmetic beside two multiply-adds a cycle. So a tile of whole height goes
+    // four steps at a time, at fixed offsets, whether A's rows or its columns are contiguous.
+    macro_rules! by_fours {
+        ($b_step:expr, $ahead:expr) => {{
+            let fours = steps / 4;
+            if a_step == 4 {
+                // Hidden from the compiler, which would otherwise derive each row from the one before, at every step.
+                let rows: [*const u8; ROWS] =
+                    std::hint::black_box(std::array::from_fn(|i| a.wrapping_add(i * a_stride)));
+                for p in 0..fours {
+                    $ahead(b);
+                    for u in 0..4 {
+                        step!(b.add(u * $b_step), |i| rows[i].add(16 * p + 4 * u));
+                    }
+                    b = b.wrapping_add(4 * $b_step);
+                }
+                a = a.wrapping_add(16 * fours);
+            } else {
+                for _ in 0..fours {
+                    $ahead(b);
+                    for u in 0..4 {
+                        step!(b.add(u * $b_step), |i| a.add(u * a_step + 4 * i));
+                    }
+                    (a, b) = (a.wrapping_add(4 * a_step), b.wrapping_add(4 * $b_step));
+                }
+            }
+            steps -= 4 * fours;
+        }};
+    }
     if A_PANEL > 0 {
         for _ in 0..steps / (row_bytes / 4) {
             for p in 0..row_bytes / 16 {
@@ -189,30 +249,18 @@ unsafe fn sized_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const WHO
             a = a.wrapping_add(a_step);
         }
         steps = 0;
-    } else if WHOLE && b_step == row_bytes && (a_step == 4 || a_stride == 4) {
-        let unrolled = steps - steps % 4;
-        if a_step == 4 {
-            // Hidden from the compiler, which would otherwise derive each row from the one before, at every step.
-            let rows: [*const u8; ROWS] = std::hint::black_box(std::array::from_fn(|i| a.wrapping_add(i * a_stride)));
-            for p in 0..unrolled / 4 {
-                ahead(b);
-                for u in 0..4 {
-                    step!(b.add(u * row_bytes), |i| rows[i].add(16 * p + 4 * u));
-                }
-                b = b.wrapping_add(4 * row_bytes);
-            }
-            a = a.wrapping_add(4 * unrolled);
-        } else {
-            for _ in 0..unrolled / 4 {
-                ahead(b);
-                for u in 0..4 {
-                    step!(b.add(u * row_bytes), |i| a.add(u * a_step + 4 * i));
-                }
-                (a, b) = (a.wrapping_add(4 * a_step), b.wrapping_add(4 * row_bytes));
-            }
+    } else if ROWS == VECTOR_ROWS && (a_step == 4 || a_stride == 4) {
+        if WHOLE && b_step == row_bytes {
+            by_fours!(row_bytes, ahead);
+        } else if WHOLE || VECTORS == 1 {
+            by_fours!(b_step, |_| {});
         }
-        steps -= unrolled;
     }
+    for _ in 0..steps {
+        step!(b, |i| a.add(i * a_stride));
+        (a, b) = (a.wrapping_add(a_step), b.wrapping_add(b_step));
+    }
+    let Tail { steps, mut a, a_stride, a_step, mut b, b_step } = tile.tail;
     for _ in 0..steps {
         step!(b, |i| a.add(i * a_stride));
         (a, b) = (a.wrapping_add(a_step), b.wrapping_add(b_step));

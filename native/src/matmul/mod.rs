@@ -1,22 +1,23 @@
 //! The one matmul. This file is its checked interface; `plan` decides how a product is cut up,
 //! `driver` walks the blocks, `pack` and `convert` lay operands out, `micro` multiplies and `epilogue` finishes.
+//! `dot`, `thin` and `transposed` take the shapes that those would waste time on.
 
 mod convert;
 pub(crate) mod dot;
 mod driver;
 mod epilogue;
 mod lookahead;
-mod low_rank;
 pub(crate) mod micro;
 mod operand;
 mod pack;
 mod packed;
 mod plan;
+mod thin;
 mod transposed;
 
 pub use epilogue::Position;
 pub use operand::Operand;
-pub(crate) use pack::{SQUARE, Widen, copy_by_squares};
+pub(crate) use pack::{SQUARE, Widen, copy_by_squares, pack_floats};
 pub use packed::PackedMatrix;
 pub(crate) use plan::pick_micro;
 
@@ -26,6 +27,7 @@ use crate::view::Geometry;
 use crate::{Activation, Kernel, MatMut, MatRef};
 use epilogue::Epilogue;
 use operand::Source;
+use plan::Plan;
 
 /// `C = activation(alpha * A B + beta * C + bias) + residual`, with A [m, k], B [k, n] and C [m, n].
 ///
@@ -75,7 +77,8 @@ impl<'a> Matmul<'a> {
         Self { max_threads: Some(threads.max(1)), ..self }
     }
 
-    /// Adds `a · b`, unscaled and before the bias. It is meant for a small depth, as LoRA has.
+    /// Adds `a · b`, unscaled and before the bias. At a small depth, as LoRA has, it rides along with the main product:
+    /// each tile goes on to sum it while its own sums are still in registers.
     #[doc(hidden)]
     pub fn plus(self, a: MatRef<'a>, b: MatRef<'a>) -> Self {
         Self { low_rank: Some([a, b]), ..self }
@@ -122,15 +125,17 @@ impl<'a> Matmul<'a> {
     /// Computes the result into `c`.
     pub fn run(mut self, mut c: MatMut<'_>) -> Result<()> {
         self.check(&c.shape)?;
-        if let Some([a, b]) = self.low_rank.take_if(|operands| !low_rank::can_ride(self.kernel, *operands)) {
+        if c.shape.is_empty() {
+            return Ok(());
+        }
+        let plan = Plan::new(&self, &c.shape);
+        if let Some([a, b]) = self.low_rank.take_if(|_| !plan.carries_low_rank) {
             let first =
                 Matmul { beta: self.beta, kernel: self.kernel, max_threads: self.max_threads, ..Matmul::new(a, b) };
             first.run(c.block(0..c.rows(), 0..c.cols()))?;
             self.beta = 1.0;
         }
-        if !c.shape.is_empty() {
-            driver::run(&self, c);
-        }
+        driver::run(&self, &plan, c);
         Ok(())
     }
 

@@ -37,7 +37,7 @@ pub(super) fn pack(kernel: Kernel, micro: &Micro, to: &mut [f32], source: MatRef
 }
 
 /// Packs any floats into f32 panels of `len` slots.
-pub(super) fn pack_floats(kernel: Kernel, to: &mut [f32], len: usize, source: MatRef, width: usize) {
+pub(crate) fn pack_floats(kernel: Kernel, to: &mut [f32], len: usize, source: MatRef, width: usize) {
     let to = &mut to[..len * source.cols().div_ceil(width)];
     match source.number {
         Number::F32 => vectorize!(kernel, |s| widen::<_, f32>(s, to, len, source, width)),
@@ -141,7 +141,7 @@ unsafe fn transpose_strip<S: Simd, T: Widen>(s: S, to: *mut f32, stride: usize, 
                 for i in 0..S::LANES {
                     square[i] = T::load(s, from.add(i * row_bytes), S::LANES);
                 }
-                let square = transposed::<S>(square);
+                let square = s.transposed(square);
                 for i in 0..S::LANES {
                     square[i].write(to.add((p + i) * stride));
                 }
@@ -150,25 +150,13 @@ unsafe fn transpose_strip<S: Simd, T: Widen>(s: S, to: *mut f32, stride: usize, 
                 for i in 0..rows {
                     edge[i] = T::load(s, from.add(i * row_bytes), count);
                 }
-                let edge = transposed::<S>(edge);
+                let edge = s.transposed(edge);
                 for i in 0..count {
                     edge[i].write(to.add((p + i) * stride));
                 }
             }
         }
     }
-}
-
-/// Transposes the first `LANES` vectors. Each perfect shuffle rotates the bits of (row, lane) by one.
-#[inline(always)]
-fn transposed<S: Simd>(mut square: [S::V; MAX_LANES]) -> [S::V; MAX_LANES] {
-    for _ in 0..S::LANES.ilog2() {
-        let before = square;
-        for i in 0..S::LANES / 2 {
-            (square[2 * i], square[2 * i + 1]) = before[i].zip(before[i + S::LANES / 2]);
-        }
-    }
-    square
 }
 
 /// Packs one panel for a micro-kernel that takes the source's own 16-bit type.

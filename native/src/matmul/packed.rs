@@ -46,7 +46,7 @@ impl PackedMatrix {
         let micro = pick_micro(kernel, number, number);
         // The product with the transpose reads the same rows of many panels, which must not meet in a cache's sets.
         let lines = panel_len(micro, rows, micro.nr) / 32;
-        let len = ((lines + lines / 128) | 1) * 32;
+        let len = ((lines + if lines.is_multiple_of(64) { lines / 128 } else { 0 }) | 1) * 32;
         // It also takes whole tiles, past the last row.
         [len, len.saturating_mul(cols.div_ceil(micro.nr)).saturating_add(micro.mr * micro.nr)]
     }

@@ -5,10 +5,11 @@
 
 use super::convert;
 use super::micro::Micro;
-use super::{Matmul, Source};
-use crate::Kernel;
+use super::{Matmul, Source, thin};
 use crate::numbers::Number;
+use crate::simd::MAX_LANES;
 use crate::view::Geometry;
+use crate::{Kernel, MatRef};
 use std::ops::Range;
 
 /// Up to this many rows or columns, a product of operands that both run along k is a set of dot products.
@@ -23,6 +24,13 @@ const TINY_VALUES: usize = 8192;
 const UNIT_SIDE: usize = 32;
 /// Below this depth, reading the operands costs little beside writing the result.
 const SHALLOW: usize = 64;
+/// With nothing to pack, slices of k may be longer, which saves passes over C.
+const PACKED_DEPTH: usize = 576;
+/// Little arithmetic meets each value of A in a narrow product, so its rows are read in long runs.
+const NARROW_DEPTH: usize = 2048;
+/// Beyond this depth, a second term wastes little as a product of its own. A task has room for this much of its B.
+const RIDING_RANK: usize = 64;
+const RIDING_COLS: usize = 2048;
 /// A task on the transposed path sums a block of about this size in scratch.
 const TRANSPOSED_ROWS: usize = 96;
 const TRANSPOSED_COLS: usize = 768;
@@ -35,6 +43,8 @@ pub(super) enum Path {
     Dot,
     /// Each row of C is a sum of rows of B: A is one row, or one column.
     Rows,
+    /// The transpose of a tall matrix times another, one of them narrow.
+    Thin,
     /// Tiles of the transposed product, which reads the transpose of a packed B where it lies.
     Transposed,
     /// Tiles, with each operand either packed or read where it lies.
@@ -51,6 +61,8 @@ pub(super) struct Plan {
     /// As in [`Micro`].
     pub strip: usize,
     pub threads: usize,
+    /// Whether the tiles also sum the product's second term. If not, that is a product of its own.
+    pub carries_low_rank: bool,
     /// This many of the last blocks are each two tasks, so that threads of unequal speed finish together.
     halved: usize,
 }
@@ -101,6 +113,12 @@ impl Plan {
                 path = Path::Dot;
             } else if (k == 1 || m == 1) && b.has_f32_rows() {
                 path = Path::Rows;
+            } else if m.min(n) <= thin::NARROW
+                && m.max(n).min(k) > 2 * thin::NARROW
+                && a.t().has_f32_rows()
+                && b.has_f32_rows()
+            {
+                path = Path::Thin;
             } else if micro.strided && micro.input == Number::F32 && b.has_f32_rows() {
                 let tiny = k.saturating_mul(n) <= TINY_VALUES && m <= 128;
                 if tiny || m <= SKINNY_ROWS {
@@ -116,14 +134,22 @@ impl Plan {
             // Rounding changes the values, and a matrix unit takes only its own panels: then B is packed again.
             _ if kernel.rounds_to_bf16 => {}
             Source::Packed(b) if b.number == Number::F32 && m <= DOT_SIDE && a.has_f32_rows() => path = Path::Rows,
-            Source::Packed(_) => path = Path::Tiled { pack_a: !a_in_place, pack_b: false },
+            Source::Packed(_) => {
+                (path, kc) = (Path::Tiled { pack_a: !a_in_place, pack_b: false }, kc.max(PACKED_DEPTH))
+            }
             Source::Transposed(_) if micro.strided && !a.number.is_blocked() => path = Path::Transposed,
+            Source::View(_) if n <= MAX_LANES && m > SKINNY_ROWS && a_in_place => kc = NARROW_DEPTH,
             _ => {}
         }
         let kc =
             even_share(k.max(1), kc, if matches!(product.b, Source::Transposed(_)) { micro.nr.max(16) } else { 16 });
         // A shallow product spends its time writing C, which is quickest along the rows.
-        let strip = if kc < SHALLOW { micro.mr } else { micro.strip };
+        let strip = match (path, product.b) {
+            _ if kc < SHALLOW => micro.mr,
+            // The first strip must last while the next panel arrives from memory.
+            (Path::Tiled { pack_b: false, .. }, Source::Packed(_)) if micro.strip > micro.mr => 2 * micro.strip,
+            _ => micro.strip,
+        };
 
         // Memory, not arithmetic, limits a thin product: count its short side as a whole tile.
         let work = [m.max(8), n.max(8), k.max(8), c.batch].into_iter().fold(1, usize::saturating_mul);
@@ -135,12 +161,22 @@ impl Plan {
 
         let tiled = matches!(path, Path::Tiled { .. });
         let widest = if tiled { (block_bytes / (kc * micro.input.bytes()) / micro.nr).max(1) * micro.nr } else { n };
+        let can_ride =
+            |[a, b]: [MatRef; 2]| (1..=RIDING_RANK).contains(&a.cols()) && [a.number, b.number] == [Number::F32; 2];
+        let carries_low_rank = product.low_rank.is_some_and(can_ride)
+            && (tiled || path == Path::Transposed)
+            && (micro.strided && micro.input == Number::F32 && !kernel.rounds_to_bf16)
+            && (product.alpha == 1.0 && k > 0);
+        let widest = if carries_low_rank { widest.min(RIDING_COLS) } else { widest };
         let row_unit = if matches!(path, Path::Tiled { pack_a: true, .. }) { micro.a_panel } else { micro.mr };
         let (mut mc, mut nc) = (m, even_share(n, widest, micro.nr));
         if path == Path::Transposed {
             // A task packs its rows of A, so they are shared out first. Few rows repay reading all of B.
             mc = even_share(m, m.div_ceil(threads).clamp(TRANSPOSED_ROWS / 2, TRANSPOSED_ROWS), micro.nr);
             nc = even_share(n, n.div_ceil(threads.div_ceil(m.div_ceil(mc))).min(TRANSPOSED_COLS), micro.nr);
+        } else if path == Path::Thin {
+            let wide = if m <= thin::NARROW { &mut nc } else { &mut mc };
+            *wide = even_share(*wide, wide.div_ceil(threads).min(thin::WIDE), MAX_LANES);
         } else if threads > 1 {
             // Several tasks a thread even out the finish. Short tasks repack B and narrow ones reread A,
             // so halve whichever side is longer.
@@ -161,8 +197,8 @@ impl Plan {
                 }
             }
         }
-        let mut plan = Self { path, micro, mc, nc, kc, strip, threads, halved: 0 };
-        if threads > 1 && plan.tasks(c) > threads && nc >= 4 * micro.nr {
+        let mut plan = Self { path, micro, mc, nc, kc, strip, threads, carries_low_rank, halved: 0 };
+        if threads > 1 && path != Path::Thin && plan.tasks(c) > threads && nc >= 4 * micro.nr {
             plan.halved = threads;
         }
         plan

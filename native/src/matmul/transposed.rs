@@ -4,26 +4,37 @@
 //! broadcast, a value at a time. So the roles are swapped: `P · Aᵀ` is summed in scratch, and turned on its way into C.
 
 use super::lookahead::Lookahead;
-use super::micro::{Micro, Tile, store_tile};
+use super::micro::{Micro, Tail, Tile, store_tile};
 use super::pack::{SQUARE, pack_floats};
 use super::plan::Plan;
-use super::{Matmul, PackedMatrix};
+use super::{Matmul, PackedMatrix, Position};
 use crate::simd::{Simd, vectorize};
 use crate::view::{MatMut, MatRef, pieces};
 
-/// `c = alpha * a · Pᵀ + beta * c`, where c's columns are the rows of P from `first` on.
+/// Computes the block `c` of the product, whose corner is at `at`, up to its epilogue.
 pub(super) fn multiply(
     product: &Matmul,
     plan: &Plan,
     c: &mut MatMut,
-    a: MatRef,
-    (p, first): (&PackedMatrix, usize),
+    at: Position,
+    p: &PackedMatrix,
     scratch: &mut [f32],
 ) {
-    let (&Micro { mr, nr, run, .. }, kernel, k) = (plan.micro, product.kernel, a.cols());
+    let (&Micro { mr, nr, run, .. }, kernel, k, first) = (plan.micro, product.kernel, product.a.cols(), at.col);
+    let (own_rows, own_cols) = (at.row..at.row + c.rows(), at.col..at.col + c.cols());
+    let a = product.a.block(at.batch, own_rows.clone(), 0..k);
     let (stride, height) = (c.rows().next_multiple_of(nr), plan.strip.max(plan.micro.a_panel));
-    let (sums, panels) = scratch.split_at_mut(c.cols().next_multiple_of(mr) * stride);
-    let lanes = vectorize!(kernel, |s| s.lanes());
+    let (sums, scratch) = scratch.split_at_mut(c.cols().next_multiple_of(mr) * stride);
+    // A second term swaps its roles too. Its b is copied, so that a whole tile can read past the last column.
+    let (rank, width) = (product.low_rank.map_or(0, |[a, _]| a.cols()), (c.cols() + mr).next_multiple_of(SQUARE));
+    let (low_b, scratch) = scratch.split_at_mut(rank * width);
+    let (low_a, panels) = scratch.split_at_mut(rank * stride);
+    let tail = product.low_rank.map_or(Tail::default(), |[a, b]| {
+        pack_floats(kernel, low_a, rank * nr, a.block(0, own_rows, 0..rank).t(), nr);
+        pack_floats(kernel, low_b, rank * width, b.block(0, 0..rank, own_cols), width);
+        Tail::of(MatRef::new(low_b, rank, width).expect("it was cut to this size").t(), low_a, nr)
+    });
+    let padded_rows = c.rows().next_multiple_of(vectorize!(kernel, |s| s.lanes()));
     let tiles = height / mr * stride / nr;
 
     for depth in pieces(0..k, plan.kc) {
@@ -39,20 +50,22 @@ pub(super) fn multiply(
                 false => (0..c.cols().min(height), depth.end..k.min(depth.end + plan.kc)),
             };
             let mut ahead = Lookahead::new(p.runs(first + rows.start..first + rows.end, cols), tiles);
+            let of_p = &p.panels[depth.start / nr * p.panel_len + first * nr..];
             for strip in pieces(held, plan.strip) {
-                for (index, cols) in pieces(0..c.rows(), nr).enumerate() {
+                for (index, cols) in pieces(0..padded_rows, nr).enumerate() {
                     for row in strip.clone().step_by(mr) {
                         ahead.advance();
                         let tile = Tile {
                             rows: mr,
-                            cols: cols.len().next_multiple_of(lanes),
+                            cols: cols.len(),
                             steps,
-                            a: p.panels[depth.start / nr * p.panel_len + (first + row) * nr..].as_ptr().cast(),
+                            a: of_p[row * nr..].as_ptr().cast(),
                             a_stride: 4 * nr,
                             a_step: 4 * p.panel_len,
                             a_in_panels: true,
                             b: panels[index * steps * nr..].as_ptr().cast(),
                             b_step: 4 * nr,
+                            tail: if depth.end == k { tail.moved(row, index) } else { Tail::default() },
                             c: sums[row * stride + cols.start..].as_mut_ptr(),
                             c_stride: stride,
                             alpha: 1.0,

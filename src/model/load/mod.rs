@@ -7,7 +7,9 @@ mod stored;
 
 pub use export::ExportFormat;
 pub(crate) use export::write_texts;
-pub(crate) use place::{Place, holds_model, is_preset, lasting_name};
+#[cfg(feature = "gui")]
+pub(crate) use place::holds_model;
+pub(crate) use place::{Place, is_preset, lasting_name};
 pub(crate) use stored::read_into;
 
 use super::parameters::WeightType;
