@@ -66,7 +66,9 @@ fn a_steady_step_allocates_no_buffers() {
         format!("{}\n", serde_json::json!({ "prompt": prompt, "completion": "xyz".repeat(1 + i * i % 23) }))
     });
     std::fs::write(&chat, (0..80).map(line).collect::<String>()).unwrap();
-    for (lora_rank, is_chat, dropout) in [(None, false, 0.0), (Some(4), false, 0.1)] {
+    for (lora_rank, is_chat, dropout) in
+        [(None, false, 0.0), (Some(4), false, 0.1), (Some(4), true, 0.0), (None, true, 0.1)]
+    {
         let mut options = ModelOptions::default();
         options.lora_rank = lora_rank;
         let model = Model::load_with(folder.path().to_str().unwrap(), &device, &options).unwrap();

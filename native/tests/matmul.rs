@@ -334,10 +334,33 @@ fn misuse_gets_a_typed_error_and_writes_nothing() {
     assert!(Kernel::named("quantum").unwrap_err().to_string().contains("the available ones are portable"));
 }
 
+/// A tall matrix's transpose times another, where either is narrow, and more columns than one task takes.
+#[test]
+fn thin_weight_gradients() {
+    for kernel in kernels() {
+        for (case, [narrow, wide, k]) in
+            [[1, 65, 65], [8, 131, 200], [13, 1100, 70], [32, 70, 129]].into_iter().enumerate()
+        {
+            for [m, n] in [[narrow, wide], [wide, narrow]] {
+                let (a, b, beta) = (plain::noise(k * m, 1), plain::noise(k * n, 2), (case % 2) as f32);
+                let [c] = at_any_thread_count(|| {
+                    let mut c = if beta == 0.0 { nans(m * n) } else { vec![3.0; m * n] };
+                    let product = Matmul::new(MatRef::new(&a, k, m).unwrap().t(), MatRef::new(&b, k, n).unwrap());
+                    product.kernel(kernel).alpha(0.5).beta(beta).run(MatMut::new(&mut c, m, n).unwrap()).unwrap();
+                    [c]
+                });
+                let product = plain::matmul(m, n, k, |i, p| a[p * m + i].into(), |p, j| b[p * n + j].into());
+                let expected: Vec<_> = product.iter().map(|sum| 0.5 * sum + 3.0 * f64::from(beta)).collect();
+                assert_close(&c, &expected, (kernel, m, n, k));
+            }
+        }
+    }
+}
+
 /// One copy of a weight [outputs, inputs], packed a few rows at a time, serves both passes, with or without LoRA's term.
 #[test]
 fn a_packed_weight_multiplies_from_both_sides() {
-    let large = [[130, 800, 70], [200, 70, 800], [3, 130, 401]];
+    let large = [[50, 800, 20], [101, 20, 800], [3, 130, 401]];
     for kernel in kernels() {
         let dice = &mut Dice(7);
         let sizes: Vec<_> = (0..40).map(|_| [(); 3].map(|()| dice.pick(&EDGES))).chain(large).collect();

@@ -101,6 +101,11 @@ def check_pretrained(work: Path) -> None:
         check_logits(f"{name} merged in transformers", run, *load(merged))
         assert (our_logits(run, PROMPT) - our_logits(base, PROMPT)).abs().max() > 0.1
         check_gguf(f"{name} merged", run, work)
+        tilegrad(
+            f"train --lora-rank 4 --lora-layers 3 --steps 3 --lr 2e-3 {TRAIN} --model {base} --overwrite --out", run
+        )
+        tilegrad("export --format peft --overwrite --model", run, "--out", adapter)
+        check_logits(f"{name} adapter of the last blocks in PEFT", run, *load(base, adapter))
         for weights in ["bf16", "q8", "q4"]:
             check_gguf(name, base, work, weights, tokens=3)
 

@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import common  # noqa: F401  (it sets the environment up for OpenBLAS)
@@ -104,6 +105,38 @@ def mnist(batch_size: int) -> float:
             optimizer.step()
 
     return 6 * seconds(run, int(batch_size > 1), 1)
+
+
+def fine_tune(model: str, data: str) -> float:
+    """One pass of rank-8 LoRA at batch 4, as lean as plain PyTorch allows: no padding, and logits only for targets."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(model)
+    examples = []
+    for line in Path(data).read_text(encoding="utf-8").splitlines():
+        messages = json.loads(line)["messages"]
+        prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, return_dict=False)
+        ids = tokenizer.apply_chat_template(messages, return_dict=False)
+        ids = torch.tensor(ids[: len(ids) - ids[::-1].index(tokenizer.eos_token_id)])
+        examples.append((ids[:-1], ids[1:], torch.arange(len(ids) - 1), torch.arange(1, len(ids)) >= len(prompt)))
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    network = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=5e-4, betas=(0.9, 0.95), weight_decay=0, fused=True)
+
+    def run() -> None:
+        for first in range(0, len(examples), 4):
+            # Positions that start again keep the examples apart.
+            inputs, targets, positions, learned = map(torch.cat, zip(*examples[first : first + 4], strict=True))
+            kept = learned.nonzero()[:, 0]
+            logits = network(inputs[None], position_ids=positions[None], logits_to_keep=kept, use_cache=False).logits
+            torch.nn.functional.cross_entropy(logits[0], targets[kept]).backward()
+            torch.nn.utils.clip_grad_norm_(trained, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return seconds(run, 0, 1)
 
 
 def bfs(arcs_file: str, vertices: int, sources: list[int]) -> float:

@@ -3,8 +3,8 @@
     cargo build --release --bins --examples
     python tests/peers/speed.py [--rounds N] [--no-compile] [--mnist DIR] [--text FILE] [SECTION...]
 
-The sections are steps, loss, matmul, generation, bfs, mnist, memory, scaling, tokenising and wasm.
-Run nothing else meanwhile.
+The sections are steps, loss, matmul, generation, bfs, mnist, fine_tuning, main_job, memory, scaling, tokenising and
+wasm. fine_tuning and main_job read `chat/` in TILEGRAD_TEST_DATA. Run nothing else meanwhile.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import fine_tuning
 import limits
 import peers
 from common import BINARY, HERE, ROOT, SMOLLM2, json_lines, output, table, tilegrad
@@ -184,6 +185,8 @@ def main() -> None:
         section.__name__: section for section in [steps, loss, matmul, generation, bfs, mnist]
     }
     sections |= {
+        "fine_tuning": lambda arguments: fine_tuning.fine_tuning(arguments.rounds),
+        "main_job": lambda _: fine_tuning.main_job(),
         "memory": lambda _: limits.memory(),
         "scaling": lambda _: limits.scaling(),
         "tokenising": lambda arguments: limits.tokenising(arguments.text),
@@ -191,7 +194,7 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*")
-    parser.add_argument("--rounds", type=int, default=3, help="turns for each side in the steps section")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each side in steps and fine_tuning")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--mnist", help="the folder of MNIST's files; without it that section is left alone")
     parser.add_argument("--text", type=Path, default=ROOT / "src/data/tales.txt", help="what to tokenise, repeated")

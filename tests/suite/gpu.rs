@@ -38,6 +38,18 @@ fn matches_pytorch_whole_and_in_shards() {
 
 #[test]
 #[ignore = "needs a GPU; a software one will do"]
+fn the_backward_pass_may_stop_at_any_layer() {
+    crate::pytorch::check_each_lowest_layer(&gpu("default"));
+}
+
+#[test]
+#[ignore = "needs a GPU; a software one will do"]
+fn a_chat_run_of_version_1_resumes_with_its_dropout() {
+    crate::released::resume_the_chat_run("--device gpu --gpu-limits default --pass-tokens 150");
+}
+
+#[test]
+#[ignore = "needs a GPU; a software one will do"]
 fn llama_decodes_what_a_whole_pass_computes() {
     crate::decoding::check(&gpu("default"));
 }

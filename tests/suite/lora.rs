@@ -1,6 +1,8 @@
 //! Adapters, and weights in fewer bits.
 
-use crate::common::{Folder, SMALL, assert_contains, assert_within, fixture, read_tensors, write_tensors};
+use crate::common::{
+    Folder, SMALL, assert_contains, assert_within, cpu, fixture, read_tensors, write_llama, write_tensors,
+};
 
 /// A small model in `base`, whose rows are whole blocks, and some other text in `text`.
 fn start() -> Folder {
@@ -38,6 +40,50 @@ fn adapters_alone_are_trained_saved_exported_and_merged() {
     assert!(tuned < loss(&folder, "base") - 0.5, "{tuned}");
     assert_within(&["adapter", "merged", "merged.bin"].map(|model| loss(&folder, model)), &[tuned; 3], 1e-4);
     folder.run("export --model merged --format peft --out none").fails(1, &["no LoRA adapters"]);
+}
+
+#[test]
+fn the_backward_pass_may_stop_at_any_layer() {
+    crate::pytorch::check_each_lowest_layer(&cpu(None, 2));
+}
+
+#[test]
+fn only_the_last_blocks_are_adapted_planned_for_and_exported() {
+    let folder = Folder::new();
+    write_llama(&folder.path("llama"));
+    folder.write("text", &tilegrad::TALES[..3000]);
+    let tune = "train --model llama --data text --lora-rank 4 --lr 1e-2 --sample-every 0 --device cpu --json";
+    let plan = |flags| folder.run(&format!("{tune} --dry-run {flags}")).json();
+    let [last, all] = ["--lora-layers 1", ""].map(plan);
+    assert_eq!(all, plan("--lora-layers 3"));
+    assert_eq!(3 * last["trainable_parameters"].as_u64().unwrap(), all["trainable_parameters"]);
+    assert!(
+        ["memory_bytes", "flop_per_step"]
+            .iter()
+            .all(|field| last[field].as_f64().unwrap() < 0.8 * all[field].as_f64().unwrap())
+    );
+
+    let whole = folder.run(&format!("{tune} --lora-layers 2 --steps 4")).succeeds().series("step", "loss");
+    folder.run(&format!("{tune} --lora-layers 2 --steps 2 --out run")).succeeds();
+    assert_eq!(
+        folder.run("train --resume run --steps 4 --json --device cpu").succeeds().series("step", "loss"),
+        whole[2..]
+    );
+    folder.run("export --model run --format peft --out adapter").succeeds();
+    let config: serde_json::Value = serde_json::from_slice(&folder.read("adapter/adapter_config.json")).unwrap();
+    assert_eq!(config["layers_to_transform"], serde_json::json!([1, 2]));
+    assert_eq!((&config["layers_pattern"], &config["target_modules"][0]), (&"layers".into(), &"down_proj".into()));
+    let tensors = read_tensors(folder.path("adapter/adapter_model.safetensors"));
+    assert!(tensors.len() == 2 * 7 * 2 && tensors.keys().all(|name| !name.contains("layers.0.")));
+    assert_eq!(loss(&folder, "adapter"), loss(&folder, "run"));
+
+    for flags in ["--lora-layers 0", "--lora-layers 4"] {
+        folder.run(&format!("{tune} {flags}")).fails(2, &["--lora-layers", "from 1 to 3"]);
+    }
+    folder
+        .run(&format!("{tune} --lora-layers 1 --lora-targets layers.0.mlp.up_proj"))
+        .fails(2, &["no layer in the blocks"]);
+    folder.run("train --model llama --data text --lora-layers 1 --device cpu").fails(2, &["--lora-rank"]);
 }
 
 #[test]

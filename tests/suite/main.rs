@@ -15,10 +15,13 @@ mod gpu;
 mod graphs;
 #[cfg(feature = "hub")]
 mod hub;
+mod layering;
+mod library;
 mod lora;
 mod models;
 mod pretrained;
 mod pytorch;
+mod ragged;
 mod ranks;
 mod released;
 mod training;

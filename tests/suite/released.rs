@@ -30,7 +30,9 @@ pub fn resume_the_chat_run(flags: &str) {
 
 #[test]
 fn a_chat_run_of_version_1_with_dropout_and_accumulation_resumes() {
-    resume_the_chat_run("--device cpu");
+    for passes in ["", "--pass-tokens 90 --recompute", "--pass-tokens 9999"] {
+        resume_the_chat_run(&format!("--device cpu {passes}"));
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@
 #[allow(dead_code)]
 #[path = "../../../tests/suite/common/library.rs"]
 mod common;
+#[allow(dead_code)]
 #[path = "../../../tests/suite/pytorch.rs"]
 mod pytorch;
 
