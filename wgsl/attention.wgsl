@@ -108,13 +108,12 @@ fn first_tile(index: u32) -> u32 {
     return owned(sequences[index]).x / TILE + index;
 }
 
+// A binary search, bit by bit: Mesa's compiler never finishes with a loop that narrows two bounds.
 fn sequence_of(tile: u32) -> u32 {
     var low = 0u;
-    for (var high = args.sequences; high - low > 1u; ) {
-        let middle = (low + high) / 2u;
-        let is_before = first_tile(middle) <= tile;
-        low = select(low, middle, is_before);
-        high = select(middle, high, is_before);
+    for (var bit = 1u << firstLeadingBit(args.sequences); bit > 0u; bit >>= 1u) {
+        let later = min(low + bit, args.sequences - 1u);
+        low = select(low, later, first_tile(later) <= tile);
     }
     return low;
 }
@@ -198,14 +197,13 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
     var value_sum: array<vec4f, {{ OWNED }}>;
     stage_keys(local, kv_head, mine);
     // This sequence sees them, and those after it for as long as each shares them with the one before.
+    var last_asker = index;
+    while last_asker + 1u < args.sequences && sequences[last_asker + 1u].shared_len > mine.position {
+        last_asker++;
+    }
     var seen = mine;
-    for (var asker = index; asker < args.sequences; asker++) {
-        if asker > index {
-            seen.count = min(seen.count, max(sequences[asker].shared_len, mine.position) - mine.position);
-        }
-        if seen.count == 0u {
-            break;
-        }
+    for (var asker = index; asker <= last_asker; asker++) {
+        seen.count = min(seen.count, select(sequences[asker].shared_len - mine.position, TILE, asker == index));
         let start = select(0u, first, asker == index && args.only_targets == 0u);
         for (var head = kv_head * sharing; head < (kv_head + 1u) * sharing; head++) {
             for (var nth = start; nth < queries_of(sequences[asker]).y; nth += TILE) {

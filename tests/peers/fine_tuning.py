@@ -1,4 +1,4 @@
-"""LoRA on chat data, beside the first release and beside PEFT: the sections `fine_tuning` and `main_job` of speed.py."""
+"""LoRA on chat data, beside the first release and beside PEFT: two sections of speed.py."""
 
 import json
 import os

@@ -1,8 +1,8 @@
-//! Packing that changes values on the way: from 8- and 4-bit blocks, or rounding to bf16.
+//! Packs any operand for any micro-kernel. That may change its values: from 8- and 4-bit blocks, or rounding to bf16.
 //! A part at a time is staged as f32 in cache, then stored as the micro-kernel takes it.
 
 use super::micro::Micro;
-use super::pack::{pack_floats, panel_len};
+use super::pack::{pack_floats, pack_halves, panel_len};
 use crate::numbers::{Number, decode_row, rounded_to_bf16};
 use crate::simd::vectorize;
 use crate::view::pieces;
@@ -13,20 +13,32 @@ const PART: usize = 16 << 10;
 /// The f32 slots that staging takes: the decoded part, and its panels.
 pub(super) const STAGING: usize = 2 * PART;
 
-/// Whether `source` must come through here.
+/// Whether packing changes the values of `source`.
 pub(super) fn is_needed(kernel: Kernel, source: Number) -> bool {
     source.is_blocked() || (kernel.rounds_to_bf16 && source != Number::Bf16)
 }
 
-/// As `pack`.
-pub(super) fn pack_converted(
-    kernel: Kernel,
-    micro: &Micro,
-    to: &mut [f32],
-    source: MatRef,
-    width: usize,
-    staging: &mut [f32],
-) {
+/// Packs `source` into consecutive panels at the start of `to`. Only a conversion touches `staging`.
+pub(super) fn pack(kernel: Kernel, micro: &Micro, to: &mut [f32], source: MatRef, width: usize, staging: &mut [f32]) {
+    let len = panel_len(micro, source.rows(), width);
+    if is_needed(kernel, source.number) {
+        pack_converted(kernel, micro, to, source, width, staging);
+    } else if micro.input == Number::F32 {
+        pack_floats(kernel, to, len, source, width);
+    } else {
+        for (index, cols) in pieces(0..source.cols(), width).enumerate() {
+            pack_halves(
+                kernel,
+                micro.group,
+                &mut to[index * len..][..len],
+                source.block(0, 0..source.rows(), cols),
+                width,
+            );
+        }
+    }
+}
+
+fn pack_converted(kernel: Kernel, micro: &Micro, to: &mut [f32], source: MatRef, width: usize, staging: &mut [f32]) {
     let (len, by_rows) = (panel_len(micro, source.rows(), width), source.shape.col_stride == 1);
     let (decoded, panels) = staging[..STAGING].split_at_mut(PART);
     // Parts are long in the direction that memory runs.

@@ -3,11 +3,11 @@
 //! Each task owns a block of C and shares nothing with the others. For each slice of k it packs its
 //! columns of B, which then stay in cache while the rows of A pass over them, a strip at a time.
 
-use super::convert::{self, STAGING};
+use super::convert::{self, STAGING, pack};
 use super::dot::{dot_products, sums_of_packed_rows, sums_of_rows};
 use super::lookahead::Lookahead;
 use super::micro::{Micro, Tail, Tile};
-use super::pack::{pack, pack_floats, panel_len};
+use super::pack::{pack_floats, panel_len};
 use super::plan::{Path, Plan};
 use super::{Matmul, Position, Source, thin, transposed};
 use crate::buffer::with_scratch;

@@ -3,7 +3,7 @@
 use crate::arch::{prefetch, prefetch_nearest};
 use crate::numbers::Number;
 use crate::simd::{Simd, Vector};
-use crate::{MatMut, MatRef};
+use crate::{Kernel, MatMut, MatRef};
 
 /// What an instruction set contributes to the matmul.
 #[derive(Clone, Copy)]
@@ -48,6 +48,17 @@ impl Micro {
 
     pub const fn item_bytes(&self) -> usize {
         self.input.bytes() * self.group
+    }
+}
+
+/// The micro-kernel that takes both operands as they are, or else the one for f32.
+pub(crate) fn pick_micro(kernel: Kernel, a: Number, b: Number) -> &'static Micro {
+    let native = |micro: &&Micro| {
+        if kernel.rounds_to_bf16 { micro.input == Number::Bf16 } else { micro.input == a && micro.input == b }
+    };
+    match kernel.unit {
+        Some(unit) => unit.micros.iter().find(native).unwrap_or(&unit.micros[0]),
+        None => kernel.bf16.filter(native).unwrap_or(kernel.f32),
     }
 }
 

@@ -16,10 +16,10 @@ mod thin;
 mod transposed;
 
 pub use epilogue::Position;
+pub(crate) use micro::pick_micro;
 pub use operand::Operand;
 pub(crate) use pack::{SQUARE, Widen, copy_by_squares, pack_floats};
 pub use packed::PackedMatrix;
-pub(crate) use plan::pick_micro;
 
 use crate::error::{Error, Result, same};
 use crate::numbers::Number;

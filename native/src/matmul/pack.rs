@@ -3,7 +3,6 @@
 //! The source is [k, n]; A is packed as its transpose. A panel is `width` columns: for each step of
 //! `group` rows, its `width` items lie side by side. Padding, in both directions, is zero.
 
-use super::convert;
 use super::micro::Micro;
 use crate::Kernel;
 use crate::numbers::Number;
@@ -14,26 +13,6 @@ use half::{bf16, f16};
 /// The f32 slots that one panel takes, rounded so that the next starts on a 128-byte boundary.
 pub(super) fn panel_len(micro: &Micro, depth: usize, width: usize) -> usize {
     (depth.div_ceil(micro.group) * width * micro.item_bytes()).next_multiple_of(128) / 4
-}
-
-/// Packs `source` into consecutive panels at the start of `to`. Only a conversion touches `staging`.
-pub(super) fn pack(kernel: Kernel, micro: &Micro, to: &mut [f32], source: MatRef, width: usize, staging: &mut [f32]) {
-    let len = panel_len(micro, source.rows(), width);
-    if convert::is_needed(kernel, source.number) {
-        convert::pack_converted(kernel, micro, to, source, width, staging);
-    } else if micro.input == Number::F32 {
-        pack_floats(kernel, to, len, source, width);
-    } else {
-        for (index, cols) in pieces(0..source.cols(), width).enumerate() {
-            pack_halves(
-                kernel,
-                micro.group,
-                &mut to[index * len..][..len],
-                source.block(0, 0..source.rows(), cols),
-                width,
-            );
-        }
-    }
 }
 
 /// Packs any floats into f32 panels of `len` slots.
@@ -160,7 +139,7 @@ unsafe fn transpose_strip<S: Simd, T: Widen>(s: S, to: *mut f32, stride: usize, 
 }
 
 /// Packs one panel for a micro-kernel that takes the source's own 16-bit type.
-fn pack_halves(kernel: Kernel, group: usize, panel: &mut [f32], source: MatRef, width: usize) {
+pub(super) fn pack_halves(kernel: Kernel, group: usize, panel: &mut [f32], source: MatRef, width: usize) {
     let (depth, cols) = (source.rows(), source.cols());
     assert!(source.number.bytes() == 2 && cols <= width && panel.len() * 2 >= depth.next_multiple_of(group) * width);
     if cols < width || !depth.is_multiple_of(group) {

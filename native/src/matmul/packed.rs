@@ -1,8 +1,8 @@
 //! A right-hand operand packed once, for many products.
 
-use super::micro::Micro;
-use super::pack::{pack, panel_len};
-use super::plan::pick_micro;
+use super::convert::pack;
+use super::micro::{Micro, pick_micro};
+use super::pack::panel_len;
 use crate::buffer::{Buffer, with_scratch};
 use crate::error::{Result, same};
 use crate::numbers::Number;

@@ -4,12 +4,12 @@
 //! alone. The thread count only moves the borders between tasks, which never changes a bit.
 
 use super::convert;
-use super::micro::Micro;
+use super::micro::{Micro, pick_micro};
 use super::{Matmul, Source, thin};
+use crate::MatRef;
 use crate::numbers::Number;
 use crate::simd::MAX_LANES;
 use crate::view::Geometry;
-use crate::{Kernel, MatRef};
 use std::ops::Range;
 
 /// Up to this many rows or columns, a product of operands that both run along k is a set of dot products.
@@ -65,17 +65,6 @@ pub(super) struct Plan {
     pub carries_low_rank: bool,
     /// This many of the last blocks are each two tasks, so that threads of unequal speed finish together.
     halved: usize,
-}
-
-/// The micro-kernel that takes both operands as they are, or else the one for f32.
-pub(crate) fn pick_micro(kernel: Kernel, a: Number, b: Number) -> &'static Micro {
-    let native = |micro: &&Micro| {
-        if kernel.rounds_to_bf16 { micro.input == Number::Bf16 } else { micro.input == a && micro.input == b }
-    };
-    match kernel.unit {
-        Some(unit) => unit.micros.iter().find(native).unwrap_or(&unit.micros[0]),
-        None => kernel.bf16.filter(native).unwrap_or(kernel.f32),
-    }
 }
 
 impl Plan {

@@ -1,6 +1,6 @@
 //! Finding GPUs, and opening one.
 
-use super::matmul::Design;
+use super::design::Design;
 use super::queue::Queue;
 use super::{Gpu, Limits, PARTIAL_SUMS};
 use crate::error::{ensure, error};

@@ -3,6 +3,7 @@
 
 mod adapter;
 mod attention;
+mod design;
 mod matmul;
 mod operations;
 pub(crate) mod queue;

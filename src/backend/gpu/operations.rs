@@ -1,6 +1,7 @@
 //! Each `Backend` operation, as dispatches of the kernels in wgsl/.
 
-use super::matmul::{Epilogue, Finish, Multiply, pieces};
+use super::design::Epilogue;
+use super::matmul::{Finish, Multiply, pieces};
 use super::queue::{Buffer, Dispatch, words};
 use super::shaders::Shader;
 use super::storage::{self, Run, View};

@@ -1,6 +1,6 @@
 //! The WGSL of each kernel's variants.
 
-use super::matmul::{Design, Epilogue};
+use super::design::{Design, Epilogue};
 use crate::Result;
 use crate::backend::{Form, Number};
 use crate::error::error;

@@ -1,7 +1,8 @@
 //! Picks the fastest matmul design for each class of shape, on the user's own GPU, and remembers it.
 
 use super::Gpu;
-use super::matmul::{Design, Multiply};
+use super::design::Design;
+use super::matmul::Multiply;
 use crate::backend::{Backend, Form, Memory, Tensor};
 use crate::error::ensure;
 use crate::files::{read_json, write_json};
