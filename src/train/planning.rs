@@ -133,11 +133,11 @@ impl Planned {
         self.data.window(at, plan.seq_len)
     }
 
-    /// This rank's windows of that step, with their masks. The ranks take `--batch-size` windows in turn.
-    pub(super) fn own_windows(&self, updates: u64) -> impl Iterator<Item = (Window, Option<Masks>)> {
+    /// One rank's windows of that step, with their masks. The ranks take `--batch-size` windows in turn.
+    pub(super) fn windows_of(&self, rank: usize, updates: u64) -> impl Iterator<Item = (Window, Option<Masks>)> {
         let (&TrainOptions { dropout: rate, seed, .. }, plan) = (self.options(), &self.plan);
         (0..plan.grad_accum).flat_map(move |turn| {
-            let (part, size) = ((turn * plan.ranks + self.host.ranks.rank()) as u64, plan.batch_size as u64);
+            let (part, size) = ((turn * plan.ranks + rank) as u64, plan.batch_size as u64);
             let windows = (part * size..(part + 1) * size).map(move |index| self.window(updates, index));
             let (len, seed) =
                 (windows.clone().map(|window| window.inputs()).max().unwrap_or(1), mix(&[seed, updates + 1, part]));
@@ -166,11 +166,12 @@ impl Planned {
     }
 
     /// The rows that the median batch of examples needs. A pass with more than a ceiling would be no faster.
+    /// Every rank goes by the first one's batches, since a run stores one figure for all.
     fn usual_rows(&self) -> usize {
         let ceiling = self.longest_window().max(if self.host.device.cpu.is_some() { 1024 } else { 2048 });
         let (mut batches, size) = (Batches::new(ceiling), self.plan.batch_size.min(ceiling + 1));
         let mut rows: [usize; 31] = std::array::from_fn(|updates| {
-            batches.start(&self.data, self.own_windows(updates as u64).take(size), 1.0);
+            batches.start(&self.data, self.windows_of(0, updates as u64).take(size), 1.0);
             batches.next(&self.data).filter(|&(_, is_last)| is_last).map_or(ceiling, |(batch, _)| batch.rows())
         });
         rows.sort_unstable();

@@ -82,7 +82,7 @@ impl Trainer {
         (shared["data"], shared["version"]) = (json!(planned.fingerprints), json!(env!("CARGO_PKG_VERSION")));
         (shared["model"], shared["checkpoint"]) =
             (model.identity()?, json!(checkpoint.and_then(|file| file.metadata("state"))));
-        // Each rank splits its own batches, to suit its own memory.
+        // A rank with less memory may take more passes.
         shared["pass_tokens"] = json!(null);
         planned.host.ranks.agree(shared)?;
         Self::allocate(model.build(&planned.host.device)?, planned, checkpoint)
@@ -239,7 +239,11 @@ impl Trainer {
         let (targets, inputs) = windows
             .fold((0, 0), |(targets, inputs), window| (targets + window.targets, inputs + window.inputs() as u64));
         // Each target weighs one over the whole step's targets, so neither passes nor ranks change a gradient.
-        self.step.batches.start(&planned.data, planned.own_windows(self.updates), (1.0 / targets as f64) as f32);
+        self.step.batches.start(
+            &planned.data,
+            planned.windows_of(planned.host.ranks.rank(), self.updates),
+            (1.0 / targets as f64) as f32,
+        );
 
         let (&TrainOptions { beta1, beta2, weight_decay, grad_clip, .. }, lr) =
             (planned.options(), planned.rates.at(step));
