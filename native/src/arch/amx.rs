@@ -167,6 +167,8 @@ pub(super) unsafe fn known_answer(quads: bool) -> bool {
         steps: STEPS,
         a,
         a_stride: 4,
+        a_in_panels: false,
+        tail: Default::default(),
         a_step: 128,
         b,
         b_step: 128,
