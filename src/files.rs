@@ -128,6 +128,16 @@ impl Drop for AtomicFile {
     }
 }
 
+/// A file that may hold a lock against other processes. The system releases that when this one ends, however it does.
+pub(crate) struct LockFile(pub File);
+
+impl Drop for LockFile {
+    /// Closing is not enough: a child that another thread is starting shares the lock until it runs its program.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
 fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

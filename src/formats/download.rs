@@ -1,6 +1,7 @@
 //! Downloads that retry, resume and are checked before they get their final name.
 
 use crate::error::{IoContext, ensure, error};
+use crate::files::LockFile;
 use crate::{Error, ErrorKind, Progress, Result};
 use sha2::{Digest, Sha256};
 use std::fs::{self, File};
@@ -164,7 +165,14 @@ impl Client {
     }
 
     /// Makes `path` the whole, checked file unless it exists. Returns the lock that keeps other processes off it.
-    pub fn download(&self, url: &str, path: &Path, lock_path: &Path, expected: Expected, label: &str) -> Result<File> {
+    pub fn download(
+        &self,
+        url: &str,
+        path: &Path,
+        lock_path: &Path,
+        expected: Expected,
+        label: &str,
+    ) -> Result<LockFile> {
         for folder in [path, lock_path].into_iter().filter_map(Path::parent) {
             fs::create_dir_all(folder).or_cannot("create", folder)?;
         }
@@ -173,6 +181,7 @@ impl Client {
             self.progress.notice("Waiting for another process that is downloading the same file.");
             lock.lock().or_cannot("lock", lock_path)?;
         }
+        let lock = LockFile(lock);
         if path.is_file() {
             return Ok(lock);
         }

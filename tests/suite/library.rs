@@ -71,6 +71,34 @@ fn a_saved_trainer_resumes_bit_for_bit_on_the_same_data_alone() {
 }
 
 #[test]
+#[cfg(unix)]
+#[allow(unsafe_code)]
+fn a_dropped_trainer_frees_its_run_while_another_thread_starts_a_program() {
+    use std::io::{Read, Write};
+    use std::os::unix::process::CommandExt;
+
+    let folder = start();
+    let model = adapted(&folder, WeightType::F32);
+    let data = Dataset::load(&[folder.path("chat.jsonl")], model.tokenizer().ok(), &DataOptions::default()).unwrap();
+    let mut trainer = Trainer::new(model, data, None, six_steps()).unwrap();
+    block_on(trainer.save(folder.path("run"))).unwrap();
+
+    // The child is held between fork and exec, where it has a copy of every open file.
+    let (mut ours, mut theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+    let mut program = std::process::Command::new("true");
+    // SAFETY: it only writes to and reads from a socket.
+    unsafe { program.pre_exec(move || theirs.write_all(&[0]).and_then(|()| theirs.read_exact(&mut [0]))) };
+    let starting = std::thread::spawn(move || program.status().unwrap());
+    ours.read_exact(&mut [0]).unwrap();
+
+    drop(trainer);
+    let resumed = Trainer::resume(folder.path("run"), &cpu(None, 1), ResumeOptions::default());
+    ours.write_all(&[0]).unwrap();
+    starting.join().unwrap();
+    assert_eq!(steps(&mut resumed.unwrap()).len(), 6);
+}
+
+#[test]
 fn the_library_and_the_command_line_resume_each_others_runs() {
     let folder = start();
     let train = "train --model llama --data chat.jsonl --lora-rank 2 --lr 1e-2 --val-fraction 0.2 --sample-every 0 --device cpu --json";

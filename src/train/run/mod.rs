@@ -8,7 +8,7 @@ pub(super) use settings::Settings;
 use super::Event;
 use super::optimizer::Optimizer;
 use crate::error::{IoContext, ensure, error};
-use crate::files::{AtomicFile, write_whole};
+use crate::files::{AtomicFile, LockFile, write_whole};
 use crate::formats::checkpoint::State;
 use crate::formats::run_folder::RunFolder;
 use crate::formats::tensor_file::TensorFile;
@@ -20,8 +20,7 @@ use std::path::{Path, PathBuf};
 
 pub(super) struct Run {
     pub folder: RunFolder,
-    /// The system releases it when the process ends, however that happens.
-    _lock: File,
+    _lock: LockFile,
     metrics: Option<File>,
     pub best_loss: f64,
 }
@@ -65,7 +64,7 @@ impl Run {
             }
             // Some network file systems have no locks; that is no reason not to train.
             Ok(()) | Err(fs::TryLockError::Error(_)) => {
-                Ok(Self { folder, _lock: lock, metrics: None, best_loss: f64::INFINITY })
+                Ok(Self { folder, _lock: LockFile(lock), metrics: None, best_loss: f64::INFINITY })
             }
         }
     }
