@@ -1,6 +1,9 @@
 //! The one error type: a sentence that names the cause and the remedy, and a kind to branch on.
 
+use std::cell::Cell;
+use std::panic;
 use std::path::Path;
+use std::sync::Once;
 
 /// What went wrong, in words fit to show to a user.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -79,6 +82,21 @@ macro_rules! ensure {
     };
 }
 pub(crate) use {ensure, error};
+
+/// Runs a crate's parser that may panic on a damaged file, with no word of that on standard error.
+pub(crate) fn unless_it_panics<T>(parse: impl FnOnce() -> T) -> Option<T> {
+    thread_local!(static IS_PARSING: Cell<bool> = const { Cell::new(false) });
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let earlier = panic::take_hook();
+        panic::set_hook(Box::new(move |cause| _ = (!IS_PARSING.get()).then(|| earlier(cause))));
+    });
+    // Where a panic cannot be caught, as in a browser, its message is all that there is.
+    let was_parsing = IS_PARSING.replace(cfg!(panic = "unwind"));
+    let parsed = panic::catch_unwind(panic::AssertUnwindSafe(parse)).ok();
+    IS_PARSING.set(was_parsing);
+    parsed
+}
 
 /// Puts the action and the file into an I/O error.
 pub(crate) trait IoContext<T> {

@@ -47,7 +47,7 @@ mod progress;
 mod train;
 
 pub use backend::{Device, DeviceKind, DeviceOptions};
-pub use data::{DataOptions, Dataset, Message, TALES, Tokenizer};
+pub use data::{DataFormat, DataOptions, Dataset, Message, TALES, Tokenizer};
 pub use error::{Error, ErrorKind, Result};
 pub use evaluate::Evaluation;
 pub use generate::{GenerateOptions, Generator};

@@ -77,6 +77,16 @@ pub(crate) fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
 }
 
+/// Names for a message: the first few, and how many more there are.
+pub(crate) fn listed(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let mut names = names.into_iter();
+    let first: Vec<_> = names.by_ref().take(12).map(|name| printable(name.as_ref())).collect();
+    match names.count() {
+        0 => first.join(", "),
+        more => format!("{} and {more} more", first.join(", ")),
+    }
+}
+
 fn start_bar(name: &str, total: u64, bytes: bool) -> ProgressBar {
     let template = match (total, bytes) {
         (u64::MAX, _) => "{msg} {spinner} {bytes}",

@@ -8,7 +8,7 @@ use crate::formats::config::Config;
 use crate::formats::tensor_file::TensorFile;
 use crate::model::load::{FoundModel, Place, is_preset};
 use crate::train::{Host, Planned, Request};
-use crate::{DataOptions, Dataset, ModelOptions, Progress, Result, Schedule, TrainOptions, Trainer};
+use crate::{Dataset, ModelOptions, Progress, Result, Schedule, TrainOptions, Trainer};
 use std::collections::HashMap;
 use std::path::Path;
 
@@ -85,17 +85,18 @@ impl Library {
     }
 
     /// With a `checkpoint`, given as a name and its bytes, the trainer goes on from there.
-    pub fn start(&self, request: Request, host: Host, checkpoint: Option<(&str, &Bytes)>) -> Result<Trainer> {
+    pub fn start(&self, mut request: Request, host: Host, checkpoint: Option<(&str, &Bytes)>) -> Result<Trainer> {
         let open_checkpoint = || checkpoint.map(|(name, bytes)| in_memory(name, bytes)).transpose();
-        let options = DataOptions { progress: host.progress.clone(), ..DataOptions::default() };
         let sources = match self.text.as_ref().filter(|(name, _)| Path::new(name) == request.data[0]) {
-            Some((name, bytes)) => Sources::of_bytes(name, bytes.clone(), &options)?,
-            None => Sources::find(&request.data, &options)?,
+            Some((name, bytes)) => {
+                vec![Sources::of_bytes(name, bytes.clone(), &request.reading_options(&host.progress))?]
+            }
+            None => request.find_sources(&host.progress)?,
         };
         let mut model = self.find_model(&request, &host.progress)?;
         open_checkpoint()?.map_or(Ok(()), |file| model.take_trained(file))?;
-        let data = Dataset::read(&sources, model.tokenizer.as_ref())?;
-        let planned = Planned::new(request, &model.architecture, model.is_from_scratch(), vec![data], host)?;
+        let data = request.read(&sources, model.tokenizer.as_ref(), model.architecture.config.context)?;
+        let planned = Planned::new(request, &model.architecture, model.is_from_scratch(), data, host)?;
         Trainer::start(model, planned, open_checkpoint()?.as_ref())
     }
 

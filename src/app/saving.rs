@@ -4,6 +4,7 @@ use super::engine::{Engine, Session};
 use super::library::{IN_BROWSER, in_memory};
 use super::protocol::{Activity, Bytes, Report, Setup};
 use crate::bench::phases::TimedTrainer;
+use crate::data::Settled;
 use crate::error::error;
 use crate::formats::checkpoint::{State, Writer};
 use crate::{Event, Result};
@@ -13,6 +14,8 @@ use web_time::{Duration, Instant};
 /// Trained values beyond which a snapshot, at 12 bytes each, would crowd a page's memory.
 const MAX_SNAPSHOT: u64 = 25_000_000;
 const SETUP_KEY: &str = "window_setup";
+/// A stored run without it is of version 1, and reads its text by that version's rules.
+const READING_KEY: &str = "data_reading";
 const HISTORY_KEY: &str = "metrics.jsonl";
 
 fn running(session: &mut Option<Session>) -> Result<&mut Session> {
@@ -69,7 +72,9 @@ impl Engine {
         }
         // The latest events, within what a header may hold.
         let recent = &history[history.ceil_char_boundary(history.len().saturating_sub(20 << 20))..];
-        let files = vec![(SETUP_KEY, serde_json::json!(setup).to_string()), (HISTORY_KEY, recent.to_owned())];
+        let mut files = vec![(SETUP_KEY, serde_json::json!(setup).to_string()), (HISTORY_KEY, recent.to_owned())];
+        let settled = Some(trainer.settled()).filter(|settled| !settled.is_version_1);
+        files.extend(settled.map(|settled| (READING_KEY, serde_json::json!(settled).to_string())));
         trainer.write_checkpoint(&mut bytes, files).await?;
         *snapshot_due = Instant::now() + (50 * start.elapsed()).max(Duration::from_secs(10));
         (self.report)(Report::Snapshot { setup: setup.clone(), step, bytes: bytes.into() });
@@ -80,11 +85,16 @@ impl Engine {
     pub(super) async fn restore(&mut self, bytes: Bytes) -> Result<()> {
         let name = "the run in this browser's storage";
         let (file, report) = (in_memory(name, &bytes)?, self.report.clone());
-        let setup: Setup = serde_json::from_str(file.metadata(SETUP_KEY).unwrap_or_default())
-            .map_err(|cause| error!(Input, "the stored run is damaged: {cause}"))?;
+        let damaged = |cause| error!(Input, "the stored run is damaged: {cause}");
+        let setup: Setup = serde_json::from_str(file.metadata(SETUP_KEY).unwrap_or_default()).map_err(damaged)?;
+        let mut request = self.library.request(&setup);
+        request.data_options.settled = match file.metadata(READING_KEY) {
+            Some(text) => serde_json::from_str(text).map_err(damaged)?,
+            None => Settled { is_version_1: true, ..Settled::default() },
+        };
         let (host, history) =
             (self.host(setup.device).await?, file.metadata(HISTORY_KEY).unwrap_or_default().to_owned());
-        let trainer = self.library.start(self.library.request(&setup), host, Some((name, &bytes)))?;
+        let trainer = self.library.start(request, host, Some((name, &bytes)))?;
         let session = self.adopt(trainer, Some(setup));
         let plan = Event::Plan(session.timed.trainer.plan().clone());
         for event in history.lines().filter_map(|line| serde_json::from_str(line).ok()).chain([plan]) {

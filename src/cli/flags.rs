@@ -1,10 +1,9 @@
 //! Flags that several commands share.
 
-use crate::{DataOptions, Device, DeviceKind, DeviceOptions, Model, ModelOptions, Result, WeightType};
+use crate::{DataFormat, DataOptions, Device, DeviceKind, DeviceOptions, Model, ModelOptions, Result, WeightType};
 
 pub(super) const MODEL_HELP: &str = "A hub id (gpt2 and distilgpt2 are aliases), a Hugging Face or PEFT folder, a run, an llm.c file, or a preset: tiny, mini or d12";
-pub(super) const DATA_HELP: &str =
-    "Text, JSON Lines or token files, folders of them, - for standard input, tales or tinyshakespeare";
+pub(super) const DATA_HELP: &str = "Text, JSON, CSV, Parquet or token files, folders of them, - for standard input, hf:OWNER/NAME, tales or tinyshakespeare";
 
 #[derive(clap::Args)]
 pub(super) struct ModelFlags {
@@ -103,14 +102,29 @@ pub(super) fn limit_threads(threads: Option<usize>) -> Result<()> {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Reading text")]
+#[command(next_help_heading = "Reading data")]
 pub(super) struct TextFlags {
     /// The encoding of text with no byte-order mark, such as latin1 or shift_jis (default: detected)
     #[arg(long, value_name = "NAME")]
     encoding: Option<String>,
-    /// The field of each JSON line that holds its text (default: text)
+    /// What the files hold (default: as their names or their starts say)
+    #[arg(long, value_name = "FORMAT", default_value = "auto", hide_default_value = true, ignore_case = true)]
+    data_format: DataFormat,
+    /// The field of each record that holds its text (default: text)
     #[arg(long, value_name = "NAME")]
     text_field: Option<String>,
+    /// The field of each record that holds its prompt; several, as in question,context, are joined a line each
+    #[arg(long, value_name = "NAME", value_delimiter = ',', conflicts_with = "text_field")]
+    prompt_field: Vec<String>,
+    /// The field of each record that holds its reply
+    #[arg(long, value_name = "NAME", conflicts_with = "text_field")]
+    reply_field: Option<String>,
+    /// A system message for every conversation that has none
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// Count the rows that cannot be read and go on, instead of stopping at the first
+    #[arg(long)]
+    skip_bad_rows: bool,
     /// Read `<|endoftext|>` in the text as ordinary characters, not as the end token
     #[arg(long)]
     literal_special_tokens: bool,
@@ -118,8 +132,17 @@ pub(super) struct TextFlags {
 
 impl TextFlags {
     pub fn options(self) -> DataOptions {
-        let Self { encoding, text_field, literal_special_tokens } = self;
-        DataOptions { encoding, text_field, literal_special_tokens, ..DataOptions::default() }
+        DataOptions {
+            encoding: self.encoding,
+            format: self.data_format,
+            text_field: self.text_field,
+            prompt_fields: self.prompt_field,
+            reply_field: self.reply_field,
+            system: self.system,
+            skip_bad_rows: self.skip_bad_rows,
+            literal_special_tokens: self.literal_special_tokens,
+            ..DataOptions::default()
+        }
     }
 }
 

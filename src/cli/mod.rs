@@ -3,6 +3,7 @@
 mod bench;
 mod bfs;
 mod chat;
+mod data;
 mod doctor;
 mod flags;
 mod models;
@@ -37,6 +38,8 @@ struct Arguments {
 enum Command {
     /// Train a model from scratch, fine-tune one, or resume a run
     Train(Box<train::Train>),
+    /// Show how data is read, and what of it would be learned
+    Data(data::Data),
     /// Measure a model's loss and perplexity on some text
     Eval(models::Eval),
     /// Continue a prompt
@@ -112,6 +115,7 @@ pub fn main() -> ExitCode {
             Command::Train(train) => {
                 train.run(out, matches.subcommand().map_or(&matches, |(_, flags)| flags), &exit_on_signal).await
             }
+            Command::Data(data) => data.run(out),
             Command::Eval(eval) => eval.run(out).await,
             Command::Generate(generate) => generate.run(out).await,
             Command::Chat(chat) => chat.run(out).await,

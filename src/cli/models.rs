@@ -2,6 +2,7 @@
 
 use super::Out;
 use super::flags::{DATA_HELP, DeviceFlags, MODEL_HELP, ModelFlags, TextFlags, check_replaceable, limit_threads};
+use crate::data::{Sources, Split};
 use crate::error::ensure;
 use crate::formats::llmc;
 use crate::formats::run_folder::RunFolder;
@@ -31,10 +32,10 @@ pub(super) struct Eval {
 impl Eval {
     pub async fn run(self, out: Out) -> Result<()> {
         let model = self.model.load(&self.device.open().await?)?;
-        let data = Dataset::load(&self.data, model.tokenizer.as_ref(), &self.text.options())?;
-        let result = model
-            .evaluate(&data, self.seq_len.unwrap_or(model.config().context.min(1024)), &Progress::default())
-            .await?;
+        let (seq_len, mut options) = (self.seq_len.unwrap_or(model.config().context.min(1024)), self.text.options());
+        options.settled.longest_prompt = Some(seq_len);
+        let data = Dataset::read(&Sources::find(&self.data, Split::Test, &options)?, model.tokenizer.as_ref())?;
+        let result = model.evaluate(&data, seq_len, &Progress::default()).await?;
         out.result(
             &result,
             format_args!("loss {:.4}  perplexity {:.2}  on {} tokens", result.loss, result.perplexity, result.tokens),

@@ -44,7 +44,7 @@ pub(super) struct Train {
     model: Option<String>,
     #[arg(long, required_unless_present = "resume", num_args = 1.., value_name = "PATH", help = DATA_HELP)]
     data: Vec<PathBuf>,
-    /// Text to validate on, instead of the end of the data
+    /// Data to validate on, instead of a folder's validation files or the end of the data
     #[arg(long, num_args = 1.., value_name = "PATH", conflicts_with_all = ["val_fraction", "overfit_batch"])]
     val_data: Vec<PathBuf>,
     /// The folder for checkpoints and metrics; without it nothing is written
@@ -151,6 +151,10 @@ impl Train {
         let new = self.options;
         stored.split_batch(new.batch_size, is_given(flags, "grad_accum").then_some(new.grad_accum))?;
         let Request { options: old, data, val_data, .. } = stored.request();
+        // A folder that gave the validation files too has taken them along.
+        for (old, moved) in data.iter().zip(&self.data) {
+            val_data.iter_mut().filter(|path| *path == old).for_each(|path| path.clone_from(moved));
+        }
         for (stored, given) in [(data, self.data), (val_data, self.val_data)] {
             if !given.is_empty() {
                 *stored = given;

@@ -1,9 +1,8 @@
 //! A long sequence of tokens: in memory if it is small, and otherwise mapped from files.
 
-use super::Tokenizer;
-use super::chat::{Example, Message, Template};
-use super::encode::Encoder;
-use super::sources::{Content, DataOptions, Piece, Sources};
+use super::chat::{Example, Layout};
+use super::options::Settled;
+use super::{DataOptions, Reading};
 use crate::Result;
 use crate::error::{IoContext, ensure, error};
 use crate::formats::llmc;
@@ -30,20 +29,37 @@ pub struct Dataset {
     summary: Summary,
     /// The files that [`Dataset::load`] read, and how: a saved run reads them again.
     pub(crate) files: Option<Arc<(Vec<PathBuf>, DataOptions)>>,
+    pub(crate) origin: Arc<Origin>,
+}
+
+/// How a dataset came to be.
+#[derive(Default)]
+pub(crate) struct Origin {
+    pub reading: Reading,
+    pub settled: Settled,
+    /// If it is conversations.
+    pub layout: Option<Layout>,
 }
 
 /// Some tokens, counted from the start of the shards.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Window {
     pub(super) tokens: Range<u64>,
     /// How many of them count towards the loss. The first never does.
     pub targets: u64,
+    /// For an example: the number of its row, which may give several, and whether it lacks some of the row's replies.
+    pub(super) row: u32,
+    pub(super) is_cut: bool,
 }
 
 impl Window {
+    pub fn len(&self) -> usize {
+        (self.tokens.end - self.tokens.start) as usize
+    }
+
     /// The tokens that go into the model: all but the last.
     pub fn inputs(&self) -> usize {
-        (self.tokens.end - self.tokens.start).saturating_sub(1) as usize
+        self.len().saturating_sub(1)
     }
 }
 
@@ -115,13 +131,9 @@ fn token_at(bytes: &[u8], token_bytes: usize) -> u32 {
     }
 }
 
-fn mixed() -> crate::Error {
-    error!(Input, "running text and chat examples cannot be mixed in one run; train on one kind, then the other")
-}
-
 /// Collects shards in order.
 #[derive(Default)]
-struct Builder {
+pub(super) struct Builder {
     shards: Vec<Shard>,
     summary: Summary,
     /// The largest token in any example, and where each lies.
@@ -129,8 +141,12 @@ struct Builder {
 }
 
 impl Builder {
+    pub fn is_empty(&self) -> bool {
+        self.summary.count == 0
+    }
+
     /// Adds the tokens that `produce` emits, all of them below `vocabulary`.
-    fn add_tokens(
+    pub fn add_tokens(
         &mut self,
         vocabulary: usize,
         produce: impl FnOnce(&mut dyn FnMut(&[u32]) -> Result<()>) -> Result<()>,
@@ -165,66 +181,29 @@ impl Builder {
         Ok(())
     }
 
-    /// Adds the examples that `produce` emits: tokens, each with whether it is to be learned.
-    fn add_marked(
+    /// Adds the examples that `produce` emits, a row's at a time.
+    pub fn add_rows(
         &mut self,
-        produce: impl FnOnce(&mut dyn FnMut(&[(u32, bool)]) -> Result<()>) -> Result<()>,
+        produce: impl FnOnce(&mut dyn FnMut(&[Example]) -> Result<()>) -> Result<()>,
     ) -> Result<()> {
         let (mut largest, mut windows) = (0, Vec::<Window>::new());
         self.add_tokens(usize::MAX, |emit| {
-            produce(&mut |tokens| {
-                let start = windows.last().map_or(0, |last| last.tokens.end);
-                windows.push(Window { tokens: start..start + tokens.len() as u64, targets: 0 });
-                largest = tokens.iter().fold(largest, |largest, &(token, _)| token.max(largest));
-                let stored = |&(token, is_target): &(u32, bool)| if is_target { token } else { token | PROMPT };
-                emit(&tokens.iter().map(stored).collect::<Vec<_>>())
+            produce(&mut |examples| {
+                let row = windows.last().map_or(0, |last| last.row.wrapping_add(1));
+                examples.iter().try_for_each(|&Example { ref tokens, is_cut }| {
+                    let start = windows.last().map_or(0, |last| last.tokens.end);
+                    windows.push(Window { tokens: start..start + tokens.len() as u64, targets: 0, row, is_cut });
+                    largest = tokens.iter().fold(largest, |largest, &(token, _)| token.max(largest));
+                    let stored = |&(token, is_target): &(u32, bool)| if is_target { token } else { token | PROMPT };
+                    tokens.chunks(1 << 16).try_for_each(|part| emit(&part.iter().map(stored).collect::<Vec<_>>()))
+                })
             })
         })?;
         self.examples = (largest, windows);
         Ok(())
     }
 
-    /// Adds the files' examples, and returns how often they spell out a special token.
-    fn add_examples(&mut self, sources: &Sources, tokenizer: &Tokenizer) -> Result<u64> {
-        let (template, mut markers) = (Template::new(tokenizer, sources.options.literal_special_tokens)?, 0);
-        self.add_marked(|add| {
-            sources.read_text(&sources.list, "Tokenising", &mut |piece| match piece {
-                Piece::Example(example) => {
-                    markers += template.markers(&example);
-                    add(&template.mark(&example)?)
-                }
-                Piece::Text("", _) => Ok(()),
-                Piece::Text(..) => Err(mixed()),
-            })
-        })?;
-        Ok(markers)
-    }
-
-    /// Adds running text and token files, and returns how often the text spells out the end token.
-    fn add_text(&mut self, sources: &Sources, tokenizer: Option<&Tokenizer>) -> Result<u64> {
-        let literal = tokenizer.filter(|_| sources.options.literal_special_tokens).map(Tokenizer::literal);
-        let (is_text, mut markers) = (|content: &Content| !matches!(content, Content::Tokens(_)), 0);
-        for group in sources.list.chunk_by(|a, b| is_text(&a.content) && is_text(&b.content)) {
-            if let Content::Tokens(path) = &group[0].content {
-                self.add_token_file(path, &group[0].name)?;
-                continue;
-            }
-            let tokenizer = literal.as_ref().or(tokenizer).ok_or_else(|| {
-                error!(Input, "{} is text, and the model has no tokenizer; add its tokenizer.json", group[0].name)
-            })?;
-            let mut encoder = Encoder::new(tokenizer, self.summary.count > 0);
-            self.add_tokens(tokenizer.vocabulary(), |emit| {
-                sources.read_text(group, "Tokenising", &mut |piece| {
-                    if let Piece::Text(text, starts) = piece { encoder.push(text, starts, emit) } else { Err(mixed()) }
-                })?;
-                encoder.encode(true, emit)
-            })?;
-            markers += encoder.markers;
-        }
-        Ok(markers)
-    }
-
-    fn add_token_file(&mut self, path: &Path, name: &str) -> Result<()> {
+    pub fn add_token_file(&mut self, path: &Path, name: &str) -> Result<()> {
         let mut file = File::open(path).or_cannot("read", path)?;
         let (header_bytes, token_bytes) = llmc::token_layout(&mut file).map_err(|error| error.within(name))?;
         let first = self.summary.count;
@@ -248,7 +227,7 @@ impl Builder {
         Ok(())
     }
 
-    fn finish(self) -> Dataset {
+    pub fn finish(self, origin: Origin) -> Dataset {
         let (largest, examples) = self.examples;
         let summary = if examples.is_empty() { self.summary } else { Summary { largest, ..self.summary } };
         Dataset {
@@ -257,6 +236,7 @@ impl Builder {
             examples: (!examples.is_empty()).then(|| examples.into()),
             summary,
             files: None,
+            origin: origin.into(),
         }
     }
 }
@@ -268,73 +248,7 @@ impl Dataset {
         builder.summary.add(tokens);
         let bytes = Bytes::Owned(bytemuck::cast_slice(tokens).to_vec());
         builder.shards.push(Shard { bytes, header_bytes: 0, token_bytes: 4, first: 0 });
-        builder.finish()
-    }
-
-    /// The tokens of one document.
-    pub fn from_text(text: &str, tokenizer: &Tokenizer) -> Result<Self> {
-        let (mut builder, mut encoder) = (Builder::default(), Encoder::new(tokenizer, false));
-        builder.add_tokens(tokenizer.vocabulary(), |emit| {
-            encoder.push(text, true, emit)?;
-            encoder.encode(true, emit)
-        })?;
-        Ok(builder.finish())
-    }
-
-    /// Conversations, laid out by the tokenizer's chat template. Only the assistant's replies are learned.
-    pub fn from_conversations(conversations: &[impl AsRef<[Message]>], tokenizer: &Tokenizer) -> Result<Self> {
-        let template = Template::new(tokenizer, false)?;
-        Self::of_marked(conversations.iter().enumerate().map(|(index, messages)| {
-            let marked = Example::of_messages(messages.as_ref()).and_then(|example| template.mark(&example));
-            marked.map_err(|error| error.within(format_args!("conversation {}", index + 1)))
-        }))
-    }
-
-    /// Examples that are tokens already, each token with whether it is to be learned. The first of each never is.
-    pub fn from_examples(examples: &[impl AsRef<[(u32, bool)]>]) -> Result<Self> {
-        Self::of_marked(examples.iter().map(Ok))
-    }
-
-    fn of_marked(mut examples: impl Iterator<Item = Result<impl AsRef<[(u32, bool)]>>>) -> Result<Self> {
-        let mut builder = Builder::default();
-        builder.add_marked(|add| examples.try_for_each(|example| add(example?.as_ref())))?;
-        Ok(builder.finish())
-    }
-
-    /// Reads text, JSON Lines and token files, gzipped text, folders of those, `-` for standard input,
-    /// `tales` or `tinyshakespeare`. The end token goes between documents. Only text needs a tokenizer.
-    /// JSON Lines of `messages`, or of `prompt` and `completion`, are examples, of which only the replies are learned.
-    pub fn load(paths: &[impl AsRef<Path>], tokenizer: Option<&Tokenizer>, options: &DataOptions) -> Result<Self> {
-        let files = (paths.iter().map(|path| path.as_ref().to_owned()).collect(), options.clone());
-        Ok(Self { files: Some(files.into()), ..Self::read(&Sources::find(paths, options)?, tokenizer)? })
-    }
-
-    pub(crate) fn read(sources: &Sources, tokenizer: Option<&Tokenizer>) -> Result<Self> {
-        if let (Some(characters), Some(tokenizer)) = (sources.nanogpt_characters()?, tokenizer) {
-            let same = tokenizer.is_by_character()
-                && (0..).zip(characters).all(|(id, c)| tokenizer.token_text(id) == Some(c.into()));
-            ensure!(
-                same,
-                Input,
-                "meta.pkl says that these tokens are nanoGPT's characters, which this model does not use; give it the text instead"
-            );
-        }
-        let mut builder = Builder::default();
-        let markers = match tokenizer {
-            Some(tokenizer) if sources.holds_examples() => builder.add_examples(sources, tokenizer)?,
-            _ => builder.add_text(sources, tokenizer)?,
-        };
-        let (Summary { count, largest, .. }, progress) = (&builder.summary, &sources.options.progress);
-        if markers > 0 {
-            progress.notice(&format!("The text spells out a special token, such as the end token, {markers} times; each is read as that token. --literal-special-tokens reads them as text."));
-        }
-        if sources.has_token_files()
-            && *count >= 1000
-            && tokenizer.is_some_and(|tokenizer| (*largest as usize) < tokenizer.vocabulary() / 50)
-        {
-            progress.notice(&format!("The largest token in the data is {largest}, far below the model's vocabulary: was it made with another tokenizer?"));
-        }
-        Ok(builder.finish())
+        builder.finish(Origin::default())
     }
 
     /// The number of tokens.
@@ -387,6 +301,10 @@ impl Dataset {
 
     pub(crate) fn fingerprint(&self) -> Fingerprint {
         Fingerprint { tokens: self.summary.count, crc32: self.summary.checksum.clone().finalize() }
+    }
+
+    pub(super) fn largest_token(&self) -> u32 {
+        self.summary.largest
     }
 
     pub(crate) fn check_vocabulary(&self, vocabulary: usize) -> Result<()> {

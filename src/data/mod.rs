@@ -1,16 +1,31 @@
-//! From people's files to tokens: `sources` finds the files, `text` decodes them, `tokenizer` and `encode`
-//! make tokens, `chat` lays conversations out, `dataset` holds the tokens, `windows` cuts them, `order` shuffles them,
-//! and `batches` packs them into each `batch`.
+//! From people's files to batches.
+//!
+//! `sources` finds the files, and `splits` tells training from test. `containers` makes records of them, and `shapes`
+//! makes a document or a conversation of each record. `documents` and `chat` turn those into tokens, through `encode`.
+//! A `dataset` holds the tokens, `windows` cuts them, `order` shuffles them, and `batches` packs them into each `batch`.
 
 mod batch;
 mod batches;
+mod build;
 mod chat;
+mod containers;
 mod dataset;
+mod documents;
+mod downloads;
 mod encode;
+mod messages;
+mod options;
 mod order;
+mod reading;
+mod shapes;
 mod sources;
+mod splits;
 mod text;
+mod text_stream;
 mod tokenizer;
+mod tokenizer_config;
+mod version_1;
+mod vocabularies;
 mod windows;
 
 pub(crate) use batch::{Batch, Masks};
@@ -19,10 +34,14 @@ pub use chat::Message;
 pub(crate) use chat::Template;
 pub use dataset::Dataset;
 pub(crate) use dataset::{Fingerprint, Window};
+#[cfg(feature = "gui")]
+pub(crate) use options::Settled;
+pub use options::{DataFormat, DataOptions};
 pub(crate) use order::Order;
-pub use sources::DataOptions;
+pub(crate) use reading::Reading;
 pub(crate) use sources::{Sources, read_lines};
-pub(crate) use tokenizer::TextStream;
+pub(crate) use splits::Split;
+pub(crate) use text_stream::TextStream;
 pub use tokenizer::Tokenizer;
 pub(crate) use windows::{Fitted, check_length};
 

@@ -148,3 +148,69 @@ impl<'a, R: Read> TextReader<'a, R> {
         encoding
     }
 }
+
+/// Text that is taken from the front in pieces of any size, such as records.
+pub(super) struct Lookahead<'a, R> {
+    reader: TextReader<'a, R>,
+    text: String,
+    /// Where the rest starts in `text`, and in which line of the file.
+    start: usize,
+    line: u64,
+}
+
+impl<'a, R: Read> Lookahead<'a, R> {
+    pub fn new(mut reader: TextReader<'a, R>) -> Result<Self> {
+        Ok(Self { text: reader.next_block()?.unwrap_or_default(), reader, start: 0, line: 1 })
+    }
+
+    pub fn name(&self) -> &'a str {
+        self.reader.name
+    }
+
+    pub fn line(&self) -> u64 {
+        self.line
+    }
+
+    /// What has been read, and not yet taken.
+    pub fn rest(&self) -> &str {
+        &self.text[self.start..]
+    }
+
+    pub fn advance(&mut self, bytes: usize) {
+        self.line += self.rest()[..bytes].bytes().filter(|&byte| byte == b'\n').count() as u64;
+        self.start += bytes;
+    }
+
+    /// False at the end of the file. The rest at least doubles, so parsing it afresh each time stays linear.
+    pub fn read_more(&mut self) -> Result<bool> {
+        self.text.drain(..std::mem::take(&mut self.start));
+        let (before, name, line) = (self.text.len(), self.name(), self.line);
+        ensure!(
+            before <= MAX_LINE_BYTES,
+            Input,
+            "{name}, line {line}: a record may hold at most {} MiB",
+            MAX_LINE_BYTES >> 20
+        );
+        while self.text.len() <= (2 * before).min(MAX_LINE_BYTES)
+            && let Some(block) = self.reader.next_block()?
+        {
+            self.text.push_str(&block);
+        }
+        Ok(self.text.len() > before)
+    }
+
+    /// Afterwards the rest is empty only at the end of the file.
+    pub fn skip_while(&mut self, is_skipped: impl Fn(char) -> bool) -> Result<()> {
+        loop {
+            self.advance(self.rest().len() - self.rest().trim_start_matches(&is_skipped).len());
+            if !self.rest().is_empty() || !self.read_more()? {
+                return Ok(());
+            }
+        }
+    }
+
+    pub fn skip_line(&mut self) -> Result<()> {
+        self.skip_while(|c| c != '\n')?;
+        self.skip_while(|c| c == '\n')
+    }
+}

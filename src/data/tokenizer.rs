@@ -1,17 +1,27 @@
 //! Text to tokens and back. Every kind is a Hugging Face tokenizer underneath, so every kind exports.
 
 use crate::Result;
-use crate::error::{ensure, error};
+use crate::error::{ensure, error, unless_it_panics};
 use crate::files::read_small_text;
 use ahash::AHashMap;
-use serde_json::{Value, json};
+use aho_corasick::{AhoCorasick, MatchKind};
+use serde_json::Value;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use tokenizers::models::bpe::{BPE, BpeTrainer};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::{ModelWrapper, PreTokenizerWrapper};
+use tokenizers::{
+    ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
+    PreTokenizerWrapper, Trainer,
+};
 
 const END_OF_TEXT: &str = "<|endoftext|>";
+/// But for the digits, which Llama 3 takes in threes.
+const LLAMA3_PATTERN: &str =
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// Each merge that a new BPE learns walks through every word that has its pair, so longer words are learned in parts.
+const LONGEST_LEARNED_WORD: usize = 64;
 
 /// A model's tokenizer.
 #[derive(Clone)]
@@ -22,10 +32,16 @@ pub struct Tokenizer {
     pub(crate) end_token: Option<u32>,
     /// The token that goes before every text, for the few models that have one.
     pub(crate) start_token: Option<u32>,
-    /// In Jinja.
+    /// The others at which generation stops.
+    pub(super) other_stops: Vec<u32>,
+    /// In Jinja: the usual one, and any for conversations with tools.
     pub(crate) chat_template: Option<String>,
+    pub(crate) tool_template: Option<String>,
     /// What `tokenizer_config.json` gives as `bos_token` and the like.
-    names: BTreeMap<&'static str, String>,
+    pub(super) names: BTreeMap<String, String>,
+    /// The longest sequence that its model takes.
+    pub(crate) context: Option<usize>,
+    specials: AhoCorasick,
     vocabulary: usize,
 }
 
@@ -34,12 +50,47 @@ pub struct Tokenizer {
 pub(super) enum Method {
     /// One token a character.
     Characters(AHashMap<char, u32>),
-    /// GPT-2's rule never joins white space to the word before it, so words can be encoded alone and remembered.
-    Words,
+    /// No token joins white space to the word before it, so words can be encoded alone and remembered.
+    Words(WordRule),
     Whole,
 }
 
-fn failed(cause: impl std::fmt::Display) -> crate::Error {
+/// The ways of splitting text before merging that are known to keep words apart.
+#[derive(Clone, Copy)]
+pub(super) enum WordRule {
+    /// GPT-2's pattern, perhaps after digits have been set apart, as in SmolLM2.
+    Gpt2,
+    /// Llama 3's and Qwen's, which join line breaks to the punctuation before them.
+    Llama3,
+}
+
+impl WordRule {
+    /// The white space at which a word ends.
+    pub fn spaces(self) -> &'static [u8] {
+        match self {
+            Self::Gpt2 => b" \n\t",
+            Self::Llama3 => b" ",
+        }
+    }
+
+    fn of(rule: &Value) -> Option<Self> {
+        let is_byte_level = |rule: &Value, has_pattern: bool| {
+            rule["type"] == "ByteLevel" && rule["use_regex"] == has_pattern && rule["add_prefix_space"] == false
+        };
+        let is_llama3 = |split: &Value| {
+            let pattern = split["pattern"]["Regex"].as_str().unwrap_or_default().replace("{1,3}", "");
+            pattern == LLAMA3_PATTERN && split["behavior"] == "Isolated" && split["invert"] == false
+        };
+        match rule["pretokenizers"].as_array().map_or(std::slice::from_ref(rule), Vec::as_slice) {
+            [only] if is_byte_level(only, true) => Some(Self::Gpt2),
+            [first, then] if first["type"] == "Digits" && is_byte_level(then, true) => Some(Self::Gpt2),
+            [first, then] if is_llama3(first) && is_byte_level(then, false) => Some(Self::Llama3),
+            _ => None,
+        }
+    }
+}
+
+pub(super) fn failed(cause: impl std::fmt::Display) -> crate::Error {
     error!(Input, "the tokenizer is damaged or unsupported: {cause}")
 }
 
@@ -48,14 +99,15 @@ impl Tokenizer {
         // Some published files ask for truncation or padding, which would silently change the data.
         inner.with_padding(None).with_truncation(None).map_err(failed)?;
         let added = inner.get_added_tokens_decoder();
-        let plain = inner.get_normalizer().is_none() && matches!(inner.get_model(), ModelWrapper::BPE(_));
-        let whole_words =
-            added.values().all(|token| !(token.lstrip || token.rstrip || token.content.contains(char::is_whitespace)));
+        let is_bpe = matches!(inner.get_model(), ModelWrapper::BPE(_));
+        let plain = inner.get_normalizer().is_none() && is_bpe;
+        let keeps_words = inner.get_normalizer().is_none_or(|rule| matches!(rule, NormalizerWrapper::NFC(_)))
+            && added
+                .values()
+                .all(|token| !(token.lstrip || token.rstrip || token.content.contains(char::is_whitespace)));
         let method = match inner.get_pre_tokenizer() {
-            Some(PreTokenizerWrapper::ByteLevel(rule))
-                if plain && whole_words && rule.use_regex && !rule.add_prefix_space =>
-            {
-                Method::Words
+            Some(rule) if is_bpe && keeps_words => {
+                WordRule::of(&serde_json::to_value(rule).map_err(failed)?).map_or(Method::Whole, Method::Words)
             }
             None if plain => {
                 let characters = inner.get_vocab(true).into_iter().map(|(text, id)| Some((text.parse().ok()?, id)));
@@ -63,37 +115,25 @@ impl Tokenizer {
             }
             _ => Method::Whole,
         };
+        let specials =
+            added.values().filter(|token| token.special && !token.content.is_empty()).map(|token| &token.content);
+        let specials = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(specials).map_err(failed)?;
         let start_token = inner.encode_fast("", true).map_err(failed)?.get_ids().first().copied();
         let vocabulary = inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
         let start_token = start_token.filter(|&id| (id as usize) < vocabulary);
         Ok(Self {
             end_token: inner.token_to_id(END_OF_TEXT),
             start_token,
+            other_stops: Vec::new(),
             chat_template: None,
+            tool_template: None,
+            context: None,
+            specials,
             names: BTreeMap::new(),
             vocabulary,
             inner,
             method,
         })
-    }
-
-    /// Applies `tokenizer_config.json`.
-    pub(crate) fn configure(&mut self, text: &str) -> Result<()> {
-        let settings: Value = serde_json::from_str(text).map_err(failed)?;
-        for name in ["bos_token", "eos_token", "pad_token", "unk_token"] {
-            let text = settings[name].as_str().or(settings[name]["content"].as_str());
-            self.names.extend(text.map(|text| (name, text.to_owned())));
-        }
-        self.end_token = self.named("eos_token").and_then(|text| self.inner.token_to_id(text)).or(self.end_token);
-        let templates = &settings["chat_template"];
-        let default =
-            templates.as_array().and_then(|named| named.iter().find(|template| template["name"] == "default"));
-        self.chat_template = default.map_or(templates, |default| &default["template"]).as_str().map(str::to_owned);
-        Ok(())
-    }
-
-    pub(super) fn named(&self, name: &str) -> Option<&str> {
-        self.names.get(name).map(String::as_str)
     }
 
     pub(crate) fn from_json(text: &str) -> Result<Self> {
@@ -105,8 +145,8 @@ impl Tokenizer {
             _decoder: Option<Value>,
         }
         serde_json::from_str::<Syntax>(text).map_err(failed)?;
-        std::panic::catch_unwind(|| text.parse())
-            .map_err(|_| failed("it cannot be parsed"))?
+        unless_it_panics(|| text.parse())
+            .ok_or_else(|| failed("it cannot be parsed"))?
             .map_err(failed)
             .and_then(Self::new)
     }
@@ -165,16 +205,28 @@ impl Tokenizer {
     pub(crate) fn train(texts: &[String], size: usize) -> Result<Self> {
         ensure!((257..=1 << 20).contains(&size), Usage, "--vocab-size must be from 257 to 1048576, not {size}");
         let trainer = BpeTrainer::builder().vocab_size(size - 1).min_frequency(2).show_progress(false);
-        let mut trainer: tokenizers::models::TrainerWrapper =
-            trainer.initial_alphabet(ByteLevel::alphabet().into_iter().collect()).build().into();
-        let mut inner = tokenizers::Tokenizer::new(BPE::default());
-        inner.with_pre_tokenizer(Some(ByteLevel::new(false, true, true)));
-        inner.train(&mut trainer, texts.iter().flat_map(|text| text.split(END_OF_TEXT))).map_err(failed)?;
+        let mut trainer = trainer.initial_alphabet(ByteLevel::alphabet().into_iter().collect()).build();
+        let words = |text: &str| {
+            let mut split = PreTokenizedString::from(text);
+            ByteLevel::new(false, true, true).pre_tokenize(&mut split)?;
+            let mut words = Vec::new();
+            for (mut word, ..) in split.get_splits(OffsetReferential::Normalized, OffsetType::None) {
+                while !word.is_empty() {
+                    let part;
+                    (part, word) =
+                        word.split_at(word.char_indices().nth(LONGEST_LEARNED_WORD).map_or(word.len(), |(at, _)| at));
+                    words.push(part.to_owned());
+                }
+            }
+            Ok(words)
+        };
+        let mut model = BPE::default();
+        trainer.feed(texts.iter().flat_map(|text| text.split(END_OF_TEXT)), words).map_err(failed)?;
+        trainer.train(&mut model).map_err(failed)?;
         // The end token goes into the model's own vocabulary, as in GPT-2, so that every reader numbers it alike.
-        let ModelWrapper::BPE(model) = inner.get_model() else { unreachable!("it was made as a BPE") };
         let mut vocabulary: AHashMap<_, _> = model.get_vocab().into_iter().collect();
         vocabulary.insert(END_OF_TEXT.to_owned(), vocabulary.len() as u32);
-        Self::byte_level(BPE::builder().vocab_and_merges(vocabulary, merges_of(model)?).build().map_err(failed)?)
+        Self::byte_level(BPE::builder().vocab_and_merges(vocabulary, merges_of(&model)?).build().map_err(failed)?)
     }
 
     /// One more than the largest id.
@@ -226,6 +278,16 @@ impl Tokenizer {
         matches!(self.method, Method::Characters(_))
     }
 
+    /// Whether it does nothing to text but split it by GPT-2's pattern.
+    pub(super) fn splits_as_gpt2(&self) -> bool {
+        let is_pattern_alone = matches!(self.inner.get_pre_tokenizer(), Some(PreTokenizerWrapper::ByteLevel(_)));
+        is_pattern_alone && self.inner.get_normalizer().is_none() && matches!(self.method, Method::Words(_))
+    }
+
+    pub(super) fn token_id(&self, text: &str) -> Option<u32> {
+        self.inner.token_to_id(text)
+    }
+
     pub(crate) fn token_text(&self, id: u32) -> Option<String> {
         self.inner.id_to_token(id)
     }
@@ -235,12 +297,12 @@ impl Tokenizer {
     pub(crate) fn byte_level_merges(&self) -> Result<Option<(&'static str, Vec<(String, String)>)>> {
         let rule = serde_json::to_value(self.inner.get_pre_tokenizer()).map_err(failed)?;
         let (first, then) = (&rule["pretokenizers"][0], &rule["pretokenizers"][1]["type"]);
-        let splitting = match (&self.method, first["pattern"]["Regex"].as_str()) {
-            (Method::Words, _) => "gpt-2",
+        let splitting = match first["pattern"]["Regex"].as_str() {
+            _ if self.splits_as_gpt2() => "gpt-2",
             _ if then != "ByteLevel" => return Ok(None),
             _ if first["type"] == "Digits" && first["individual_digits"] == true => "smollm",
-            (_, Some(pattern)) if pattern.contains(r"\p{L}+|\p{N}{1,3}| ?") => "llama-bpe",
-            (_, Some(pattern)) if pattern.contains(r"\p{L}+|\p{N}| ?") => "qwen2",
+            Some(pattern) if pattern.contains(r"\p{L}+|\p{N}{1,3}| ?") => "llama-bpe",
+            Some(pattern) if pattern.contains(r"\p{L}+|\p{N}| ?") => "qwen2",
             _ => return Ok(None),
         };
         let ModelWrapper::BPE(model) = self.inner.get_model() else { return Ok(None) };
@@ -256,6 +318,11 @@ impl Tokenizer {
             .map(|token| token.content.as_str())
     }
 
+    /// Where `text` spells out a special token.
+    pub(super) fn specials_in<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
+        self.specials.find_iter(text).map(|found| found.range())
+    }
+
     /// For a token that is matched whole, before any merging: whether it is special.
     pub(crate) fn added_token_is_special(&self, id: u32) -> Option<bool> {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).map(|token| token.special)
@@ -264,25 +331,6 @@ impl Tokenizer {
     /// The contents of `tokenizer.json`.
     pub(crate) fn to_json(&self) -> Result<String> {
         self.inner.to_string(false).map_err(failed)
-    }
-
-    /// The contents of `tokenizer_config.json`.
-    pub(crate) fn settings(&self, context: usize) -> Value {
-        let end = self.end_token.and_then(|id| self.token_text(id));
-        let mut settings = json!({
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_max_length": context,
-            "model_input_names": ["input_ids", "attention_mask"],
-            "clean_up_tokenization_spaces": false,
-            "eos_token": end,
-        });
-        let template = self.chat_template.as_ref().map(|template| ("chat_template", template));
-        self.names
-            .iter()
-            .map(|(name, text)| (*name, text))
-            .chain(template)
-            .for_each(|(name, text)| settings[name] = text.as_str().into());
-        settings
     }
 }
 
@@ -293,39 +341,5 @@ fn merges_of(model: &BPE) -> Result<Vec<(String, String)>> {
 impl std::fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Tokenizer({} tokens)", self.vocabulary())
-    }
-}
-
-/// Decodes token by token, holding back a character until all its bytes have come.
-pub(crate) struct TextStream {
-    /// The token before those held, since some decoders drop a space at the start; then those held.
-    tokens: Vec<u32>,
-    /// The tokens that are only there for that, and the bytes of their text.
-    before: (usize, usize),
-}
-
-impl TextStream {
-    pub fn after(tokenizer: &Tokenizer, earlier: &[u32]) -> Result<Self> {
-        let last = &earlier[earlier.len().saturating_sub(1)..];
-        let text = tokenizer.decode(last)?;
-        let (last, bytes) = if text.contains(char::REPLACEMENT_CHARACTER) { (&[][..], 0) } else { (last, text.len()) };
-        Ok(Self { tokens: last.to_vec(), before: (last.len(), bytes) })
-    }
-
-    pub fn push(&mut self, tokenizer: &Tokenizer, token: u32) -> Result<String> {
-        self.tokens.push(token);
-        let text = self.held(tokenizer)?;
-        if text.ends_with(char::REPLACEMENT_CHARACTER) {
-            return Ok(String::new());
-        }
-        *self = Self::after(tokenizer, &self.tokens)?;
-        Ok(text)
-    }
-
-    /// The text that has not been given out.
-    pub fn held(&self, tokenizer: &Tokenizer) -> Result<String> {
-        let text = tokenizer.decode(&self.tokens)?;
-        text.get(self.before.1..)
-            .map_or_else(|| tokenizer.decode(&self.tokens[self.before.0..]), |held| Ok(held.to_owned()))
     }
 }

@@ -3,13 +3,21 @@
 use super::{Dataset, Window};
 use crate::Result;
 use crate::error::ensure;
+use std::ops::Range;
 
 /// What became of a set of examples at some sequence length.
 #[derive(Default)]
 pub(crate) struct Fitted {
-    pub truncated: u64,
-    /// Dropped, since no part of a reply is within the length.
-    pub targetless: u64,
+    /// Examples that lose the end of a reply, or later replies.
+    truncated: u64,
+    /// Examples that are dropped, since no part of a reply is within the length.
+    targetless: u64,
+    /// Rows that give an example, those of them that lose something, and rows that give none.
+    pub kept_rows: u64,
+    pub cut_rows: u64,
+    pub dropped_rows: u64,
+    /// Whether a longer sequence would have kept more.
+    has_later_replies: bool,
 }
 
 pub(crate) fn check_length(seq_len: usize, context: usize) -> Result<()> {
@@ -38,7 +46,7 @@ impl Dataset {
             return examples[at as usize].clone();
         }
         let tokens = self.range.start + at..self.range.end.min(self.range.start + at + len as u64 + 1);
-        Window { targets: tokens.end - tokens.start - 1, tokens }
+        Window { targets: tokens.end - tokens.start - 1, tokens, ..Window::default() }
     }
 
     /// How many windows predict every target once, and how far apart they start.
@@ -52,31 +60,81 @@ impl Dataset {
     }
 
     /// Cuts each example to `len` inputs, or at its last target if that comes first. Running text needs no fitting.
-    pub(crate) fn fit(&mut self, len: usize, report: &mut Fitted) -> Result<()> {
-        let Some(examples) = &self.examples else { return Ok(()) };
+    pub(crate) fn fit(&mut self, len: usize, report: &mut Fitted) {
+        let Some(examples) = &self.examples else { return };
         let mut kept = Vec::new();
-        for example in examples.iter() {
-            let start = example.tokens.start;
-            let targets = || (start + 1..example.tokens.end).filter(|&index| self.marked_at(index).1);
-            let within = || targets().take_while(|&index| index <= start + len as u64);
-            match within().last() {
-                Some(last) => kept.push(Window { tokens: start..last + 1, targets: within().count() as u64 }),
-                None => report.targetless += 1,
+        for row in examples.chunk_by(|a, b| a.row == b.row) {
+            let (before, mut is_row_cut) = (kept.len(), false);
+            for example in row {
+                let Range { start, end } = example.tokens;
+                let targets = |range: Range<u64>| range.filter(|&index| self.marked_at(index).1);
+                let limit = end.min(start + len as u64 + 1);
+                let is_cut = example.is_cut || targets(limit..end).next().is_some();
+                match targets(start + 1..limit).next_back() {
+                    Some(last) => {
+                        let targets = targets(start + 1..limit).count() as u64;
+                        kept.push(Window { tokens: start..last + 1, targets, row: example.row, is_cut });
+                        report.truncated += u64::from(is_cut);
+                    }
+                    None => report.targetless += 1,
+                }
+                is_row_cut |= is_cut;
             }
-            report.truncated += u64::from(within().next().is_some() && within().count() < targets().count());
+            let is_kept = kept.len() > before;
+            report.kept_rows += u64::from(is_kept);
+            report.cut_rows += u64::from(is_kept && is_row_cut);
+            report.dropped_rows += u64::from(!is_kept);
+            report.has_later_replies |= is_row_cut;
         }
-        ensure!(
-            !kept.is_empty(),
-            Input,
-            "none of {} examples has an assistant's reply or a completion within {len} tokens; add replies, or raise --seq-len",
-            examples.len()
-        );
         self.examples = Some(kept.into());
-        Ok(())
+    }
+
+    /// The nearest number of examples to `count` that does not part a row's, if any leaves some on both sides.
+    pub(crate) fn between_rows(&self, count: u64) -> u64 {
+        let Some(examples) = self.examples.as_ref().filter(|examples| count < examples.len() as u64) else {
+            return count;
+        };
+        let row = examples[count as usize].row;
+        let [start, end] =
+            [examples.partition_point(|other| other.row < row), examples.partition_point(|other| other.row <= row)];
+        (if start > 0 || count == 0 || end == examples.len() { start } else { end }) as u64
+    }
+
+    /// The examples, a row's at a time.
+    pub(crate) fn rows(&self) -> impl Iterator<Item = &[Window]> {
+        self.examples.iter().flat_map(|examples| examples.chunk_by(|a, b| a.row == b.row))
+    }
+
+    /// The stretches of running text between end tokens.
+    pub(crate) fn documents(&self, end_token: Option<u32>) -> impl Iterator<Item = Window> {
+        let ends = self.range.clone().filter(move |&index| Some(self.marked_at(index).0) == end_token);
+        let mut start = self.range.start;
+        let documents = ends.chain([self.range.end]).map(move |end| std::mem::replace(&mut start, end + 1)..end);
+        documents.filter(|tokens| !tokens.is_empty()).map(|tokens| Window {
+            targets: tokens.end - tokens.start,
+            tokens,
+            ..Window::default()
+        })
     }
 }
 
 impl Fitted {
+    /// Fails if fitting has left `data` with no example.
+    pub fn check(&self, data: &Dataset, len: usize, context: usize) -> Result<()> {
+        let remedy = match (self.has_later_replies, len < context) {
+            (false, _) => "add replies, or see what is learned with `tilegrad data`",
+            (true, true) => "raise --seq-len",
+            (true, false) => "that is the model's whole context, so shorten the prompts",
+        };
+        ensure!(
+            data.example_count() != Some(0),
+            Input,
+            "none of {} examples has an assistant's reply or a completion within {len} tokens; {remedy}",
+            self.targetless
+        );
+        Ok(())
+    }
+
     pub fn notes(&self, len: usize) -> impl Iterator<Item = String> {
         let truncated = (self.truncated > 0)
             .then(|| format!("examples truncated to {len} tokens, which lose the end of a reply: {}", self.truncated));

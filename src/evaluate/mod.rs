@@ -31,7 +31,8 @@ impl Model {
         ensure!(data.len() >= 2, Input, "there is too little text: {} tokens, and evaluation needs 2", data.len());
         data.check_vocabulary(self.config().vocabulary)?;
         let (mut data, mut fitted) = (data.clone(), Fitted::default());
-        data.fit(seq_len, &mut fitted)?;
+        data.fit(seq_len, &mut fitted);
+        fitted.check(&data, seq_len, self.config().context)?;
         fitted.notes(seq_len).for_each(|note| progress.notice(&note));
         let seq_len = data.longest_example().unwrap_or((seq_len as u64).min(data.len() - 1) as usize);
         let rows = data.len().min(BATCH_ROWS as u64).max(seq_len as u64) as usize;

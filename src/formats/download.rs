@@ -14,6 +14,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 /// Failures in a row, with nothing gained, before giving up.
 const ATTEMPTS: u32 = 4;
 const MAX_REDIRECTS: usize = 10;
+const MAX_ANSWER_BYTES: u64 = 64 << 20;
 
 pub(crate) struct Client {
     agent: ureq::Agent,
@@ -76,6 +77,23 @@ fn header<B>(response: &Response<B>, name: &str) -> Option<String> {
     Some(response.headers().get(name)?.to_str().ok()?.to_owned())
 }
 
+fn check_access<B>(response: &Response<B>) -> Result<()> {
+    let (status, code) = (response.status(), header(response, "x-error-code"));
+    ensure!(
+        code.as_deref() != Some("GatedRepo"),
+        Input,
+        "it is gated: accept its terms on the hub, and set HF_TOKEN to a token of that account"
+    );
+    // A missing repository is a 401 without a token, and a 404 with one.
+    ensure!(
+        !matches!(status.as_u16(), 401 | 403 | 404),
+        Input,
+        "there is no such folder here, and the hub answers {status}: check the name, or set HF_TOKEN if it is private"
+    );
+    ensure!(status.is_success() || status.is_redirection(), Io, "the hub answers {status}");
+    Ok(())
+}
+
 impl Client {
     pub fn new(endpoint: &str, token: Option<&str>, progress: &Progress) -> Self {
         #[allow(deprecated)] // ring lacks post-quantum key exchange, but builds anywhere with a C compiler alone
@@ -134,27 +152,11 @@ impl Client {
         // A large file is a redirect to storage, and only the redirect itself describes it.
         let describes = |response: &Response<_>| header(response, "x-linked-size").is_some();
         let response = retry(|| 0, || self.request("HEAD", url, 0, describes))?;
-        let status = response.status();
-        let code = header(&response, "x-error-code");
-        match (status.as_u16(), code.as_deref()) {
+        match (response.status().as_u16(), header(&response, "x-error-code").as_deref()) {
             (404, Some("EntryNotFound")) => return Ok(Answer::NoSuchFile),
             (404, None) => return Ok(Answer::NotFound),
-            (_, Some("GatedRepo")) => {
-                return Err(error!(
-                    Input,
-                    "it is gated: accept its terms on the hub, and set HF_TOKEN to a token of that account"
-                ));
-            }
-            _ => {}
+            _ => check_access(&response)?,
         }
-        // A missing repository is a 401 without a token, and a 404 with one.
-        let refused = matches!(status.as_u16(), 401 | 403) || code.as_deref() == Some("RepoNotFound");
-        ensure!(
-            !refused,
-            Input,
-            "there is no such folder here, and the hub answers {status}: check the name, or set HF_TOKEN if the model is private"
-        );
-        ensure!(status.is_success() || status.is_redirection(), Io, "the hub answers {status}");
         let either = |first, second| header(&response, first).or_else(|| header(&response, second));
         Ok(Answer::File(Description {
             commit: header(&response, "x-repo-commit"),
@@ -162,6 +164,19 @@ impl Client {
                 .map(|etag| etag.trim_start_matches("W/").trim_matches('"').to_owned()),
             size: either("x-linked-size", "content-length").and_then(|size| size.parse().ok()),
         }))
+    }
+
+    /// An answer of the hub's API.
+    pub fn read_small(&self, url: &str) -> Result<Vec<u8>> {
+        retry(
+            || 0,
+            || {
+                let mut response = self.request("GET", url, 0, |_| false)?;
+                check_access(&response)?;
+                let body = response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec();
+                body.map_err(|cause| Failure::Passing(error!(Offline, "the answer cannot be read ({cause})")))
+            },
+        )
     }
 
     /// Makes `path` the whole, checked file unless it exists. Returns the lock that keeps other processes off it.

@@ -1,13 +1,14 @@
 //! The Hugging Face hub, and the cache that every tool shares for it.
 
 use crate::error::{ensure, error};
-use crate::files::{path_variable, user_cache};
+use crate::files::{path_variable, read_json, user_cache};
 use crate::{Progress, Result};
 use std::path::PathBuf;
 
-/// A model's repository, on its `main` branch.
+/// A model's or a dataset's repository, on its `main` branch.
 pub(crate) struct Repository {
     id: String,
+    is_dataset: bool,
     /// The root of the cache.
     cache: PathBuf,
     #[cfg_attr(not(feature = "hub"), expect(dead_code, reason = "only a download shows progress"))]
@@ -64,11 +65,19 @@ impl Repository {
         let cache = path_variable("HF_HUB_CACHE").or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"));
         let cache = cache.or_else(|| Some(hf_home()?.join("hub")));
         let cache = cache.ok_or_else(|| error!(Io, "there is no home folder for the model cache; set HF_HOME"))?;
-        Ok(Self { id: id.to_owned(), cache, progress: progress.clone() })
+        Ok(Self { id: id.to_owned(), is_dataset: false, cache, progress: progress.clone() })
+    }
+
+    pub fn of_dataset(id: &str, progress: &Progress) -> Result<Self> {
+        Ok(Self { is_dataset: true, ..Self::new(id, progress)? })
+    }
+
+    pub fn id(&self) -> &str {
+        &self.id
     }
 
     fn folder_name(&self) -> String {
-        format!("models--{}", self.id.replace('/', "--"))
+        format!("{}--{}", if self.is_dataset { "datasets" } else { "models" }, self.id.replace('/', "--"))
     }
 
     fn folder(&self) -> PathBuf {
@@ -83,6 +92,35 @@ impl Repository {
 
     fn absence_mark(&self, name: &str) -> Option<PathBuf> {
         Some(self.folder().join(".no_exist").join(self.commit()?).join(name))
+    }
+
+    /// The hub's layout has no place for a commit's list of files, and a snapshot may lack some.
+    fn listing(&self, commit: &str) -> PathBuf {
+        self.folder().join(".tilegrad").join(format!("{commit}.json"))
+    }
+
+    /// The paths of a dataset's files, in order and without hidden ones. A cached list costs no request.
+    pub fn files(&self) -> Result<Vec<String>> {
+        let listed = self.commit().and_then(|commit| read_json::<Vec<String>>(&self.listing(&commit)).ok());
+        let mut paths = match listed {
+            Some(paths) => paths,
+            None => {
+                ensure_online(&format!("the dataset {}", self.id))?;
+                self.fetch_listing()
+                    .map_err(|error| error.within(format_args!("cannot list the dataset {}", self.id)))?
+            }
+        };
+        // A path becomes one in the cache, and must have no way out of it.
+        paths.retain(|path| {
+            path.split('/').all(|part| !part.is_empty() && !part.starts_with('.') && !part.contains(['\\', ':']))
+        });
+        paths.sort();
+        Ok(paths)
+    }
+
+    #[cfg(not(feature = "hub"))]
+    fn fetch_listing(&self) -> Result<Vec<String>> {
+        unreachable!("a build that cannot download is never online")
     }
 
     /// The first of `names` that the cache has or, failing that, the hub. A cached file costs no request.
@@ -112,19 +150,52 @@ impl Repository {
 
 #[cfg(feature = "hub")]
 impl Repository {
+    /// The hub's address, and a client with the user's token for it.
+    fn connect(&self) -> (String, super::download::Client) {
+        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
+        let stored_token =
+            || std::fs::read_to_string(path_variable("HF_TOKEN_PATH").or_else(|| Some(hf_home()?.join("token")))?).ok();
+        let token =
+            variable("HF_TOKEN").or_else(stored_token).filter(|_| !switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"));
+        let client = super::download::Client::new(&endpoint, token.as_deref().map(str::trim), &self.progress);
+        (endpoint.trim_end_matches('/').to_owned(), client)
+    }
+
+    /// The cache then holds the listed commit for `main`, so that every file comes from that one.
+    fn fetch_listing(&self) -> Result<Vec<String>> {
+        #[derive(serde::Deserialize)]
+        struct Info {
+            sha: Option<String>,
+            siblings: Vec<Sibling>,
+        }
+        #[derive(serde::Deserialize)]
+        struct Sibling {
+            rfilename: String,
+        }
+        let (endpoint, client) = self.connect();
+        let text = client.read_small(&format!("{endpoint}/api/datasets/{}", self.id))?;
+        let Info { sha, siblings } = serde_json::from_slice(&text).map_err(|cause| {
+            error!(Io, "{endpoint} gave no list of files ({cause}); is HF_ENDPOINT a Hugging Face hub?")
+        })?;
+        let paths: Vec<_> = siblings.into_iter().map(|sibling| sibling.rfilename).collect();
+        if let Some(commit) = sha.filter(|commit| is_plain_name(commit)) {
+            crate::files::write_json(&self.listing(&commit), &paths)?;
+            crate::files::write_whole(&self.folder().join("refs/main"), commit.as_bytes())?;
+        }
+        Ok(paths)
+    }
+
     fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
-        use super::download::{Answer, Client, Expected};
+        use super::download::{Answer, Expected};
         use crate::error::IoContext;
         use std::fs;
 
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
-        let stored_token =
-            || fs::read_to_string(path_variable("HF_TOKEN_PATH").or_else(|| Some(hf_home()?.join("token")))?).ok();
-        let token =
-            variable("HF_TOKEN").or_else(stored_token).filter(|_| !switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"));
-        let revision = self.commit().unwrap_or_else(|| "main".to_owned());
-        let url = |revision: &str| format!("{}/{}/resolve/{revision}/{name}", endpoint.trim_end_matches('/'), self.id);
-        let client = Client::new(&endpoint, token.as_deref().map(str::trim), &self.progress);
+        const ESCAPED: &percent_encoding::AsciiSet =
+            &percent_encoding::NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+        let ((endpoint, client), revision) = (self.connect(), self.commit().unwrap_or_else(|| "main".to_owned()));
+        let (kind, path) =
+            (if self.is_dataset { "datasets/" } else { "" }, percent_encoding::utf8_percent_encode(name, ESCAPED));
+        let url = |revision: &str| format!("{endpoint}/{kind}{}/resolve/{revision}/{path}", self.id);
 
         // A mirror may serve branches alone, so a commit that it does not know is asked for as `main`.
         let (mut address, mut found) = (url(&revision), client.describe(&url(&revision)));
@@ -157,7 +228,10 @@ impl Repository {
             link.parent().map_or(Ok(()), fs::create_dir_all).or_cannot("create", &link)?;
             let _ = fs::remove_file(&link); // a link whose blob was deleted
             #[cfg(unix)]
-            let linked = std::os::unix::fs::symlink(format!("../../blobs/{etag}"), &link);
+            let linked = std::os::unix::fs::symlink(
+                format!("{}blobs/{etag}", "../".repeat(2 + name.matches('/').count())),
+                &link,
+            );
             #[cfg(not(unix))]
             let linked = fs::hard_link(&blob, &link);
             linked.or_else(|_| fs::rename(&blob, &link)).or_cannot("write", &link)?;

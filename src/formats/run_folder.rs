@@ -13,10 +13,18 @@ const SETTINGS: &str = "run.json";
 const LATEST: &str = "latest.safetensors";
 const BEST: &str = "best.safetensors";
 const METRICS: &str = "metrics.jsonl";
-const TOKENIZER: &str = "tokenizer.json";
 /// Everything that a run writes, in an order in which it is safe to delete.
-const FILES: [&str; 8] =
-    [SETTINGS, LATEST, BEST, METRICS, "config.json", peft::CONFIG, TOKENIZER, "tokenizer_config.json"];
+const FILES: [&str; 9] = [
+    SETTINGS,
+    LATEST,
+    BEST,
+    METRICS,
+    "config.json",
+    peft::CONFIG,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "generation_config.json",
+];
 
 /// A folder that holds a run, or may come to.
 #[derive(Clone)]
@@ -52,10 +60,6 @@ impl RunFolder {
         self.path.join(METRICS)
     }
 
-    pub fn tokenizer(&self) -> PathBuf {
-        self.path.join(TOKENIZER)
-    }
-
     /// A copy may have lost the hidden lock, so settings that are ours count too.
     pub fn is_run(&self) -> bool {
         #[derive(serde::Deserialize)]
@@ -84,7 +88,7 @@ impl RunFolder {
                 Io,
                 "{self} already holds a run; continue it with --resume {self}, replace it with --overwrite, or choose another --out"
             );
-        } else if let Some(file) = FILES.iter().chain(&["model.safetensors"]).find(holds) {
+        } else if let Some(file) = FILES.iter().chain(&["model.safetensors", "chat_template.jinja"]).find(holds) {
             return Err(error!(Io, "{self} already holds a {file} that is not from a run; choose another --out"));
         }
         Ok(())

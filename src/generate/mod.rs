@@ -57,6 +57,7 @@ pub struct Generator<'a> {
     order: Vec<u32>,
     /// Rows of the head past the tokenizer's vocabulary are padding, and are never drawn.
     vocabulary: usize,
+    closing_token: Option<u32>,
     ended: bool,
 }
 
@@ -71,7 +72,7 @@ impl Model {
             tokenizer.encode(prompt)?
         };
         tokens.splice(..0, tokenizer.start_token);
-        self.generate_from(tokens, options)
+        self.generate_from(tokens, None, options)
     }
 
     /// Starts the assistant's next reply in a conversation, which the model's chat template lays out.
@@ -85,7 +86,7 @@ impl Model {
         let is_too_long = |prompt: Vec<u32>| prompt.len() > context - options.max_tokens.min(context / 2);
         let starts: Vec<_> = (0..turns.len().max(1)).filter(|&turn| turn == 0 || turns[turn].role == "user").collect();
         let dropped = starts[..starts.len() - 1].partition_point(|&turn| prompt_from(turn).is_ok_and(is_too_long));
-        self.generate_from(prompt_from(starts[dropped])?, options)
+        self.generate_from(prompt_from(starts[dropped])?, template.closing_token(), options)
     }
 
     /// The score of each token in the vocabulary, before the softmax, as the one that follows `tokens`.
@@ -103,7 +104,13 @@ impl Model {
         self.backend().read_all(&decoder.logits).await
     }
 
-    pub(crate) fn generate_from(&self, mut tokens: Vec<u32>, options: &GenerateOptions) -> Result<Generator<'_>> {
+    /// It stops at the model's stop tokens, and at any `closing_token`.
+    pub(crate) fn generate_from(
+        &self,
+        mut tokens: Vec<u32>,
+        closing_token: Option<u32>,
+        options: &GenerateOptions,
+    ) -> Result<Generator<'_>> {
         let (GenerateOptions { temperature, top_p, .. }, tokenizer) = (options.clone(), self.tokenizer()?);
         ensure!(
             temperature >= 0.0 && temperature.is_finite(),
@@ -144,6 +151,7 @@ impl Model {
             values: vec![0.0; self.config().vocabulary],
             order: Vec::new(),
             vocabulary: tokenizer.vocabulary(),
+            closing_token,
             ended: false,
         })
     }
@@ -156,9 +164,8 @@ impl Generator<'_> {
             self.ended = true; // it stays so after an error
             let token =
                 if self.generated().len() < self.options.max_tokens { Some(self.next_token().await?) } else { None };
-            let text = match token.filter(|&token| {
-                Some(token) != self.tokenizer.end_token && !self.model.config().end_tokens.contains(&token)
-            }) {
+            let text = match token.filter(|&token| !self.tokenizer.stops_at(token) && Some(token) != self.closing_token)
+            {
                 Some(token) => {
                     self.tokens.push(token);
                     self.ended = false;

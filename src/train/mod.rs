@@ -12,7 +12,9 @@ mod ranks;
 mod request;
 mod resume;
 mod run;
+mod selection;
 mod step;
+mod survey;
 mod trainer;
 
 pub use event::Event;
@@ -23,4 +25,5 @@ pub(crate) use ranks::Ranks;
 pub(crate) use request::Request;
 pub use resume::ResumeOptions;
 pub(crate) use resume::StoredRun;
+pub(crate) use survey::{Counts, Lengths, Stretch, Survey};
 pub use trainer::Trainer;

@@ -25,6 +25,9 @@ pub struct Plan {
     pub validation_tokens: u64,
     /// Examples to train on, if the data is not running text.
     pub examples: Option<u64>,
+    /// How the data was read, in one line for people. It is empty for tokens that a program gave.
+    #[serde(default)]
+    pub reading: String,
     /// The last step.
     pub steps: u64,
     /// Passes over the training data that those make.
@@ -78,6 +81,7 @@ impl std::fmt::Display for Plan {
         let accumulated = only_if(*grad_accum > 1, format!("{grad_accum} batches of "));
         writeln!(f, "device  {device_name}, {kernel} kernel{bf16}{ranks}")?;
         writeln!(f, "model   {} parameters{trained}", HumanCount(self.parameters))?;
+        write!(f, "{}", only_if(!self.reading.is_empty(), format!("read    {}\n", self.reading)))?;
         writeln!(
             f,
             "data    {} tokens{examples} to train on, {} to validate on",

@@ -1,10 +1,11 @@
 //! What was planned: a request with every open option settled, and checked against the data and the memory.
 
 use super::options::{Precision, Rates, Schedule, TrainOptions};
+use super::selection::Selection;
 use super::step::Step;
-use super::{Plan, Ranks, Request};
+use super::{Counts, Plan, Ranks, Request};
 use crate::backend::Memory;
-use crate::data::{Batches, Fingerprint, Fitted, Masks, Order, Window, check_length};
+use crate::data::{Batches, Fingerprint, Masks, Order, Window};
 use crate::error::{ensure, error};
 use crate::generate::Decoder;
 use crate::model::load::FoundModel;
@@ -48,7 +49,7 @@ pub(crate) struct Planned {
 
 impl Planned {
     /// Finds the request's model and reads its files.
-    pub fn of(request: Request, host: Host) -> Result<(FoundModel, Self)> {
+    pub fn of(mut request: Request, host: Host) -> Result<(FoundModel, Self)> {
         let (model, data) = request.open(&host.progress)?;
         let planned = Self::new(request, &model.architecture, model.is_from_scratch(), data, host)?;
         Ok((model, planned))
@@ -59,30 +60,27 @@ impl Planned {
         mut request: Request,
         model: &Architecture,
         from_scratch: bool,
-        mut data: Vec<Dataset>,
+        data: Vec<Dataset>,
         host: Host,
     ) -> Result<Self> {
         request.make_lasting();
+        request.data_options.settled = data[0].origin.settled.clone();
         let (options, config, ranks, trainable) =
             (&mut request.options, &model.config, host.ranks.count(), model.parameters.trainable_count());
         options.check()?;
         ensure!(trainable > 0, Usage, "only f32 weights can be trained; with other --weights, add --lora-rank");
-        let batch_size = *options.batch_size.get_or_insert(if from_scratch { 12 } else { 4 });
+        data.iter().try_for_each(|data| data.check_vocabulary(config.vocabulary))?;
+        let fingerprints = data.iter().map(Dataset::fingerprint).collect();
+        let selection = Selection::new(data, options, config.context, from_scratch, ranks)?;
+        let batch_size = options.batch_size.expect("the selection has settled it");
         ensure!(
             batch_size as u64 * options.grad_accum as u64 <= MAX_SEQUENCES,
             Usage,
             "--batch-size times --grad-accum must be at most {MAX_SEQUENCES}"
         );
-        let longest = data.iter().filter_map(Dataset::longest_example).max();
-        let usual_len = longest.map_or(if from_scratch { usize::MAX } else { 64 }, |longest| longest.clamp(1, 1024));
-        let seq_len = *options.seq_len.get_or_insert(config.context.min(usual_len));
-        check_length(seq_len, config.context)?;
-        let (fingerprints, mut fitted) = (data.iter().map(Dataset::fingerprint).collect(), Fitted::default());
-        for data in &mut data {
-            data.check_vocabulary(config.vocabulary)?;
-            data.fit(seq_len, &mut fitted)?;
-        }
-        let (data, validation) = split(data.remove(0), data.pop(), options, batch_size as u64 * ranks as u64, seq_len)?;
+        selection.check(config.context)?;
+        let reading = Some(Counts::of(&selection)).filter(|counts| counts.rows > 0).map(|counts| counts.to_string());
+        let Selection { training: data, validation, seq_len, fitted, .. } = selection;
 
         let order = data.example_count().map_or_else(
             || Order::new(data.len(), seq_len, options.seed),
@@ -101,6 +99,7 @@ impl Planned {
             tokens: data.len(),
             validation_tokens: validation.as_ref().map_or(0, Dataset::len),
             examples: data.example_count(),
+            reading: reading.unwrap_or_default(),
             steps: rates.steps,
             epochs: rates.steps as f64 / steps_in_epoch,
             batch_size,
@@ -301,41 +300,4 @@ fn precision(device: &Device, wanted: Precision) -> (Precision, Option<String>) 
         ),
         _ => (wanted, None),
     }
-}
-
-/// The training and validation data, which never overlap. Training needs one batch of text, or one example.
-fn split(
-    data: Dataset,
-    validation: Option<Dataset>,
-    options: &TrainOptions,
-    sequences: u64,
-    seq_len: usize,
-) -> Result<(Dataset, Option<Dataset>)> {
-    let size = |data: &Dataset| data.example_count().unwrap_or(data.len());
-    let (unit, batch, needed) =
-        data.example_count().map_or(("tokens", sequences * seq_len as u64 + 1, sequences * seq_len as u64 + 1), |_| {
-            ("examples", sequences, 1)
-        });
-    let (data, validation, held_out) = match validation {
-        _ if options.overfit_batch => (data.split_at(batch).0, None, 0),
-        None if options.val_fraction > 0.0 => {
-            let (training, held_out) = data.split_at((size(&data) as f64 * (1.0 - options.val_fraction)) as u64);
-            (training, Some(held_out.clone()), size(&held_out))
-        }
-        validation => (data, validation, 0),
-    };
-    let after = if held_out > 0 { format!(", after {held_out} are held out by --val-fraction") } else { String::new() };
-    ensure!(
-        size(&data) >= needed,
-        Input,
-        "there is too little text: {} {unit} to train on{after}, and one batch needs {needed}; add text, or lower --batch-size or --seq-len",
-        size(&data)
-    );
-    let tokens = validation.as_ref().map_or(2, Dataset::len);
-    ensure!(
-        tokens >= 2,
-        Input,
-        "there is too little text to validate on: {tokens} tokens, and 2 are needed; give more --val-data, raise --val-fraction, or set it to 0"
-    );
-    Ok((data, validation))
 }

@@ -2,9 +2,10 @@
 //! and a run stores it.
 
 use super::TrainOptions;
-use crate::data::{Sources, check_length};
-use crate::error::ensure;
-use crate::model::load::{FoundModel, is_preset, lasting_name, load_tokenizer};
+use super::selection::USUAL_EXAMPLE_LEN;
+use crate::data::{Sources, Split, check_length};
+use crate::error::{ensure, error};
+use crate::model::load::{FoundModel, Place, is_preset, lasting_name, load_tokenizer};
 use crate::{DataOptions, Dataset, ModelOptions, Progress, Result, Tokenizer};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
@@ -26,18 +27,17 @@ pub(crate) struct Request {
 
 impl Request {
     /// Finds the model, and reads the training data and then any separate validation data.
-    pub(super) fn open(&self, progress: &Progress) -> Result<(FoundModel, Vec<Dataset>)> {
-        self.options.check()?;
-        let sources = self.sources(progress)?;
+    pub(super) fn open(&mut self, progress: &Progress) -> Result<(FoundModel, Vec<Dataset>)> {
+        let sources = self.find_sources(progress)?;
         let model = self.find_model(self.choose_tokenizer(&sources, progress)?, progress)?;
-        let data = self.read(&sources, &model)?;
+        let data = self.read(&sources, model.tokenizer.as_ref(), model.architecture.config.context)?;
         Ok((model, data))
     }
 
-    pub(super) fn read(&self, sources: &[Sources], model: &FoundModel) -> Result<Vec<Dataset>> {
+    pub fn read(&self, sources: &[Sources], tokenizer: Option<&Tokenizer>, context: usize) -> Result<Vec<Dataset>> {
         // Tokenising can take long, so what would be refused afterwards is refused now.
-        self.options.seq_len.map_or(Ok(()), |len| check_length(len, model.architecture.config.context))?;
-        sources.iter().map(|sources| Dataset::read(sources, model.tokenizer.as_ref())).collect()
+        self.options.seq_len.map_or(Ok(()), |len| check_length(len, context))?;
+        sources.iter().map(|sources| Dataset::read(sources, tokenizer)).collect()
     }
 
     /// Makes its names hold from any working folder.
@@ -48,14 +48,43 @@ impl Request {
         }
     }
 
+    /// For a new run: as [`Request::sources`], once any folder with validation files has become the validation data.
+    pub fn find_sources(&mut self, progress: &Progress) -> Result<Vec<Sources>> {
+        self.options.check()?;
+        let training = Sources::find(&self.data, Split::Training, &self.reading_options(progress))?;
+        if self.val_data.is_empty() && self.options.val_fraction > 0.0 && !self.options.overfit_batch {
+            self.val_data = training.with_validation.clone();
+        }
+        self.with_validation(training, progress)
+    }
+
     /// The training data's, then any separate validation data's.
-    pub(super) fn sources(&self, progress: &Progress) -> Result<Vec<Sources>> {
-        let options = DataOptions { progress: progress.clone(), ..self.data_options.clone() };
-        [&self.data]
-            .into_iter()
-            .chain(Some(&self.val_data).filter(|paths| !paths.is_empty()))
-            .map(|paths| Sources::find(paths, &options))
-            .collect()
+    pub fn sources(&self, progress: &Progress) -> Result<Vec<Sources>> {
+        self.with_validation(Sources::find(&self.data, Split::Training, &self.reading_options(progress))?, progress)
+    }
+
+    fn with_validation(&self, training: Sources, progress: &Progress) -> Result<Vec<Sources>> {
+        let find = || Sources::find(&self.val_data, Split::Validation, &self.reading_options(progress));
+        [Ok(training)].into_iter().chain((!self.val_data.is_empty()).then(find)).collect()
+    }
+
+    pub fn reading_options(&self, progress: &Progress) -> DataOptions {
+        let mut options = DataOptions { progress: progress.clone(), ..self.data_options.clone() };
+        options.settled.longest_prompt.get_or_insert(self.options.seq_len.unwrap_or(USUAL_EXAMPLE_LEN));
+        options
+    }
+
+    /// The model's tokenizer, its context, and whether it starts from scratch. No weights are downloaded for these.
+    pub(super) fn outline_model(&self, sources: &[Sources], progress: &Progress) -> Result<(Tokenizer, usize, bool)> {
+        let on_hub = if is_preset(&self.model) { None } else { Place::config_on_hub(&self.model, progress)? };
+        let from_scratch = is_preset(&self.model);
+        let model = match on_hub {
+            Some(config) => FoundModel::random(config).with_tokenizer(Some(load_tokenizer(&self.model, progress)?))?,
+            None => self.find_model(self.choose_tokenizer(sources, progress)?, progress)?,
+        };
+        let tokenizer =
+            model.tokenizer.ok_or_else(|| error!(Input, "{} has no tokenizer; add its tokenizer.json", self.model))?;
+        Ok((tokenizer, model.architecture.config.context, from_scratch))
     }
 
     pub fn find_model(&self, tokenizer: Option<Tokenizer>, progress: &Progress) -> Result<FoundModel> {

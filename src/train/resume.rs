@@ -5,8 +5,8 @@ use super::{Host, Planned, Request, Trainer};
 use crate::error::{ensure, error};
 use crate::formats::run_folder::RunFolder;
 use crate::formats::tensor_file::TensorFile;
-use crate::model::load::{FoundModel, is_preset, lasting_name};
-use crate::{Dataset, Device, ModelOptions, Progress, Result, Tokenizer};
+use crate::model::load::{FoundModel, Place, is_preset, lasting_name};
+use crate::{Dataset, Device, ModelOptions, Progress, Result};
 use std::path::Path;
 
 /// What may change when a run is resumed. Start from the default and set what you need.
@@ -92,7 +92,16 @@ impl StoredRun {
             Input,
             "the run {folder} was trained on data that a program held in memory; give that data again"
         );
-        let data = data.map_or_else(|| request.read(&request.sources(&host.progress)?, &model), Ok)?;
+        let data = data.map_or_else(
+            || {
+                request.read(
+                    &request.sources(&host.progress)?,
+                    model.tokenizer.as_ref(),
+                    model.architecture.config.context,
+                )
+            },
+            Ok,
+        )?;
         let planned = Planned::new(request.clone(), &model.architecture, model.is_from_scratch(), data, host.clone())?;
         if planned.fingerprints == *fingerprints {
             return Ok((model, planned));
@@ -118,8 +127,10 @@ impl StoredRun {
             // By way of `.`, so that a run called `tiny` or `gpt2` is not taken for that model.
             return FoundModel::find(&lasting_name(&Path::new(".").join(&folder.path).to_string_lossy()), &options);
         }
-        request
-            .find_model(is_preset(&request.model).then(|| Tokenizer::read(&folder.tokenizer())).transpose()?, &progress)
+        // The run's own tokenizer has the template that it began with.
+        let own = Place::Folder(folder.path.clone()).tokenizer()?;
+        let model = request.find_model(own.clone().filter(|_| is_preset(&request.model)), &progress)?;
+        model.with_tokenizer(own)
     }
 
     pub fn resume(self, model: FoundModel, planned: Planned) -> Result<Trainer> {

@@ -88,7 +88,12 @@ impl Trainer {
         Self::allocate(model.build(&planned.host.device)?, planned, checkpoint)
     }
 
-    fn allocate(model: Model, planned: Planned, checkpoint: Option<&TensorFile>) -> Result<Self> {
+    fn allocate(mut model: Model, planned: Planned, checkpoint: Option<&TensorFile>) -> Result<Self> {
+        model
+            .tokenizer
+            .iter_mut()
+            .zip(&planned.data.origin.layout)
+            .for_each(|(tokenizer, layout)| tokenizer.adopt(layout));
         let mut step = Step::new(&mut Memory::allocating(model.backend()), &model.architecture, planned.capacity())?;
         let updates = checkpoint.map_or(Ok(0), |file| checkpoint::restore(&mut step.optimizer, &model, file))?;
         let validate =
@@ -140,6 +145,12 @@ impl Trainer {
         run.continue_at(self.updates, &self.settings())?;
         self.run = Some(run);
         Ok(())
+    }
+
+    /// What else decided its data's tokens, beside the options.
+    #[cfg(feature = "gui")]
+    pub(crate) fn settled(&self) -> &crate::data::Settled {
+        &self.planned.request.data_options.settled
     }
 
     fn settings(&self) -> Settings {
@@ -301,7 +312,7 @@ impl Trainer {
             .example_count()
             .map(|_| data.marked(&data.window(0, 0)).map_while(|(token, is_target)| (!is_target).then_some(token)));
         let (mut generator, mut text) =
-            (self.model.generate_from(prompt.into_iter().flatten().collect(), &options)?, String::new());
+            (self.model.generate_from(prompt.into_iter().flatten().collect(), None, &options)?, String::new());
         while let Some(piece) = generator.next_text().await? {
             text.push_str(&piece);
         }

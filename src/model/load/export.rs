@@ -1,5 +1,6 @@
 //! Writes a model for other programs.
 
+use super::place::TEMPLATE;
 use crate::error::{ensure, error};
 use crate::files::{AtomicFile, Sink, write_whole};
 use crate::formats::{llmc, peft, tensor_file};
@@ -28,7 +29,9 @@ impl ExportFormat {
     /// The files that an export to `path` may write.
     pub(crate) fn files(self, path: &Path) -> Vec<PathBuf> {
         let folder = |weights, config| {
-            [weights, config, "tokenizer.json", "tokenizer_config.json"].map(|name| path.join(name)).into()
+            [weights, config, "tokenizer.json", "tokenizer_config.json", "generation_config.json", TEMPLATE]
+                .map(|name| path.join(name))
+                .into()
         };
         match self {
             Self::Hf => folder("model.safetensors", "config.json"),
@@ -75,6 +78,7 @@ impl Model {
             texts.extend([
                 ("tokenizer.json", tokenizer.to_json()?),
                 ("tokenizer_config.json", format!("{:#}\n", tokenizer.settings(self.config().context))),
+                ("generation_config.json", format!("{:#}\n", tokenizer.generation_settings(self.config().start_token))),
             ]);
         }
         Ok(texts)
@@ -121,7 +125,11 @@ impl Model {
             file.write(&encoded(weights.into(), &self.read_merged_as_in_file(index).await?)?)?;
         }
         file.commit()?;
-        write_texts(folder, self.description(adapters, false)?)
+        let mut texts = self.description(adapters, false)?;
+        // One that was there already would override ours.
+        let template = self.tokenizer.as_ref().and_then(|tokenizer| tokenizer.chat_template.clone());
+        texts.extend(template.filter(|_| folder.join(TEMPLATE).exists()).map(|template| (TEMPLATE, template)));
+        write_texts(folder, texts)
     }
 
     async fn export_llmc(&self, path: &Path) -> Result<()> {

@@ -1,6 +1,7 @@
 //! A model as llama.cpp names, describes and orders it.
 
 use crate::backend::Number;
+use crate::data::Template;
 use crate::error::{ensure, error};
 use crate::formats::config::{Config, Family, Gpt2Settings};
 use crate::formats::gguf::{Value, Writer};
@@ -114,7 +115,12 @@ fn tokenizer_keys(tokenizer: &Tokenizer, config: &Config) -> Result<Vec<(String,
         ("ggml.add_bos_token", Value::Bool(tokenizer.start_token.is_some())),
     ];
     let template = tokenizer.chat_template.as_deref().map(|template| ("chat_template", text(template)));
-    Ok(keys.into_iter().chain(template).map(|(key, value)| (format!("tokenizer.{key}"), value)).collect())
+    // llama.cpp stops at these two as well: the token that ends a turn, and one that ends a call to a tool.
+    let closing = Template::new(tokenizer, false).ok().and_then(|template| template.closing_token());
+    let mut stops: Vec<_> = tokenizer.stop_tokens().skip(1).collect();
+    stops.sort_by_key(|&token| Some(token) != closing);
+    let stops = ["ggml.eot_token_id", "ggml.eom_token_id"].into_iter().zip(stops.into_iter().map(Value::U32));
+    Ok(keys.into_iter().chain(stops).chain(template).map(|(key, value)| (format!("tokenizer.{key}"), value)).collect())
 }
 
 /// For Llama, llama.cpp turns neighbouring values of a head, where transformers turns value i with i + head_size / 2.

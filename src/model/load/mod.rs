@@ -122,7 +122,7 @@ impl FoundModel {
         let config =
             Config::gpt2(tokenizer.vocabulary(), context, layers, heads, width).ending_with(tokenizer.end_token);
         config.check().map_err(|cause| error!(Usage, "{cause}; change --layers, --heads, --width or --seq-len"))?;
-        Self { tokenizer: Some(tokenizer), ..Self::random(config) }.adjusted(name, options)
+        Self::random(config).with_tokenizer(Some(tokenizer))?.adjusted(name, options)
     }
 
     /// Random weights and no tokenizer.
@@ -243,7 +243,10 @@ impl FoundModel {
         (lora.base, lora.base_checksum) = (lasting_name(&lora.base), checksum);
         let architecture = Architecture::new(base.architecture.config, Some(lora));
         let adapters = Some(Stored::match_tensors(files, &architecture.parameters, true)?);
-        let tokenizer = if matches!(place, Place::Hub(_)) { None } else { place.tokenizer()? }.or(base.tokenizer);
+        let mut tokenizer = if matches!(place, Place::Hub(_)) { None } else { place.tokenizer()? };
+        // An adapter's own copy of the tokenizer may come without its base's `generation_config.json`.
+        tokenizer.iter_mut().zip(&base.tokenizer).for_each(|(own, base)| own.inherit_stops(base));
+        let tokenizer = tokenizer.or(base.tokenizer);
         Self { architecture, tokenizer: None, base: base.base, adapters, seed: 0 }.with_tokenizer(tokenizer)
     }
 
@@ -275,7 +278,7 @@ impl FoundModel {
         Self { base: Some(Stored::Llmc(Box::new(file))), ..Self::random(config) }.with_tokenizer(tokenizer)
     }
 
-    fn with_tokenizer(self, mut tokenizer: Option<Tokenizer>) -> Result<Self> {
+    pub fn with_tokenizer(self, mut tokenizer: Option<Tokenizer>) -> Result<Self> {
         if let Some(tokenizer) = &mut tokenizer {
             let (tokens, config) = (tokenizer.vocabulary(), &self.architecture.config);
             ensure!(
@@ -284,7 +287,7 @@ impl FoundModel {
                 "the tokenizer has {tokens} tokens, but the model's vocabulary is {}; they do not belong together",
                 config.vocabulary
             );
-            tokenizer.end_token = tokenizer.end_token.or(config.end_tokens.first().copied());
+            tokenizer.join_model(&config.end_tokens, config.context);
         }
         Ok(Self { tokenizer, ..self })
     }

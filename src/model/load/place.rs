@@ -11,6 +11,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 pub(super) const WEIGHTS: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
+/// Where it exists, it overrides the template in `tokenizer_config.json`.
+pub(super) const TEMPLATE: &str = "chat_template.jinja";
 
 pub(crate) fn holds_model(name: &str) -> bool {
     RunFolder::at(name).latest().is_file()
@@ -70,7 +72,6 @@ impl Place {
     }
 
     /// The configuration of a model on the hub, without its weights.
-    #[cfg(feature = "gui")]
     pub fn config_on_hub(name: &str, progress: &Progress) -> Result<Option<crate::formats::config::Config>> {
         let (place @ Self::Hub(_), _) = Self::locate(name, progress)? else { return Ok(None) };
         place.parse("config.json", crate::formats::config::Config::from_json)
@@ -105,7 +106,7 @@ impl Place {
             .or_else(|error| if error.kind() == crate::ErrorKind::Offline { Ok(None) } else { Err(error) })
     }
 
-    pub(super) fn tokenizer(&self) -> Result<Option<Tokenizer>> {
+    pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {
         let tokenizer = match self.first_of(&["tokenizer.json", "vocab.json"])? {
             Some(path) if path.ends_with("vocab.json") => {
                 let merges = self
@@ -118,9 +119,13 @@ impl Place {
         let Some(mut tokenizer) = tokenizer else { return Ok(None) };
         self.optional("tokenizer_config.json")?
             .map_or(Ok(()), |text| tokenizer.configure(&text).map_err(|error| error.within("tokenizer_config.json")))?;
-        if tokenizer.chat_template.is_none() {
-            tokenizer.chat_template = self.optional("chat_template.jinja")?;
+        if let Some(template) = self.optional(TEMPLATE)? {
+            tokenizer.chat_template = Some(template);
+            tokenizer.tool_template = self.optional("additional_chat_templates/tool_use.jinja")?;
         }
+        self.optional("generation_config.json")?.map_or(Ok(()), |text| {
+            tokenizer.configure_generation(&text).map_err(|error| error.within("generation_config.json"))
+        })?;
         Ok(Some(tokenizer))
     }
 

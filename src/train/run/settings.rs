@@ -8,7 +8,8 @@ use crate::formats::run_folder::RunFolder;
 use crate::train::Request;
 use serde::{Deserialize, Serialize};
 
-const VERSION: u64 = 1;
+/// Version 1 read data by other rules. A run of that version keeps them, and so keeps its number.
+const VERSION: u64 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Settings {
@@ -22,14 +23,20 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub fn new(request: Request, ranks: usize, fingerprints: Vec<Fingerprint>) -> Self {
-        Self { version: VERSION, request, ranks, fingerprints }
+        Self {
+            version: if request.data_options.settled.is_version_1 { 1 } else { VERSION },
+            request,
+            ranks,
+            fingerprints,
+        }
     }
 
     pub fn read(folder: &RunFolder) -> Result<Self> {
         let path = folder.settings();
         let version = read_json::<serde_json::Value>(&path)?["version"].as_u64().unwrap_or(VERSION);
         ensure!(version <= VERSION, Input, "{} is of version {version}, which needs a newer tilegrad", path.display());
-        let settings: Self = read_json(&path)?;
+        let mut settings: Self = read_json(&path)?;
+        settings.request.data_options.settled.is_version_1 = version == 1;
         settings.request.options.check().map_err(|error| error.within(path.display()))?;
         Ok(settings)
     }

@@ -1,0 +1,98 @@
+//! `tilegrad data`.
+
+use super::Out;
+use super::flags::{DATA_HELP, MODEL_HELP, TextFlags, limit_threads};
+use crate::progress::{listed, printable};
+use crate::train::{Counts, Lengths, Request, Stretch, Survey};
+use crate::{Progress, Result, TrainOptions};
+use indicatif::HumanCount;
+use std::io::IsTerminal;
+use std::path::PathBuf;
+
+/// Of a longer stretch of a sample, only the two ends are shown.
+const SHOWN_CHARACTERS: usize = 600;
+
+#[derive(clap::Args)]
+pub(super) struct Data {
+    #[arg(long, help = MODEL_HELP)]
+    model: String,
+    #[arg(long, required = true, num_args = 1.., value_name = "PATH", help = DATA_HELP)]
+    data: Vec<PathBuf>,
+    /// Data to validate on, instead of the end of the data
+    #[arg(long, num_args = 1.., value_name = "PATH", conflicts_with = "val_fraction")]
+    val_data: Vec<PathBuf>,
+    /// The share of the data, from its end, held out for validation; 0 is none
+    #[arg(long, value_name = "F", default_value_t = TrainOptions::default().val_fraction)]
+    val_fraction: f64,
+    /// Tokens in one sequence (default: as for train)
+    #[arg(long, value_name = "T")]
+    seq_len: Option<usize>,
+    /// How many examples to show
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    show: usize,
+    /// CPU threads (default: one for each core)
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    #[command(flatten)]
+    text: TextFlags,
+}
+
+impl Data {
+    pub fn run(self, out: Out) -> Result<()> {
+        limit_threads(self.threads)?;
+        let Self { model, data, val_data, val_fraction, seq_len, show, text, .. } = self;
+        let options = TrainOptions { val_fraction, seq_len, ..TrainOptions::default() };
+        let request = Request { model, data, val_data, data_options: text.options(), options, ..Request::default() };
+        let survey = Survey::of(request, show, &Progress::default())?;
+        out.result(&survey, printable(&summary(&survey).join("\n")))?;
+        let in_colour = std::io::stdout().is_terminal() && cfg!(unix) && std::env::var_os("NO_COLOR").is_none();
+        survey.samples.iter().enumerate().try_for_each(|(index, sample)| {
+            let text: String = sample.iter().map(|stretch| marked(stretch, in_colour)).collect();
+            out.text(format_args!("\nExample {}, with what is learned in ⟦ ⟧:\n{text}", index + 1))
+        })
+    }
+}
+
+fn summary(survey: &Survey) -> Vec<String> {
+    let Counts { container, shape, learned_share, repeated, .. } = &survey.counts;
+    let Counts { rows, kept, skipped, without_reply, cut, .. } = survey.counts;
+    let [rows, kept, skipped, without_reply, cut] = [rows, kept, skipped, without_reply, cut].map(HumanCount);
+    let Lengths { min, median, p90, p99, max } = survey.lengths;
+    let amount = |tokens, examples: Option<u64>| {
+        let examples = examples.map_or(String::new(), |examples| format!(" in {} examples", HumanCount(examples)));
+        format!("{} tokens{examples}", HumanCount(tokens))
+    };
+    let mut lines = vec![format!("container   {container}"), format!("shape       {shape}")];
+    lines.extend((!survey.unused_fields.is_empty()).then(|| format!("unused      {}", listed(&survey.unused_fields))));
+    lines.push(match survey.examples {
+        Some(_) => format!(
+            "rows        {rows}: {kept} kept, {skipped} skipped as bad, {without_reply} with no reply in reach; {cut} cut at {} tokens",
+            survey.seq_len
+        ),
+        None => format!("rows        {rows}: {kept} kept, {skipped} skipped as bad; none cut, since running text is taken whole"),
+    });
+    lines.extend(survey.problems.iter().map(|problem| format!("skipped     {problem}")));
+    lines.extend([
+        format!("lengths     {min} to {max} tokens; median {median}, 90% within {p90}, 99% within {p99}"),
+        format!("training    {}", amount(survey.tokens, survey.examples)),
+        format!("validation  {}", amount(survey.validation_tokens, survey.validation_examples)),
+        format!("learned     {:.1}% of the tokens", 100.0 * learned_share),
+    ]);
+    lines.extend(
+        repeated.map(|rows| format!("repeated    {} rows of validation are also in training", HumanCount(rows))),
+    );
+    lines
+}
+
+fn marked(stretch: &Stretch, in_colour: bool) -> String {
+    let mut characters: Vec<_> = printable(&stretch.text).chars().collect();
+    if characters.len() > SHOWN_CHARACTERS {
+        characters.splice(SHOWN_CHARACTERS / 2..characters.len() - SHOWN_CHARACTERS / 2, " […] ".chars());
+    }
+    let text = String::from_iter(characters);
+    match (stretch.learned, in_colour) {
+        (false, _) => text,
+        (true, false) => format!("⟦{text}⟧"),
+        (true, true) => format!("\x1b[32m⟦{text}⟧\x1b[0m"),
+    }
+}

@@ -1,0 +1,170 @@
+//! A model's chat template: from a conversation to text, and to the tokens of a prompt.
+
+use super::literal::Literal;
+use super::{Conversation, Message, python};
+use crate::data::encode::Encoder;
+use crate::data::options::Settled;
+use crate::error::{ensure, error};
+use crate::{Result, Tokenizer};
+use chrono::NaiveDate;
+use minijinja::{Environment, Value};
+
+/// For a model that has no template of its own.
+pub(in crate::data) const PLAIN_TEMPLATE: &str = "{% for message in messages %}{{ message['role'] | capitalize }}: {{ message['content'] }}\
+    {% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}";
+/// For such a model's bare prompts and completions. It follows the start token, or what stands in for an empty prompt.
+const JOINED_TEMPLATE: &str = "{% for message in messages %}{{ message['content'] }}{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}";
+const MAX_TEMPLATE_BYTES: usize = 1 << 20;
+/// Stands for a reply, to see what a template writes around one.
+pub(super) const PLACEHOLDER: &str = "7f3a\u{2603}reply";
+
+pub(in crate::data) fn today() -> String {
+    chrono::Local::now().date_naive().to_string()
+}
+
+/// What a model learns of the form of a conversation. A tuned model keeps it, so that it is used as it was trained.
+#[derive(Clone)]
+pub(crate) struct Layout {
+    /// Unless the model has its own.
+    pub template: Option<String>,
+    pub closing_token: Option<u32>,
+}
+
+/// One of the templates that a model may have.
+pub(super) struct Variant {
+    name: &'static str,
+    pub source: String,
+    /// The special token that it writes after a reply, and that token's text.
+    pub closing: Option<(u32, String)>,
+}
+
+pub(crate) struct Template<'a> {
+    pub(super) tokenizer: &'a Tokenizer,
+    encoder: Encoder<'a>,
+    environment: Environment<'static>,
+    usual: Variant,
+    for_tools: Option<Variant>,
+    /// Only if the model has no template.
+    for_bare_pairs: Option<Variant>,
+    pub(super) literal: Option<Literal>,
+    pub(super) longest_prompt: usize,
+}
+
+impl<'a> Template<'a> {
+    /// With `literal`, special tokens that messages spell out stay ordinary text.
+    pub fn new(tokenizer: &'a Tokenizer, literal: bool) -> Result<Self> {
+        Self::as_settled(tokenizer, literal, &Settled::default())
+    }
+
+    pub(in crate::data) fn as_settled(tokenizer: &'a Tokenizer, literal: bool, settled: &Settled) -> Result<Self> {
+        let date = settled.date.clone().unwrap_or_else(today);
+        let date: NaiveDate = date.parse().map_err(|_| error!(Input, "`{date}` is not a date such as 2024-07-26"))?;
+        let mut environment = python::environment(date.into());
+        for (name, text) in [("bos_token", ""), ("eos_token", "")].into_iter().chain(tokenizer.named_tokens()) {
+            environment.add_global(name.to_owned(), text);
+        }
+        environment.add_global("eos_token", tokenizer.end_text());
+        environment.add_global("documents", ());
+
+        let mut compile = |name, source: &str| -> Result<_> {
+            ensure!(source.len() <= MAX_TEMPLATE_BYTES, Input, "the model's chat template is larger than 1 MiB");
+            environment
+                .add_template_owned(name, python::without_generation_tags(source))
+                .map_err(|cause| error!(Input, "the model's chat template is not supported: {cause}"))?;
+            let mut variant = Variant { name, source: source.to_owned(), closing: None };
+            variant.closing = variant.find_closing(&environment, tokenizer);
+            Ok(variant)
+        };
+        let own = tokenizer.chat_template.as_deref().filter(|_| !settled.without_template);
+        Ok(Self {
+            usual: compile("chat", own.unwrap_or(PLAIN_TEMPLATE))?,
+            for_tools: tokenizer.tool_template.as_deref().map(|source| compile("tool_use", source)).transpose()?,
+            for_bare_pairs: own.is_none().then(|| compile("joined", &joined_template(tokenizer)?)).transpose()?,
+            environment,
+            tokenizer,
+            encoder: Encoder::new(tokenizer),
+            literal: literal.then(|| Literal::new(tokenizer)),
+            longest_prompt: settled.longest_prompt.unwrap_or(usize::MAX),
+        })
+    }
+
+    pub(super) fn variant(&self, conversation: &Conversation) -> &Variant {
+        let for_tools = self.for_tools.as_ref().filter(|_| conversation.tools.is_some());
+        self.for_bare_pairs.as_ref().filter(|_| conversation.is_bare).or(for_tools).unwrap_or(&self.usual)
+    }
+
+    /// The token that ends a reply, if the template writes one.
+    pub fn closing_token(&self) -> Option<u32> {
+        self.usual.closing.as_ref().map(|&(token, _)| token)
+    }
+
+    /// What is learned from data that is all bare pairs, or is not.
+    pub(in crate::data) fn layout(&self, is_all_bare: bool) -> Layout {
+        let template = self.for_bare_pairs.as_ref().map(|joined| if is_all_bare { joined } else { &self.usual });
+        Layout { template: template.map(|variant| variant.source.clone()), closing_token: self.closing_token() }
+    }
+
+    /// The text of the first `count` messages.
+    pub(super) fn render(
+        &self,
+        conversation: &Conversation,
+        count: usize,
+        add_generation_prompt: bool,
+    ) -> Result<String> {
+        self.variant(conversation).render(&self.environment, conversation, count, add_generation_prompt)
+    }
+
+    /// The tokens of `text` where it follows `before`. `mark` is what [`Literal::protect`] has put in the messages.
+    pub(super) fn encode(&self, before: &str, text: &str, mark: Option<char>) -> Result<Vec<u32>> {
+        match self.literal.as_ref().zip(mark) {
+            Some((literal, mark)) => literal.encode(&self.encoder, before, text, mark),
+            None => self.encoder.encode_after(before, text),
+        }
+    }
+
+    /// The tokens that ask for the next reply.
+    pub fn prompt(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        let mut conversation = Conversation::of(messages);
+        let mark = self.literal.as_ref().map(|literal| literal.protect(&mut conversation)).transpose()?;
+        self.encode("", &self.render(&conversation, messages.len(), true)?, mark.flatten())
+    }
+}
+
+fn joined_template(tokenizer: &Tokenizer) -> Result<String> {
+    Ok(match tokenizer.start_token.and_then(|token| tokenizer.token_text(token)) {
+        Some(start) => format!("{{{{ {} }}}}{JOINED_TEMPLATE}", python::to_json(&start.into())?),
+        None => format!("{{% if not messages[0]['content'] %}}{{{{ eos_token }}}}{{% endif %}}{JOINED_TEMPLATE}"),
+    })
+}
+
+impl Variant {
+    fn render(
+        &self,
+        environment: &Environment,
+        conversation: &Conversation,
+        count: usize,
+        add_generation_prompt: bool,
+    ) -> Result<String> {
+        let given = [
+            ("messages", conversation.messages[..count].to_vec().into()),
+            ("tools", conversation.tools.clone().unwrap_or(Value::from(()))),
+            ("add_generation_prompt", add_generation_prompt.into()),
+        ];
+        let variables: Value =
+            conversation.variables.iter().cloned().chain(given.map(|(name, value)| (name.into(), value))).collect();
+        let text = environment.get_template(self.name).and_then(|template| template.render(variables));
+        text.map_err(|cause| error!(Input, "the model's chat template refuses these messages: {cause}"))
+    }
+
+    /// It need not be the end token: a base model's template often closes a turn with a token that it has yet to learn.
+    fn find_closing(&self, environment: &Environment, tokenizer: &Tokenizer) -> Option<(u32, String)> {
+        let exchange = Conversation::of(&[Message::new("user", "Hello"), Message::new("assistant", PLACEHOLDER)]);
+        let text = self.render(environment, &exchange, 2, false).ok()?;
+        let after = tokenizer.encode(text.rsplit_once(PLACEHOLDER)?.1).ok()?;
+        let is_stop = |token: u32| tokenizer.added_token_is_special(token) == Some(true) || tokenizer.stops_at(token);
+        let closing = after.iter().find(|&&token| is_stop(token));
+        let &closing =
+            closing.or_else(|| after.iter().rfind(|&&token| tokenizer.added_token_is_special(token).is_some()))?;
+        Some((closing, tokenizer.token_text(closing)?))
+    }
+}

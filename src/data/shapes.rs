@@ -1,0 +1,230 @@
+//! Shapes: what the fields of a record mean. Each makes a document or a conversation, from any container.
+
+use super::DataOptions;
+use super::chat::Conversation;
+use super::containers::{Container, Fields, Wanted, is_same_name, parse_json};
+use super::messages::{self, text_of};
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::progress::listed;
+use minijinja::Value;
+use minijinja::value::ValueKind;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    /// One field lists the messages.
+    Messages,
+    /// The first fields make a prompt, and the last is the reply.
+    Pair,
+    Text,
+}
+
+pub(super) struct Shape {
+    pub name: &'static str,
+    form: Form,
+    needed: Vec<String>,
+    /// Fields that join the prompt where they are not empty.
+    optional: Vec<String>,
+}
+
+/// What any conversation may have beside its shape's own fields.
+const BESIDE: [&str; 4] = ["system", "history", "tools", "chat_template_kwargs"];
+const COMPLETION: &str = "prompt/completion";
+const SHAREGPT: &str = "ShareGPT";
+
+pub(super) enum Row {
+    Document(String),
+    Conversation(Conversation),
+}
+
+/// The shapes that records may have, in order of preference.
+pub(super) struct Shapes<'a> {
+    list: Vec<Shape>,
+    options: &'a DataOptions,
+}
+
+impl Shape {
+    fn new(name: &'static str, form: Form, needed: &[&str], optional: &[impl AsRef<str>]) -> Self {
+        let optional = optional.iter().map(|name| name.as_ref().to_owned()).collect();
+        Self { name, form, needed: needed.iter().map(|&name| name.to_owned()).collect(), optional }
+    }
+
+    fn is_among<'a>(&self, names: impl Iterator<Item = &'a str> + Clone) -> bool {
+        self.needed.iter().all(|needed| names.clone().any(|name| is_same_name(name, needed)))
+    }
+
+    pub fn uses(&self, name: &str) -> bool {
+        let beside = BESIDE.into_iter().filter(|_| self.form != Form::Text);
+        self.needed.iter().chain(&self.optional).map(String::as_str).chain(beside).any(|own| is_same_name(name, own))
+    }
+
+    pub fn is_text(&self) -> bool {
+        self.form == Form::Text
+    }
+}
+
+impl Wanted for Shapes<'_> {
+    fn is_used(&self, name: &str) -> bool {
+        self.list.iter().any(|shape| shape.uses(name))
+    }
+
+    fn suffice(&self, names: &[&str]) -> bool {
+        self.list.iter().any(|shape| shape.is_among(names.iter().copied()))
+    }
+}
+
+impl<'a> Shapes<'a> {
+    pub fn new(options: &'a DataOptions) -> Self {
+        let none: &[&str] = &[];
+        let mut list = vec![
+            Shape::new("messages", Form::Messages, &["messages"], none),
+            Shape::new(COMPLETION, Form::Pair, &["prompt", "completion"], none),
+            Shape::new(SHAREGPT, Form::Messages, &["conversations"], none),
+            Shape::new("Alpaca", Form::Pair, &["instruction", "output"], &["input"]),
+            Shape::new("question/answer", Form::Pair, &["question", "answer"], none),
+            Shape::new("text", Form::Text, &["text"], none),
+        ];
+        if let Some(field) = &options.text_field {
+            list = vec![Shape::new("text", Form::Text, &[field], none)];
+        } else if !options.prompt_fields.is_empty() || options.reply_field.is_some() {
+            // Where only one side is named, the other may have any of its usual names.
+            list.retain(|shape| shape.form == Form::Pair);
+            for shape in &mut list {
+                let usual = shape.needed.clone();
+                if let [first, others @ ..] = &options.prompt_fields[..] {
+                    (shape.needed[0], shape.optional) = (first.clone(), others.to_vec());
+                }
+                shape.needed[1] = options.reply_field.clone().unwrap_or_else(|| usual[1].clone());
+                if shape.needed != usual {
+                    shape.name = "named fields";
+                }
+            }
+        }
+        Self { list, options }
+    }
+
+    pub fn of(&self, fields: &Fields, container: Container) -> Result<&Shape> {
+        let named = || self.list.iter().filter(|shape| shape.is_among(fields.names()));
+        let is_filled = |shape: &&Shape| shape.needed.iter().all(|name| fields.get(name).is_some());
+        let found = named().filter(|shape| !shape.is_text()).find(is_filled).or_else(|| named().next());
+        // Scripts depend on JSON Lines with a `text` being documents, unless it has one of the first two shapes.
+        let is_outranked =
+            |shape: &Shape| container == Container::JsonLines && !["messages", COMPLETION].contains(&shape.name);
+        let found = found.ok_or_else(|| self.unknown(fields))?;
+        Ok(named().filter(|shape| shape.is_text() && is_outranked(found)).find(is_filled).unwrap_or(found))
+    }
+
+    /// The flags that would read a record as a prompt and a reply, if it has the fields of such a shape.
+    pub fn flags_for_pair(&self, fields: &Fields) -> Option<String> {
+        let shape = self.list.iter().find(|shape| shape.form == Form::Pair && shape.is_among(fields.names()))?;
+        let optional = shape.optional.iter().filter(|name| fields.has(name));
+        let prompt: Vec<_> = shape.needed[..1].iter().chain(optional).map(String::as_str).collect();
+        Some(format!("--prompt-field {} --reply-field {}", prompt.join(","), shape.needed[1]))
+    }
+
+    fn unknown(&self, fields: &Fields) -> crate::Error {
+        if fields.0.is_empty() {
+            return error!(Input, "the object is empty");
+        }
+        let found = listed(fields.names().map(|name| format!("`{}`", &name[..name.floor_char_boundary(40)])));
+        let options = self.options;
+        let mut asked = options.text_field.iter().chain(&options.prompt_fields).chain(&options.reply_field);
+        let problem = match asked.find(|asked| !fields.has(asked)) {
+            Some(asked) => format!("there is no `{asked}` field, only {found}"),
+            None => format!("the fields {found} are of no known shape"),
+        };
+        error!(
+            Input,
+            "{problem}; name those to use with --prompt-field and --reply-field, or with --text-field, or read the file as running text with --data-format text"
+        )
+    }
+
+    pub fn read(&self, shape: &Shape, fields: &Fields, container: Container) -> Result<Row> {
+        let needed = |index: usize| {
+            let name = &shape.needed[index];
+            fields.get(name).ok_or_else(|| error!(Input, "`{name}` is empty")).map(|value| (name.as_str(), value))
+        };
+        let mut conversation = Conversation::default();
+        match shape.form {
+            Form::Text => return needed(0).and_then(|(name, text)| text_of(text, name)).map(Row::Document),
+            Form::Messages => {
+                needed(0).and_then(|(name, list)| messages::extend(&mut conversation, list, name, true))?
+            }
+            Form::Pair => {
+                add_history(&mut conversation, fields)?;
+                let (prompt, reply) = (Self::prompt(shape, fields)?, needed(1)?);
+                let is_flat = matches!(container, Container::Csv | Container::Tsv);
+                add_side(&mut conversation, (&shape.needed[0], &prompt), "user", is_flat)?;
+                add_side(&mut conversation, reply, "assistant", is_flat)?;
+                conversation.is_bare = shape.name == COMPLETION
+                    && ![&prompt, reply.1].into_iter().any(|side| lists_messages(side, is_flat));
+            }
+        }
+        let own = fields.get("system").map(|system| text_of(system, "system")).transpose()?;
+        if let Some(system) = own.as_ref().filter(|own| !own.trim().is_empty()).or(self.options.system.as_ref()) {
+            conversation.open_with(system);
+        }
+        conversation.is_bare &= conversation.messages.len() == 2;
+        conversation.tools = match fields.get("tools").map(|tools| messages::tools(tools, shape.name == SHAREGPT)) {
+            // Beside a question and its answer, a column of that name may be about hammers.
+            Some(Err(_)) if shape.form == Form::Pair => None,
+            tools => tools.transpose()?.flatten(),
+        };
+        if let Some(variables) = fields.get("chat_template_kwargs") {
+            let variables = Fields::of(&messages::decoded(variables));
+            conversation.variables =
+                variables.ok_or_else(|| error!(Input, "`chat_template_kwargs` is not an object"))?.0;
+        }
+        Ok(Row::Conversation(conversation))
+    }
+
+    /// The prompt's one field as it is, or the texts of those that are not empty, a line each.
+    fn prompt(shape: &Shape, fields: &Fields) -> Result<Value> {
+        let named = shape.needed[..1].iter().chain(&shape.optional).filter_map(|name| Some((name, fields.get(name)?)));
+        match &named.collect::<Vec<_>>()[..] {
+            [] => Err(error!(Input, "`{}` is empty", shape.needed[0])),
+            [(_, only)] => Ok((*only).clone()),
+            several => {
+                let mut lines = several.iter().map(|(name, value)| text_of(value, name)).collect::<Result<Vec<_>>>()?;
+                lines.retain(|line| !line.is_empty());
+                Ok(lines.join("\n").into())
+            }
+        }
+    }
+}
+
+/// A table's cell can hold a list only as JSON. Anywhere else, text that looks like JSON is text.
+fn lists_messages(side: &Value, is_flat: bool) -> bool {
+    let first = |list: Value| list.get_item_by_index(0).ok().as_ref().and_then(Fields::of);
+    let in_cell = side.as_str().filter(|text| is_flat && text.starts_with('[')).and_then(parse_json);
+    side.kind() == ValueKind::Seq || in_cell.and_then(first).is_some_and(|message| message.get("role").is_some())
+}
+
+/// Adds a prompt or a reply, which is one text or a list of messages. Replies within a prompt are not learned.
+fn add_side(conversation: &mut Conversation, (name, side): (&str, &Value), role: &str, is_flat: bool) -> Result<()> {
+    if lists_messages(side, is_flat) {
+        return messages::extend(conversation, side, name, role == "assistant");
+    }
+    conversation.say(role, &text_of(side, name)?);
+    Ok(())
+}
+
+/// Alpaca's earlier turns: pairs of a prompt and its reply.
+fn add_history(conversation: &mut Conversation, fields: &Fields) -> Result<()> {
+    let history = fields.get("history").map(messages::decoded).filter(|history| history.kind() == ValueKind::Seq);
+    for pair in history.iter().flat_map(|history| history.try_iter().into_iter().flatten()) {
+        if pair.kind() == ValueKind::Map {
+            messages::extend(conversation, &Value::from(vec![pair]), "history", true)?;
+            continue;
+        }
+        ensure!(
+            pair.kind() == ValueKind::Seq && pair.len() == Some(2),
+            Input,
+            "`history` is not a list of [prompt, reply] pairs"
+        );
+        for (role, text) in ["user", "assistant"].into_iter().zip(pair.try_iter().into_iter().flatten()) {
+            conversation.say(role, &text_of(&text, "history")?);
+        }
+    }
+    Ok(())
+}
