@@ -27,6 +27,10 @@ pub(crate) struct Lora {
     pub targets: Vec<String>,
     /// The numbers of the blocks in which `targets` are adapted, unless that is all of them.
     pub blocks: Option<Vec<usize>>,
+    /// The base's parameters that the adapter has its own copies of, which train too: PEFT's `modules_to_save`.
+    pub saved: Vec<String>,
+    /// Whether a head that is tied to a saved token table stays so. Otherwise each is a copy of its own.
+    pub keeps_ties: bool,
     /// The model that it adapts, as `--model` takes it.
     pub base: String,
     /// Of a sample of that model's weights.
@@ -36,6 +40,18 @@ pub(crate) struct Lora {
 /// The number in a name such as `model.layers.7.mlp.up_proj`.
 fn block_of(layer: &str) -> Option<usize> {
     layer.split('.').find_map(|part| part.parse().ok())
+}
+
+/// The base's parameter that a tensor of an adapter's file stands in for, if it is such a copy.
+pub(crate) fn saved_parameter(tensor: &str) -> Option<String> {
+    let name = tensor.strip_prefix(PREFIX).filter(|name| !name.contains(".lora_") && !is_original(name))?;
+    // Older releases of PEFT name the wrapper too.
+    Some(name.replace(".modules_to_save.", "."))
+}
+
+/// Whether a tensor is the base's own, which older releases of PEFT store beside the trained copy.
+pub(crate) fn is_original(tensor: &str) -> bool {
+    tensor.contains(".original_module.")
 }
 
 /// The last parts of the layers' names, each once.
@@ -101,13 +117,13 @@ impl Lora {
             "use_qalora",
             "rank_pattern",
             "alpha_pattern",
-            "modules_to_save",
             "layer_replication",
             "trainable_token_indices",
             "target_parameters",
             "alora_invocation_tokens",
         ];
         unsupported.iter().try_for_each(|name| fields.refuse_unless(name, &[json!(false)]))?;
+        let saves_modules = !fields.get(&["modules_to_save"], Vec::<String>::new())?.is_empty();
         let lora = Self {
             rank: fields.get(&["r"], 8)?,
             alpha: fields.get(&["lora_alpha"], 8.0)?,
@@ -117,6 +133,8 @@ impl Lora {
                 .filter_map(|name| Some(name.strip_prefix(PREFIX)?.strip_suffix(HALVES[0])?.to_owned()))
                 .collect(),
             blocks: None,
+            saved: tensors.iter().filter_map(|name| saved_parameter(name)).filter(|_| saves_modules).collect(),
+            keeps_ties: fields.get(&["ensure_weight_tying"], false)?,
             base: fields.get(&["base_model_name_or_path"], String::new())?,
             base_checksum: fields.get(&[BASE_CHECKSUM], None)?,
         };
@@ -146,6 +164,13 @@ impl Lora {
         if let Some(blocks) = &self.blocks {
             (json["layers_to_transform"], json["layers_pattern"]) =
                 (json!(blocks), json!(if is_gpt2 { "h" } else { "layers" }));
+        }
+        if !self.saved.is_empty() {
+            let modules: BTreeSet<_> = self.saved.iter().filter_map(|name| Some(name.rsplit_once('.')?.0)).collect();
+            json["modules_to_save"] = json!(modules);
+        }
+        if self.keeps_ties {
+            json["ensure_weight_tying"] = true.into();
         }
         if for_a_run {
             json[BASE_CHECKSUM] = self.base_checksum.into();

@@ -70,6 +70,8 @@ pub(crate) struct Parameter {
     pub number: Number,
     /// A frozen parameter gets no gradient and no optimiser state.
     pub trainable: bool,
+    /// Whether it is one of the base's that the adapters have their own copy of.
+    pub is_saved: bool,
 }
 
 impl Parameter {
@@ -83,6 +85,15 @@ impl Parameter {
 
     pub fn is_adapter(&self) -> bool {
         self.name.starts_with(peft::PREFIX)
+    }
+
+    /// Whether a file of adapters has it or, if not `adapters`, a whole model's.
+    pub fn is_in_file(&self, adapters: bool) -> bool {
+        self.is_saved || self.is_adapter() == adapters
+    }
+
+    pub fn name_in_file(&self, adapters: bool) -> String {
+        format!("{}{}", if adapters && self.is_saved { peft::PREFIX } else { "" }, self.name)
     }
 
     /// What it is stored as among `weights`. Small tensors, and rows that are not whole blocks, stay in f32.
@@ -145,7 +156,7 @@ pub(super) fn encoded(number: Number, values: &[f32]) -> Result<Vec<u8>> {
 #[derive(Clone)]
 pub(crate) struct ParameterList {
     list: Vec<Parameter>,
-    /// With adapters, everything else is frozen.
+    /// With adapters, all that their file lacks is frozen.
     pub lora: Option<Lora>,
     /// The number of layers that have one.
     pub(super) adapters: usize,
@@ -159,15 +170,17 @@ impl ParameterList {
     }
 
     pub fn add(&mut self, name: String, shape: Shape, layout: Layout, init: Init) -> ParameterId {
-        let trainable = self.lora.is_none() || name.starts_with(peft::PREFIX);
-        self.list.push(Parameter { name, shape, layout, init, number: Number::F32, trainable });
+        let is_saved = self.lora.as_ref().is_some_and(|lora| lora.saved.contains(&name));
+        let trainable = self.lora.is_none() || is_saved || name.starts_with(peft::PREFIX);
+        self.list.push(Parameter { name, shape, layout, init, number: Number::F32, trainable, is_saved });
         ParameterId(self.list.len() - 1)
     }
 
     /// In anything but f32, this also freezes all but the adapters.
     pub fn store_as(&mut self, weights: WeightType) {
         self.weights = weights;
-        for parameter in self.list.iter_mut().filter(|parameter| weights != WeightType::F32 && !parameter.is_adapter())
+        for parameter in
+            self.list.iter_mut().filter(|parameter| weights != WeightType::F32 && !parameter.is_in_file(true))
         {
             (parameter.number, parameter.trainable) = (parameter.number_for(weights), false);
         }

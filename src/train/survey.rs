@@ -23,7 +23,7 @@ pub(crate) struct Counts {
     pub without_reply: u64,
     /// Kept rows that lose some of their replies to that length.
     pub cut: u64,
-    /// Of the tokens that training sees.
+    /// Of the tokens that the model sees.
     pub learned_share: f64,
     /// Rows of validation that training has too. Running text is searched for them only in a survey.
     pub repeated: Option<u64>,
@@ -77,8 +77,10 @@ impl Counts {
         } else {
             fitted.kept_rows + fitted.dropped_rows + skipped
         };
-        let (targets, tokens) = training
-            .rows()
+        let (targets, tokens) = [training]
+            .into_iter()
+            .chain(validation)
+            .flat_map(Dataset::rows)
             .flatten()
             .fold((0, 0), |(targets, tokens), example| (targets + example.targets, tokens + example.len()));
         Self {

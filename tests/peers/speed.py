@@ -3,8 +3,8 @@
     cargo build --release --bins --examples
     python tests/peers/speed.py [--rounds N] [--no-compile] [--mnist DIR] [--text FILE] [SECTION...]
 
-The sections are steps, loss, matmul, generation, bfs, mnist, fine_tuning, main_job, memory, scaling, tokenising and
-wasm. fine_tuning and main_job read `chat/` in TILEGRAD_TEST_DATA. Run nothing else meanwhile.
+The sections are steps, loss, matmul, generation, bfs, mnist, fine_tuning, main_job, memory, scaling, tokenising,
+reading and wasm. fine_tuning, main_job and reading read `chat/` in TILEGRAD_TEST_DATA. Run nothing else meanwhile.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from typing import Any
 import fine_tuning
 import limits
 import peers
+import reading
 from common import BINARY, HERE, ROOT, SMOLLM2, json_lines, output, table, tilegrad
 
 GPT2 = "openai-community/gpt2"
@@ -190,6 +191,7 @@ def main() -> None:
         "memory": lambda _: limits.memory(),
         "scaling": lambda _: limits.scaling(),
         "tokenising": lambda arguments: limits.tokenising(arguments.text),
+        "reading": lambda arguments: reading.growth(arguments.text),
         "wasm": lambda _: limits.wasm(),
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -1,6 +1,6 @@
 //! Chat and prompt/completion data. With the byte tokenizer, each byte is a token.
 
-use crate::common::{Folder, Outcome, assert_contains, assert_within};
+use crate::common::{Folder, Outcome, assert_contains, assert_within, write_records};
 use serde_json::{Value, json};
 
 const SCRATCH: &str =
@@ -15,13 +15,9 @@ fn conversation(turns: &[&str]) -> Value {
     json!({ "messages": messages })
 }
 
-fn write(folder: &Folder, name: &str, records: &[Value]) {
-    folder.write(name, records.iter().map(|record| format!("{record}\r\n")).collect::<String>());
-}
-
 /// The summed loss, and the number of targets.
 fn evaluate(folder: &Folder, model: &str, records: &[Value]) -> (f64, u64) {
-    write(folder, "eval.jsonl", records);
+    write_records(folder, "eval.jsonl", records);
     let result = folder.run(&format!("eval --model {model} --data eval.jsonl --json --device cpu")).json();
     (result["loss"].as_f64().unwrap() * result["tokens"].as_f64().unwrap(), result["tokens"].as_u64().unwrap())
 }
@@ -50,7 +46,7 @@ fn the_models_own_template_is_used_and_exported() {
     let (loss, targets) = evaluate(&folder, "copy", &[json!({ "prompt": "hi", "completion": " yo " })]);
     let by_hand = evaluate(&folder, "tiny", &[json!({ "prompt": "[u]hi<|endoftext|>.[a]", "completion": "yo" })]);
     assert_eq!((loss, targets), by_hand);
-    write(
+    write_records(
         &folder,
         "bad.jsonl",
         &[conversation(&["a", "b"]), json!({ "messages": [{ "role": "system", "content": "x" }] })],
@@ -70,7 +66,7 @@ fn a_spelled_out_special_token_can_stay_text() {
 #[test]
 fn accumulating_unequal_masks_gives_the_same_gradient_norm() {
     let folder = Folder::new();
-    write(
+    write_records(
         &folder,
         "data.jsonl",
         &(0..8).map(|i| conversation(&[&"question "[i..], &"reply ".repeat(i * i % 5)])).collect::<Vec<_>>(),
@@ -87,7 +83,7 @@ fn accumulating_unequal_masks_gives_the_same_gradient_norm() {
 fn truncated_targetless_and_malformed_examples_are_reported() {
     let folder = Folder::new();
     let (long, hidden) = ("x".repeat(30), "y".repeat(40));
-    write(
+    write_records(
         &folder,
         "data.jsonl",
         &[
@@ -102,7 +98,7 @@ fn truncated_targetless_and_malformed_examples_are_reported() {
     assert_contains(&plan["notes"].to_string(), &["lose the end of a reply: 1", "no reply within 32 tokens: 2"]);
     folder.run(&format!("{SCRATCH} --data data.jsonl --seq-len 8")).fails(1, &["none of 4 examples", "--seq-len"]);
     folder.run(&format!("{SCRATCH} --data data.jsonl tales")).fails(1, &["cannot be mixed"]);
-    write(
+    write_records(
         &folder,
         "data.jsonl",
         &[conversation(&["a", "b"]), json!({ "messages": [{ "role": "bot", "content": "x" }] })],
@@ -113,7 +109,7 @@ fn truncated_targetless_and_malformed_examples_are_reported() {
 #[test]
 fn a_tuned_model_answers_in_chat_and_stops() {
     let folder = Folder::new();
-    write(
+    write_records(
         &folder,
         "data.jsonl",
         &[

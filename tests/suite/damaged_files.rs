@@ -76,7 +76,7 @@ fn data_files() {
     let files = [
         ("a.txt", text.clone().into()),
         ("b.jsonl", text.clone().into()),
-        ("c.gz", crate::data::gzip(text.as_bytes())),
+        ("c.gz", crate::common::gzip(text.as_bytes())),
         ("d.txt", utf16),
         ("e.bin", token_file(&[7; 50])),
     ];

@@ -1,7 +1,6 @@
 //! People's files, to tokens.
 
-use crate::common::{Folder, Outcome, SMALL, assert_contains, test_data, token_file};
-use std::io::Write;
+use crate::common::{Folder, Outcome, SMALL, assert_contains, gzip, test_data, token_file};
 use std::sync::{Arc, Mutex};
 use tilegrad::{DataOptions, Dataset, Progress, Tokenizer, Update};
 
@@ -23,12 +22,6 @@ fn read(folder: &Folder, names: &[&str], change: impl FnOnce(&mut DataOptions)) 
         Dataset::load(&names.iter().map(|name| folder.path(name)).collect::<Vec<_>>(), Some(&tokenizer), &options)?;
     let text = tokenizer.decode(&data.tokens(0..data.len()).collect::<Vec<_>>())?;
     Ok((text, notices.lock().unwrap().clone()))
-}
-
-pub fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    encoder.write_all(bytes).unwrap();
-    encoder.finish().unwrap()
 }
 
 #[test]
@@ -103,7 +96,7 @@ fn json_lines_name_their_field_and_their_broken_line() {
     folder.write("b.jsonl", "{\"text\":\"x\"}\n\n{\"text\":\"y\n");
     assert_contains(&read(&folder, &["b.jsonl"], |_| {}).unwrap_err().to_string(), &["b.jsonl, line 3", "not JSON"]);
     folder.write("c.json", "[{\"text\":\"x\"}]");
-    assert_contains(&read(&folder, &["c.json"], |_| {}).unwrap().1, &["c.json", "plain text"]);
+    assert_eq!(read(&folder, &["c.json"], |_| {}).unwrap().0, "x");
 }
 
 #[test]

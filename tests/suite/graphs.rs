@@ -98,7 +98,7 @@ fn one_graph_in_every_format() {
         ("a.csv", "\u{feff}\"from node\",\"to node\",weight\n\"1\",\"2\",0.5\n2, 3,1\n,,\n4,1,\n".into()),
         ("b.csv", "id;weight;Target;Source\n7;0,5;2;1\n8;1;3;2\n9;1;1;4\n".into()),
         ("c.csv", "sep=,\nname,from,to\n\"Ash; or, Elm\",1.0,2.0\nOak,2,3\n\"Yew tree\",4,1\n".into()),
-        ("c.gz", crate::data::gzip(b"1 2\n2 3\n4 1\n")),
+        ("c.gz", crate::common::gzip(b"1 2\n2 3\n4 1\n")),
         ("utf16.txt", "\u{feff}1\t2\r\n2\t3\r\n4\t1\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect()),
         ("a.mtx", "%%MatrixMarket matrix coordinate real general\n% remark\n4 4 3\n1 2 .5\n2 3 -1e3\n4 1 0\n".into()),
         ("b.mtx", "%%MatrixMarket matrix coordinate pattern general\n4 4 3\n1 2\n2 3\n4 1\n".into()),

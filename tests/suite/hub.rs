@@ -164,3 +164,60 @@ fn tiny_shakespeare_passes_its_hash() {
         1_115_394
     );
 }
+
+/// A dataset with a subset in `main/` and another beside it, and the same rows again in another container.
+fn dataset_hub() -> Server {
+    let rows = |count: usize| "{\"question\": \"q\", \"answer\": \"a\"}\n".repeat(count);
+    let files = [
+        ("README.md", "About".to_owned()),
+        ("../escape/train.jsonl", rows(1)),
+        ("main/train 1.jsonl", rows(2)),
+        ("main/train-2.jsonl", rows(3)),
+        ("main/train.csv", "never".to_owned()),
+        ("main/validation.jsonl", rows(4)),
+        ("main/test.jsonl", rows(6)),
+        ("other/train.jsonl", rows(10)),
+    ];
+    let siblings: Vec<_> = files.iter().map(|(name, _)| serde_json::json!({ "rfilename": name })).collect();
+    serve(move |head, _| {
+        let path = head.split(' ').nth(1).unwrap().replace("%20", " ");
+        let file = files.iter().find(|(name, _)| path == format!("/datasets/team/set/resolve/{COMMIT}/{name}"));
+        match file {
+            _ if path == "/api/datasets/team/set" => {
+                response(200, "", serde_json::json!({ "sha": COMMIT, "siblings": siblings }).to_string().as_bytes())
+            }
+            Some((_, text)) => response(
+                200,
+                &format!("x-repo-commit: {COMMIT}\r\netag: \"{:x}\"\r\n", Sha256::digest(text)),
+                text.as_bytes(),
+            ),
+            None => response(401, "", b""),
+        }
+    })
+}
+
+#[test]
+fn a_dataset_is_fetched_split_by_split_and_then_works_offline() {
+    let (hub, folder) = (dataset_hub(), Folder::new());
+    let run = |arguments: &str, offline| {
+        let mut command = folder.command(&format!("{arguments} --json"));
+        Outcome::of(
+            command.env("HF_HUB_OFFLINE", offline).env("HF_ENDPOINT", &hub.address).env("NO_PROXY", "127.0.0.1"),
+        )
+    };
+    let train = "train --model tiny --data hf:team/set --steps 1 --sample-every 0 --device cpu --out run";
+    run(train, "1").fails(1, &["HF_HUB_OFFLINE"]);
+    let trained = run(train, "0").succeeds();
+    assert_eq!((trained.series("plan", "examples"), trained.series("eval", "tokens")), (vec![5.0], vec![12.0, 12.0]));
+    assert!(!hub.requests.lock().unwrap().iter().any(|head| head.contains("test.jsonl")));
+    assert!(folder.path(&format!(".hf/hub/datasets--team--set/snapshots/{COMMIT}/main/train 1.jsonl")).is_file());
+    run("train --resume run --steps 2 --device cpu", "1").succeeds();
+
+    assert_eq!(run("eval --model run --data hf:team/set --device cpu", "0").json()["tokens"], 6 * 3);
+    assert_eq!(run("data --model tiny --data hf:team/set/other", "0").json()["rows"], 10);
+    assert_eq!(run("data --model tiny --data hf:team/set/main/test.jsonl", "1").json()["rows"], 6);
+    run("data --model tiny --data hf:team/set/typo", "0")
+        .fails(1, &["no Parquet, JSON, CSV or text files", "other/train.jsonl"]);
+    run("data --model tiny --data hf:team/typo", "0").fails(1, &["team/typo", "check the name"]);
+    run("data --model tiny --data hf:set", "0").fails(2, &["hf:OWNER/NAME"]);
+}

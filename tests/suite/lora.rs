@@ -1,7 +1,7 @@
 //! Adapters, and weights in fewer bits.
 
 use crate::common::{
-    Folder, SMALL, assert_contains, assert_within, cpu, fixture, read_tensors, write_llama, write_tensors,
+    Folder, SMALL, assert_contains, assert_within, cpu, fixture, read_tensors, token_file, write_llama, write_tensors,
 };
 
 /// A small model in `base`, whose rows are whole blocks, and some other text in `text`.
@@ -140,4 +140,27 @@ fn what_an_adapter_cannot_mean_is_refused_by_name() {
         write_tensors(folder.path("adapter/adapter_model.safetensors"), &tensors, safetensors::Dtype::F32);
     };
     assert_contains(&load(&stray), &["no place for", "lm_head.lora_A"]);
+}
+
+/// tests/suite/pytorch.rs checks its gradients.
+#[test]
+fn an_adapters_own_copies_of_modules_are_trained_saved_exported_and_merged() {
+    let folder = Folder::new();
+    ["qwen2", "qwen2-lora-saved"].iter().for_each(|name| folder.copy_fixture(name, &format!("tests/fixtures/{name}")));
+    folder.write("tokens.bin", token_file(&(0..200).map(|index| index * index % 37).collect::<Vec<_>>()));
+    let train = "--data tokens.bin --seq-len 8 --val-fraction 0 --lr 1e-2 --device cpu --steps 2";
+    folder.run(&format!("train --model tests/fixtures/qwen2-lora-saved {train} --out run")).succeeds();
+    folder.run("train --resume run --steps 3 --device cpu").succeeds();
+    for format in ["peft", "hf"] {
+        folder.run(&format!("export --model run --format {format} --out {format}")).succeeds();
+    }
+    let loss = |model| {
+        folder.run(&format!("eval --model {model} --data tokens.bin --json --device cpu")).json()["loss"]
+            .as_f64()
+            .unwrap()
+    };
+    assert_within(&[loss("peft"), loss("hf")], &[loss("run"); 2], 1e-5);
+    let [before, after] = ["tests/fixtures/qwen2-lora-saved", "peft"]
+        .map(|name| read_tensors(folder.path(name).join("adapter_model.safetensors")));
+    assert!(before.keys().eq(after.keys()) && before.iter().all(|(name, tensor)| after[name] != *tensor));
 }

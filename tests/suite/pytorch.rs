@@ -4,7 +4,8 @@ use crate::common::{Tensors, cpu, fixture, options, read_tensors, steps};
 use tilegrad::{Dataset, Device, Event, Model, ModelOptions, Precision, TrainOptions, Trainer, block_on};
 use tilegrad_native::Kernel;
 
-const FIXTURES: [&str; 7] = ["gpt2", "gpt2-unusual", "llama", "qwen2", "gpt2-lora", "llama-lora", "llama-lora-last"];
+const FIXTURES: [&str; 8] =
+    ["gpt2", "gpt2-unusual", "llama", "qwen2", "gpt2-lora", "llama-lora", "llama-lora-last", "qwen2-lora-saved"];
 
 /// The largest difference, over the largest expected value.
 fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {

@@ -1,5 +1,6 @@
-//! What users have stored must open in every later release. The files in `fixtures/version-1` were written by the
-//! first release, with their paths made relative, and the figures here are what it went on to print. Never change either.
+//! What users have stored must open in every later release. The files in each `fixtures/version-N` were written by the
+//! first tilegrad with that version, with their paths made relative, and the figures here are what it went on to print.
+//! Never change either.
 
 use crate::common::{Folder, assert_within};
 
@@ -18,6 +19,32 @@ fn runs_of_version_1_resume() {
         let metrics = String::from_utf8(folder.read(&format!("{run}/metrics.jsonl"))).unwrap();
         assert_eq!(metrics.matches("\"event\":\"step\"").count(), 7);
     }
+}
+
+/// Their data would now give other tokens: a folder with a test split, a table and an array that were running text; a
+/// long text under a tokenizer that prepends `▁`; and weights, tools and a base model's closing token that were ignored.
+#[test]
+fn runs_of_version_1_keep_reading_their_data_as_they_began() {
+    let runs = [
+        ("folder-run", [3.610145, 3.56997, 3.593522]),
+        ("pieces-run", [5.928769, 5.879992, 5.837171]),
+        ("template-run", [5.706259, 5.669912, 5.599651]),
+    ];
+    for (run, losses) in runs {
+        let folder = stored();
+        let resume =
+            |steps| folder.run(&format!("train --resume {run} --steps {steps} --device cpu --json")).succeeds();
+        assert_within(&[resume(5), resume(7)].map(|events| events.series("step", "loss")).concat(), &losses, 1e-5);
+    }
+}
+
+/// Its template prints the date, its table has a title and a bad row, and its columns are named by flags.
+#[test]
+fn a_run_of_version_2_resumes() {
+    let folder = Folder::new();
+    folder.copy_fixture("version-2", ".");
+    let resumed = folder.run("train --resume run --steps 7 --device cpu --json").succeeds();
+    assert_within(&resumed.series("step", "loss"), &[5.602102, 5.541877, 5.498755], 1e-5);
 }
 
 /// Its dropout masks were laid over batches padded to their longest example, two batches to a step.

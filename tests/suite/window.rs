@@ -105,6 +105,18 @@ fn an_error_appears_in_words() {
 }
 
 #[test]
+fn a_table_is_read_as_the_command_line_reads_it() {
+    let folder = Folder::new();
+    let window = &mut open(json!({ "data": folder.write("a.csv", "Ask;Say\na;b\n") }), &[]);
+    click(window, "Start");
+    wait_for(window, "the fields `Ask`, `Say` are of no known shape");
+    let table = folder.write("b.csv", format!("Prompt;Completion\n{}", "a;b\n".repeat(20)));
+    let window = &mut open(json!({ "data": table, "steps": 3 }), &[]);
+    click(window, "Start");
+    wait_for(window, "3 / 3");
+}
+
+#[test]
 fn each_engine_is_compared() {
     let window = &mut open(json!({}), &[]);
     click(window, "Compare");

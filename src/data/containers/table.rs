@@ -78,6 +78,7 @@ fn is_between_rows(c: char) -> bool {
 }
 
 /// A row that may be the header.
+#[derive(Clone)]
 pub(super) struct Header {
     separator: u8,
     names: Vec<String>,
@@ -120,44 +121,45 @@ impl Header {
         scored.min_by_key(|&(score, end, _)| (score, end)).map(|(.., row)| row)
     }
 
-    /// The first of the largest set of rows that are equally wide, and the size of that set.
-    fn most_regular(candidates: &[Vec<Self>]) -> Option<(&Self, usize)> {
+    /// The first of the largest set of rows that are equally wide.
+    fn most_regular(candidates: &[Vec<Self>]) -> Option<&Self> {
         let counted = candidates.iter().flat_map(|rows| {
             let alike = move |row: &Self| rows.iter().filter(|other| other.names.len() == row.names.len()).count();
             rows.iter().filter(|row| row.filled() > 1).map(move |row| (row, alike(row)))
         });
-        counted.min_by_key(|&(_, alike)| Reverse(alike))
+        counted.min_by_key(|&(_, alike)| Reverse(alike)).map(|(row, _)| row)
     }
 
     /// The header of what is known to be a table. If it names nothing that is wanted, its records will say so.
     pub fn find(text: &str, prefers_tabs: bool, wanted: &dyn Wanted) -> Self {
         let candidates = Self::candidates(text, prefers_tabs);
-        let found = Self::naming(&candidates, wanted).or_else(|| Some(Self::most_regular(&candidates)?.0));
-        found.or(candidates[0].first()).map_or(Self { separator: b',', names: Vec::new(), end: 0 }, Self::settled)
+        let found = Self::naming(&candidates, wanted).or_else(|| Self::most_regular(&candidates));
+        found.or(candidates[0].first()).map_or(Self { separator: b',', names: Vec::new(), end: 0 }, Self::clone)
     }
 
     /// The header, if text that is not named as a table plainly is one. With `is_nameless`, regular rows suffice.
     pub fn evident(text: &str, is_nameless: bool, wanted: &dyn Wanted) -> Option<Self> {
         let candidates = Self::candidates(text, false);
-        let is_name = |name: &String| name.len() <= 40 && name.trim() == name && !name.contains(['.', '!', '?']);
-        let is_table = |row: &&Self| {
-            let rows =
-                candidates.iter().find(|rows| rows.first().is_some_and(|first| first.separator == row.separator));
-            let below = rows.into_iter().flatten().filter(|other| other.end > row.end);
-            // The last may have been cut short.
-            let alike = below.clone().filter(|other| other.names.len() == row.names.len()).count();
-            row.filled() > 1 && row.names.iter().all(|name| name.len() <= 40) && alike > 0 && 2 * alike >= below.count()
+        // Not `|`: a page of Markdown may well start with a table.
+        let is_table = |rows: &&Vec<Self>| {
+            let (Some(first), named) = (rows.first(), Self::naming(std::slice::from_ref(rows), wanted)) else {
+                return false;
+            };
+            let header = named.unwrap_or(first);
+            let below = || rows.iter().filter(|row| row.end > header.end);
+            let unlike = below().filter(|row| row.names.len() != header.names.len()).count();
+            let is_name = |name: &String| name.len() <= 40 && name.trim() == name && !name.contains(['.', '!', '?']);
+            match (named, header.filled()) {
+                (Some(_), 1) => below().next().is_some_and(|row| row.names[0].starts_with("[{")),
+                (Some(_), _) => header.end == first.end || 2 * unlike < below().count(),
+                (None, filled) => {
+                    // The last row may have been cut short.
+                    let is_regular = below().count() >= 2 + unlike && unlike <= usize::from(text.len() > FIRST_BYTES);
+                    is_nameless && filled > 1 && is_regular && header.names.iter().all(is_name)
+                }
+            }
         };
-        let regular = Self::most_regular(&candidates).filter(|&(row, alike)| {
-            let rows = candidates.iter().flatten().filter(|other| other.separator == row.separator).count();
-            is_nameless && alike >= 3 && alike + 1 >= rows && row.names.iter().all(is_name)
-        });
-        let named = Self::naming(&candidates, wanted).filter(|row| row.separator != b'|');
-        named.or(regular.map(|(row, _)| row)).filter(is_table).map(Self::settled)
-    }
-
-    fn settled(&self) -> Self {
-        Self { names: self.names.clone(), ..*self }
+        candidates[..3].iter().find(is_table).map(|_| Self::find(text, false, wanted))
     }
 }
 

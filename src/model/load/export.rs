@@ -86,7 +86,7 @@ impl Model {
 
     /// The base's parameters or the adapters', with their places in the list.
     pub(crate) fn parameters_of(&self, adapters: bool) -> impl Iterator<Item = (usize, &Parameter)> + Clone {
-        self.parameters().iter().enumerate().filter(move |(_, parameter)| parameter.is_adapter() == adapters)
+        self.parameters().iter().enumerate().filter(move |(_, parameter)| parameter.is_in_file(adapters))
     }
 
     /// A parameter's values as the device has them, with its adapter, if any, merged in f32.
@@ -117,8 +117,9 @@ impl Model {
             "the model has no LoRA adapters; use --format hf"
         );
         let dtype = if weights == WeightType::Bf16 { Dtype::BF16 } else { Dtype::F32 };
-        let tensors =
-            self.parameters_of(adapters).map(|(_, parameter)| (parameter.name.clone(), dtype, parameter.file_shape()));
+        let tensors = self
+            .parameters_of(adapters)
+            .map(|(_, parameter)| (parameter.name_in_file(adapters), dtype, parameter.file_shape()));
         let mut file = AtomicFile::create(&folder.join(if adapters { peft::WEIGHTS } else { "model.safetensors" }))?;
         file.write(&tensor_file::header([("format", "pt".to_owned())].into_iter(), tensors)?)?;
         for (index, _) in self.parameters_of(adapters) {

@@ -12,6 +12,7 @@ pub(crate) use place::holds_model;
 pub(crate) use place::{Place, is_preset, lasting_name};
 pub(crate) use stored::read_into;
 
+use super::architecture::HEAD;
 use super::parameters::WeightType;
 use super::{Architecture, Model};
 use crate::backend::Memory;
@@ -86,6 +87,24 @@ pub(crate) fn load_tokenizer(name: &str, progress: &Progress) -> Result<Tokenize
         (_, Some(_)) => FoundModel::stored(name, progress, true)?.tokenizer,
     };
     tokenizer.ok_or_else(|| error!(Input, "{name} has no tokenizer: there is no tokenizer.json or vocab.json"))
+}
+
+/// A base's configuration, as adapters with their own copy of the token table or the head change it.
+fn config_with_saved(base: &Architecture, lora: &mut Lora, file: &TensorFile) -> Config {
+    let (mut config, table) = (base.config.clone(), &base.parameters[0].name);
+    let is_table = |name: &String| name == table || name == HEAD;
+    lora.keeps_ties &= config.tied_head && lora.saved.contains(table);
+    config.tied_head &= lora.keeps_ties || !lora.saved.iter().any(is_table);
+    lora.saved.retain(|name| name != HEAD || !config.tied_head);
+    // Such copies are mostly saved because tokens were added.
+    let mut copies = file
+        .header
+        .tensors()
+        .into_iter()
+        .filter(|(name, _)| peft::saved_parameter(name).as_ref().is_some_and(is_table));
+    let rows = copies.next().and_then(|(_, tensor)| tensor.shape.first().copied());
+    config.vocabulary = rows.filter(|&rows| rows > 0 && !lora.saved.is_empty()).unwrap_or(config.vocabulary);
+    config
 }
 
 /// A model that has been found and checked, but has no memory yet.
@@ -164,6 +183,8 @@ impl FoundModel {
                     .lora_layers
                     .filter(|&count| count < blocks)
                     .map(|count| (blocks - count..blocks).collect()),
+                saved: Vec::new(),
+                keeps_ties: false,
                 base: lasting_name(name),
                 base_checksum: self.base_checksum()?,
             };
@@ -189,7 +210,9 @@ impl FoundModel {
         self.base
             .as_ref()
             .map(|base| {
-                base.sample_checksum(self.architecture.parameters.iter().filter(|parameter| !parameter.is_adapter()))
+                base.sample_checksum(
+                    self.architecture.parameters.iter().filter(|parameter| !parameter.is_in_file(true)),
+                )
             })
             .transpose()
     }
@@ -241,7 +264,7 @@ impl FoundModel {
             lora.base
         );
         (lora.base, lora.base_checksum) = (lasting_name(&lora.base), checksum);
-        let architecture = Architecture::new(base.architecture.config, Some(lora));
+        let architecture = Architecture::new(config_with_saved(&base.architecture, &mut lora, &files[0]), Some(lora));
         let adapters = Some(Stored::match_tensors(files, &architecture.parameters, true)?);
         let mut tokenizer = if matches!(place, Place::Hub(_)) { None } else { place.tokenizer()? };
         // An adapter's own copy of the tokenizer may come without its base's `generation_config.json`.
@@ -329,7 +352,7 @@ impl FoundModel {
         let mut weights = self.architecture.parameters.allocate(&mut Memory::allocating(backend))?;
         let mut staging = Default::default();
         for (index, (parameter, tensor)) in self.architecture.parameters.iter().zip(&mut weights.0).enumerate() {
-            match if parameter.is_adapter() { &self.adapters } else { &self.base } {
+            match if parameter.is_in_file(true) { &self.adapters } else { &self.base } {
                 Some(stored) => stored.load(backend, tensor, parameter, &mut staging)?,
                 None => backend.write(tensor, 0, &parameter.initial_values(crate::mix(&[self.seed, index as u64])))?,
             }

@@ -24,6 +24,7 @@ pub(super) enum Stored {
 /// Older files store masks and tables of angles beside the weights. The dot matters: `c_attn.bias` is a weight.
 fn is_weight(name: &str) -> bool {
     !name.starts_with(checkpoint::PREFIX)
+        && !peft::is_original(name)
         && ![".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"].iter().any(|end| name.ends_with(end))
 }
 
@@ -38,6 +39,7 @@ impl Stored {
             for name in file.header.offset_keys().into_iter().filter(|name| is_weight(name)) {
                 let full_name =
                     if name.starts_with(root) || name == HEAD { name.clone() } else { format!("{root}{name}") };
+                let full_name = peft::saved_parameter(&full_name).unwrap_or(full_name);
                 let is_new = places.insert(full_name, (index, name.clone())).is_none();
                 ensure!(
                     is_new,
@@ -67,10 +69,14 @@ impl Stored {
             )
         };
         let mut spare = places.clone();
-        for parameter in parameters.iter().filter(|parameter| parameter.is_adapter() == adapters) {
+        for parameter in parameters.iter().filter(|parameter| parameter.is_in_file(adapters)) {
             let (file, name) =
                 spare.remove(&parameter.name).ok_or_else(|| mismatch(format!("`{}` is missing", parameter.name)))?;
             check_shape(&files[file], &name, parameter).map_err(|cause| mismatch(cause.to_string()))?;
+        }
+        // Adapters may part the head from the table, and have a copy of only one.
+        if let Some(place) = places.get(table).cloned() {
+            places.entry(HEAD.to_owned()).or_insert(place);
         }
         match spare.into_values().map(|(_, name)| name).min() {
             Some(name) => Err(mismatch(format!("it has no place for `{name}`"))),

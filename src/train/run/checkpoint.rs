@@ -40,9 +40,11 @@ pub(in crate::train) async fn write(
     state: State,
     files: Vec<(&str, String)>,
 ) -> Result<()> {
-    let saved = || model.parameters_of(model.parameters().lora.is_some());
-    let mut tensors: Vec<_> =
-        saved().map(|(index, parameter)| (parameter.name.clone(), parameter, &model.weights.0[index])).collect();
+    let adapters = model.parameters().lora.is_some();
+    let saved = || model.parameters_of(adapters);
+    let mut tensors: Vec<_> = saved()
+        .map(|(index, parameter)| (parameter.name_in_file(adapters), parameter, &model.weights.0[index]))
+        .collect();
     for (moment, moments) in MOMENTS.iter().zip(optimizer.iter().flat_map(|optimizer| &optimizer.moments)) {
         tensors.extend(saved().filter_map(|(index, parameter)| {
             Some((moment_name(moment, &parameter.name), parameter, moments[index].as_ref()?))
