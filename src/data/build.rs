@@ -1,6 +1,6 @@
 //! Making a dataset: from files, text, conversations or tokens.
 
-use super::chat::{Conversation, Example, Message, Omissions, Template, today};
+use super::chat::{Conversation, Example, Message, Omissions, Template};
 use super::dataset::{Builder, Origin};
 use super::documents::{Documents, ROUND_BYTES};
 use super::options::Settled;
@@ -98,7 +98,7 @@ impl Dataset {
 fn settle(so_far: &Settled, tokenizer: Option<&Tokenizer>) -> Settled {
     let context = tokenizer.and_then(|tokenizer| tokenizer.context);
     Settled {
-        date: Some(so_far.date.clone().unwrap_or_else(today)),
+        date: Some(so_far.clone().fix_date().to_owned()),
         longest_prompt: so_far.longest_prompt.into_iter().chain(context).min(),
         without_template: so_far.without_template
             || tokenizer.is_none_or(|tokenizer| tokenizer.chat_template.is_none()),

@@ -21,7 +21,7 @@ const ROLES: [&[&str]; 7] = [
     &[FUNCTION_CALL],
 ];
 /// The fields that are read here. A message's others go to the template as they are.
-const READ: [&str; 7] = ["role", "from", "content", "value", "weight", "tool_calls", FUNCTION_CALL];
+const READ: [&str; 8] = ["role", "from", "content", "value", "weight", "loss_weight", "tool_calls", FUNCTION_CALL];
 
 /// A value as text. Spreadsheets and Parquet give a reply such as `3` as a number.
 pub(super) fn text_of(value: &Value, name: &str) -> Result<String> {
@@ -63,7 +63,7 @@ pub(super) fn extend(conversation: &mut Conversation, list: &Value, name: &str, 
 }
 
 fn is_weighed(fields: &Fields) -> Result<bool> {
-    let Some(weight) = fields.get("weight").map(decoded) else { return Ok(true) };
+    let Some(weight) = fields.get("weight").or_else(|| fields.get("loss_weight")).map(decoded) else { return Ok(true) };
     let is_plain =
         weight.kind() == ValueKind::Bool || f64::try_from(weight.clone()).is_ok_and(|w| w == 0.0 || w == 1.0);
     ensure!(is_plain, Input, "its `weight` is {weight}, and only 0 and 1 are supported");

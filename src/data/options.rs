@@ -61,3 +61,10 @@ pub(crate) struct Settled {
     #[serde(skip)]
     pub is_version_1: bool,
 }
+
+impl Settled {
+    /// The date, which from now on is today's if there was none.
+    pub fn fix_date(&mut self) -> &str {
+        self.date.get_or_insert_with(|| chrono::Local::now().date_naive().to_string())
+    }
+}

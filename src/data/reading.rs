@@ -100,8 +100,15 @@ impl Sources {
     /// Counts a row that cannot be used, or fails with it.
     pub(super) fn bad_row(&self, place: Place, problem: Error) -> Result<()> {
         let (reading, problem) = (&mut *self.reading.borrow_mut(), problem.within(place));
-        // With no good row so far, the fault is more likely the file's or the flags'.
-        let remedy = if reading.rows > 1 { "; --skip-bad-rows goes on without such rows" } else { "" };
+        // Where the very first row is of no shape, the fault is more likely the whole file's.
+        let remedy =
+            match (reading.rows > 1 || !reading.shapes.is_empty(), problem.to_string().contains("--data-format")) {
+                (true, _) => "; --skip-bad-rows goes on without such rows",
+                (false, true) => "",
+                (false, false) => {
+                    "; --skip-bad-rows goes on without it, and --data-format text reads the file as running text"
+                }
+            };
         ensure!(self.options.skip_bad_rows, Input, "{problem}{remedy}");
         reading.skipped += 1;
         reading.problems.extend((reading.problems.len() < NAMED).then(|| problem.to_string()));
@@ -143,10 +150,15 @@ impl Sources {
             }
             Kind::Text => {
                 let mut text = Lookahead::new(self.text_reader(source, consumed, notices)?)?;
-                let mut visit_record = |record| self.read_record(name, record, &shapes, visit);
-                if containers::read_text(&mut text, self.options.format, &shapes, &mut visit_record)?
-                    || text.rest().is_empty()
-                {
+                let mut is_empty = true;
+                let are_records = containers::read_text(&mut text, self.options.format, &shapes, &mut |record| {
+                    is_empty = false;
+                    self.read_record(name, record, &shapes, visit)
+                })?;
+                if are_records && is_empty {
+                    notices.notice(&format!("{name} has no rows."));
+                }
+                if are_records || text.rest().is_empty() {
                     return Ok(());
                 }
                 self.reading.borrow_mut().add_file("plain text", "text");

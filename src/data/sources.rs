@@ -1,6 +1,5 @@
 //! What `--data` names: files, folders, standard input, datasets on the hub and the two known corpora.
 
-use super::containers::is_named_as_records;
 use super::splits::{self, Split};
 use super::text::{SNIFF_BYTES, TextReader, is_binary};
 use super::{DataOptions, Reading, TALES, downloads};
@@ -161,7 +160,8 @@ impl Sources {
             }
             _ => self.identify(storage, &name)?,
         };
-        let remedy = "save it as CSV, JSON or UTF-8 text, or name its encoding with --encoding";
+        let remedy =
+            "it has zero or control bytes, so save it as CSV, JSON or UTF-8 text, or name its encoding with --encoding";
         self.list.push(source.ok_or_else(|| error!(Input, "{name} is neither text nor a token file; {remedy}"))?);
         Ok(())
     }
@@ -238,8 +238,8 @@ impl Sources {
         let is_taken: Vec<_> = match splits::assign(&paths) {
             _ if self.options.settled.is_version_1 => vec![true; paths.len()],
             None => {
-                let has_records = paths.iter().any(|path| is_named_as_records(path) && !splits::is_description(path));
-                paths.iter().map(|path| !(has_records && splits::is_description(path))).collect()
+                let is_dataset = splits::is_dataset(&paths);
+                paths.iter().map(|path| !(is_dataset && splits::is_description(path))).collect()
             }
             Some(splits) => {
                 let serving = splits::serving(wanted, &splits).ok_or_else(|| {

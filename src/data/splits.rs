@@ -29,12 +29,20 @@ pub(super) fn is_description(path: &str) -> bool {
         || name == "dataset-metadata.json"
 }
 
+/// Whether a folder with these files is mostly records. Notes and source code have some JSON among them too.
+pub(super) fn is_dataset(paths: &[&str]) -> bool {
+    let (records, others): (Vec<&str>, _) =
+        paths.iter().filter(|path| !is_description(path)).partition(|path| is_named_as_records(path));
+    !records.is_empty() && records.len() >= others.len()
+}
+
 /// The split of each of a folder's files, given by their paths within it. A file of none is left out.
 /// `None` if the folder is not split: one page of many notes may well be called "test".
 pub(super) fn assign(paths: &[&str]) -> Option<Vec<Option<Split>>> {
     let data = || paths.iter().copied().filter(|path| !is_description(path));
     let are_all_named = data().all(|path| Split::of(path).is_some());
-    let is_data = |path: &str| !is_description(path) && (are_all_named || is_named_as_records(path));
+    let is_dataset = is_dataset(paths);
+    let is_data = |path: &str| !is_description(path) && (are_all_named || (is_dataset && is_named_as_records(path)));
     let has_training = data().any(|path| is_data(path) && Split::of(path) == Some(Split::Training));
     let split = |path: &&str| Split::of(path).or((!has_training).then_some(Split::Training)).filter(|_| is_data(path));
     let splits: Vec<_> = paths.iter().map(split).collect();

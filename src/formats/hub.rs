@@ -11,7 +11,6 @@ pub(crate) struct Repository {
     is_dataset: bool,
     /// The root of the cache.
     cache: PathBuf,
-    #[cfg_attr(not(feature = "hub"), expect(dead_code, reason = "only a download shows progress"))]
     progress: Progress,
 }
 
@@ -90,6 +89,10 @@ impl Repository {
         Some(commit.trim().to_owned()).filter(|commit| is_plain_name(commit))
     }
 
+    fn snapshot(&self) -> Option<PathBuf> {
+        Some(self.folder().join("snapshots").join(self.commit()?))
+    }
+
     fn absence_mark(&self, name: &str) -> Option<PathBuf> {
         Some(self.folder().join(".no_exist").join(self.commit()?).join(name))
     }
@@ -102,13 +105,13 @@ impl Repository {
     /// The paths of a dataset's files, in order and without hidden ones. A cached list costs no request.
     pub fn files(&self) -> Result<Vec<String>> {
         let listed = self.commit().and_then(|commit| read_json::<Vec<String>>(&self.listing(&commit)).ok());
-        let mut paths = match listed {
-            Some(paths) => paths,
-            None => {
-                ensure_online(&format!("the dataset {}", self.id))?;
-                self.fetch_listing()
-                    .map_err(|error| error.within(format_args!("cannot list the dataset {}", self.id)))?
-            }
+        let online = ensure_online(&format!("the dataset {}", self.id));
+        let mut paths = match (listed, online) {
+            (Some(paths), _) => paths,
+            (None, Err(offline)) => self.cached_files().ok_or(offline)?,
+            (None, Ok(())) => self
+                .fetch_listing()
+                .map_err(|error| error.within(format_args!("cannot list the dataset {}", self.id)))?,
         };
         // A path becomes one in the cache, and must have no way out of it.
         paths.retain(|path| {
@@ -118,6 +121,14 @@ impl Repository {
         Ok(paths)
     }
 
+    /// What another program has put in the cache, if anything.
+    fn cached_files(&self) -> Option<Vec<String>> {
+        let snapshot = self.snapshot().filter(|snapshot| snapshot.is_dir())?;
+        self.progress.notice(&format!("Offline, so only those files of {} that the cache has are known.", self.id));
+        let files = walkdir::WalkDir::new(&snapshot).into_iter().flatten().filter(|entry| entry.path().is_file());
+        files.map(|file| Some(file.path().strip_prefix(&snapshot).ok()?.to_str()?.replace('\\', "/"))).collect()
+    }
+
     #[cfg(not(feature = "hub"))]
     fn fetch_listing(&self) -> Result<Vec<String>> {
         unreachable!("a build that cannot download is never online")
@@ -125,9 +136,9 @@ impl Repository {
 
     /// The first of `names` that the cache has or, failing that, the hub. A cached file costs no request.
     pub fn first_of(&self, names: &[&str]) -> Result<Option<PathBuf>> {
-        let snapshot = self.commit().map(|commit| self.folder().join("snapshots").join(commit));
-        let cached =
-            snapshot.and_then(|snapshot| names.iter().map(|name| snapshot.join(name)).find(|path| path.is_file()));
+        let cached = self
+            .snapshot()
+            .and_then(|snapshot| names.iter().map(|name| snapshot.join(name)).find(|path| path.is_file()));
         if cached.is_some() {
             return Ok(cached);
         }

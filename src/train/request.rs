@@ -51,6 +51,7 @@ impl Request {
     /// For a new run: as [`Request::sources`], once any folder with validation files has become the validation data.
     pub fn find_sources(&mut self, progress: &Progress) -> Result<Vec<Sources>> {
         self.options.check()?;
+        self.data_options.settled.fix_date();
         let training = Sources::find(&self.data, Split::Training, &self.reading_options(progress))?;
         if self.val_data.is_empty() && self.options.val_fraction > 0.0 && !self.options.overfit_batch {
             self.val_data = training.with_validation.clone();

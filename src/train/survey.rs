@@ -3,6 +3,7 @@
 use super::Request;
 use super::selection::Selection;
 use crate::data::{Reading, Window};
+use crate::error::ensure;
 use crate::{Dataset, Progress, Result, Tokenizer};
 use ahash::{AHashSet, RandomState};
 use indicatif::HumanCount;
@@ -140,6 +141,7 @@ impl Survey {
         let sources = request.find_sources(progress)?;
         let (tokenizer, context, from_scratch) = request.outline_model(&sources, progress)?;
         let data = request.read(&sources, Some(&tokenizer), context)?;
+        ensure!(!data[0].is_empty(), Input, "the data holds no rows and no text");
         let documents = |data| Dataset::documents(data, tokenizer.end_token);
         let lengths = |data| -> Vec<_> {
             match Dataset::example_count(data) {

@@ -219,5 +219,7 @@ fn a_dataset_is_fetched_split_by_split_and_then_works_offline() {
     run("data --model tiny --data hf:team/set/typo", "0")
         .fails(1, &["no Parquet, JSON, CSV or text files", "other/train.jsonl"]);
     run("data --model tiny --data hf:team/typo", "0").fails(1, &["team/typo", "check the name"]);
+    std::fs::remove_dir_all(folder.path(".hf/hub/datasets--team--set/.tilegrad")).unwrap();
+    assert_contains(&run("train --resume run --steps 3 --device cpu", "1").succeeds().stderr, &["that the cache has"]);
     run("data --model tiny --data hf:set", "0").fails(2, &["hf:OWNER/NAME"]);
 }

@@ -144,6 +144,12 @@ fn notes_that_happen_to_be_named_so_are_not_splits() {
         folder.write(&format!("notes/{name}"), "Some words.");
     }
     assert_eq!(survey(&folder, "notes")["rows"], 4);
+    ["settings.json", "test/case.json"]
+        .iter()
+        .for_each(|name| _ = folder.write(&format!("notes/{name}"), "{\"a\": 1}"));
+    assert_eq!(survey(&folder, "notes --data-format text")["rows"], 6);
+    folder.write("header.csv", "prompt,completion\n");
+    folder.run("data --model model --data header.csv").fails(1, &["header.csv has no rows"]);
     write_records(&folder, "held/valid.jsonl", &pairs(&["1"]));
     write_records(&folder, "held/test.jsonl", &pairs(&["2"]));
     folder.run("train --model model --data held").fails(1, &["only validation and test files"]);

@@ -5,6 +5,9 @@ use crate::Result;
 use crate::data::containers::Fields;
 use minijinja::Value;
 
+/// SmolLM3's template asks the model for calls between these, and leaves writing them to it.
+const CALL_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
+
 /// How many conversations had each.
 #[derive(Clone, Copy, Default)]
 pub(in crate::data) struct Omissions {
@@ -43,22 +46,23 @@ impl Template<'_> {
             calls: drops("tool_calls").into(),
             reasoning: drops("reasoning_content").into(),
         };
-        // Otherwise the model would learn to answer with nothing.
-        for message in conversation
-            .messages
-            .iter_mut()
-            .filter(|message| omissions.calls > 0 && field(message, "tool_calls").is_true())
-        {
-            let calls = field(message, "tool_calls")
-                .try_iter()
-                .into_iter()
-                .flatten()
-                .map(|call| to_json(&field(&call, "function")));
-            let text = Some(field(message, "content").to_string()).filter(|text| !text.is_empty());
-            let content = text.map(Ok).into_iter().chain(calls).collect::<Result<Vec<_>>>()?.join("\n");
-            let fields = Fields::of(message).map_or(Vec::new(), |fields| fields.0);
-            *message = fields.into_iter().chain([("content".into(), Value::from(content))]).collect();
+        if omissions.calls > 0 {
+            let are_tagged = source.contains(CALL_TAGS[0]);
+            for message in conversation.messages.iter_mut().filter(|message| field(message, "tool_calls").is_true()) {
+                *message = with_calls_as_text(message, are_tagged)?;
+            }
         }
         Ok(omissions)
     }
+}
+
+/// Without this the model would learn to answer with nothing.
+fn with_calls_as_text(message: &Value, are_tagged: bool) -> Result<Value> {
+    let mut lines = Vec::from_iter(Some(field(message, "content").to_string()).filter(|text| !text.is_empty()));
+    for call in field(message, "tool_calls").try_iter().into_iter().flatten() {
+        let json = to_json(&field(&call, "function"))?;
+        lines.push(if are_tagged { [CALL_TAGS[0], &json, CALL_TAGS[1]].join("\n") } else { json });
+    }
+    let fields = Fields::of(message).map_or(Vec::new(), |fields| fields.0);
+    Ok(fields.into_iter().chain([("content".into(), Value::from(lines.join("\n")))]).collect())
 }

@@ -10,7 +10,7 @@ pub(super) use adapt::Omissions;
 pub(super) use python::to_json;
 pub(super) use replies::Example;
 pub(crate) use template::Template;
-pub(super) use template::{Layout, PLAIN_TEMPLATE, today};
+pub(super) use template::{Layout, PLAIN_TEMPLATE};
 
 use super::Tokenizer;
 use super::text::with_unix_lines;

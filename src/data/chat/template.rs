@@ -18,10 +18,6 @@ const MAX_TEMPLATE_BYTES: usize = 1 << 20;
 /// Stands for a reply, to see what a template writes around one.
 pub(super) const PLACEHOLDER: &str = "7f3a\u{2603}reply";
 
-pub(in crate::data) fn today() -> String {
-    chrono::Local::now().date_naive().to_string()
-}
-
 /// What a model learns of the form of a conversation. A tuned model keeps it, so that it is used as it was trained.
 #[derive(Clone)]
 pub(crate) struct Layout {
@@ -57,7 +53,7 @@ impl<'a> Template<'a> {
     }
 
     pub(in crate::data) fn as_settled(tokenizer: &'a Tokenizer, literal: bool, settled: &Settled) -> Result<Self> {
-        let date = settled.date.clone().unwrap_or_else(today);
+        let date = settled.clone().fix_date().to_owned();
         let date: NaiveDate = date.parse().map_err(|_| error!(Input, "`{date}` is not a date such as 2024-07-26"))?;
         let mut environment = python::environment(date.into());
         for (name, text) in [("bos_token", ""), ("eos_token", "")].into_iter().chain(tokenizer.named_tokens()) {
