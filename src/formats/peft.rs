@@ -14,6 +14,9 @@ pub(crate) const PREFIX: &str = "base_model.model.";
 pub(crate) const HALVES: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
 /// In a run's copy of the settings alone: PEFT warns of fields that it does not know.
 const BASE_CHECKSUM: &str = "tilegrad_base_crc32";
+/// In the names of a saved module's trained copy, and of the base's own.
+const WRAPPER: &str = ".modules_to_save.";
+const ORIGINAL: &str = ".original_module.";
 const MAX_RANK: usize = 4096;
 
 /// Each adapted layer computes `x · (W + scale * B A)ᵀ`.
@@ -44,14 +47,13 @@ fn block_of(layer: &str) -> Option<usize> {
 
 /// The base's parameter that a tensor of an adapter's file stands in for, if it is such a copy.
 pub(crate) fn saved_parameter(tensor: &str) -> Option<String> {
-    let name = tensor.strip_prefix(PREFIX).filter(|name| !name.contains(".lora_") && !is_original(name))?;
-    // Older releases of PEFT name the wrapper too.
-    Some(name.replace(".modules_to_save.", "."))
+    let name = tensor.strip_prefix(PREFIX).filter(|name| !name.contains(".lora_") && !name.contains(ORIGINAL))?;
+    Some(name.replace(WRAPPER, "."))
 }
 
-/// Whether a tensor is the base's own, which older releases of PEFT store beside the trained copy.
-pub(crate) fn is_original(tensor: &str) -> bool {
-    tensor.contains(".original_module.")
+/// Where tokens were added, PEFT also stores a saved module's original, and its copy under a second name.
+pub(crate) fn is_redundant(tensor: &str, is_in_file: impl Fn(&str) -> bool) -> bool {
+    tensor.contains(ORIGINAL) || (tensor.contains(WRAPPER) && is_in_file(&tensor.replace(WRAPPER, ".")))
 }
 
 /// The last parts of the layers' names, each once.

@@ -163,4 +163,14 @@ fn an_adapters_own_copies_of_modules_are_trained_saved_exported_and_merged() {
     let [before, after] = ["tests/fixtures/qwen2-lora-saved", "peft"]
         .map(|name| read_tensors(folder.path(name).join("adapter_model.safetensors")));
     assert!(before.keys().eq(after.keys()) && before.iter().all(|(name, tensor)| after[name] != *tensor));
+
+    // With added tokens, as PEFT stores them: each table three times.
+    let mut grown = after;
+    for (module, value) in [("model.embed_tokens", 0.5), ("lm_head", 0.0)] {
+        for (wrapper, value) in [("", value), (".modules_to_save", value), (".original_module", f32::NAN)] {
+            grown.insert(format!("base_model.model.{module}{wrapper}.weight"), (vec![41, 24], vec![value; 41 * 24]));
+        }
+    }
+    write_tensors(folder.path("peft/adapter_model.safetensors"), &grown, safetensors::Dtype::F32);
+    assert_within(&[loss("peft")], &[41f64.ln()], 1e-5);
 }

@@ -24,7 +24,6 @@ pub(super) enum Stored {
 /// Older files store masks and tables of angles beside the weights. The dot matters: `c_attn.bias` is a weight.
 fn is_weight(name: &str) -> bool {
     !name.starts_with(checkpoint::PREFIX)
-        && !peft::is_original(name)
         && ![".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"].iter().any(|end| name.ends_with(end))
 }
 
@@ -36,7 +35,8 @@ impl Stored {
         let root = if adapters { peft::PREFIX } else { table.split_inclusive('.').next().unwrap_or_default() };
         for (index, file) in files.iter().enumerate() {
             checkpoint::verify(file)?;
-            for name in file.header.offset_keys().into_iter().filter(|name| is_weight(name)) {
+            let is_redundant = |name: &str| peft::is_redundant(name, |other| file.header.info(other).is_some());
+            for name in file.header.offset_keys().into_iter().filter(|name| is_weight(name) && !is_redundant(name)) {
                 let full_name =
                     if name.starts_with(root) || name == HEAD { name.clone() } else { format!("{root}{name}") };
                 let full_name = peft::saved_parameter(&full_name).unwrap_or(full_name);
