@@ -174,3 +174,22 @@ fn an_adapters_own_copies_of_modules_are_trained_saved_exported_and_merged() {
     write_tensors(folder.path("peft/adapter_model.safetensors"), &grown, safetensors::Dtype::F32);
     assert_within(&[loss("peft")], &[41f64.ln()], 1e-5);
 }
+
+#[test]
+fn a_saved_table_that_stays_tied_is_exported_under_both_names() {
+    let folder = Folder::new();
+    ["gpt2", "gpt2-lora"].iter().for_each(|name| folder.copy_fixture(name, &format!("tests/fixtures/{name}")));
+    let names = ["transformer.wte", "lm_head"].map(|module| format!("base_model.model.{module}.weight"));
+    let base = read_tensors(fixture("gpt2/model.safetensors"));
+    let table = base.iter().find(|(name, _)| name.ends_with("wte.weight")).unwrap().1;
+    let weights = folder.path("tests/fixtures/gpt2-lora/adapter_model.safetensors");
+    let mut tensors = read_tensors(&weights);
+    tensors.extend(names.clone().map(|name| (name, table.clone())));
+    write_tensors(weights, &tensors, safetensors::Dtype::F32);
+    folder.edit_json("tests/fixtures/gpt2-lora/adapter_config.json", |config| {
+        (config["modules_to_save"], config["ensure_weight_tying"]) = (serde_json::json!(["wte"]), true.into());
+    });
+    folder.run("export --model tests/fixtures/gpt2-lora --format peft --out once").succeeds();
+    folder.run("export --model once --format peft --out twice").succeeds();
+    assert_eq!(read_tensors(folder.path("twice/adapter_model.safetensors")), tensors);
+}

@@ -4,6 +4,7 @@ use super::place::TEMPLATE;
 use crate::error::{ensure, error};
 use crate::files::{AtomicFile, Sink, write_whole};
 use crate::formats::{llmc, peft, tensor_file};
+use crate::model::architecture::HEAD;
 use crate::model::lora;
 use crate::model::parameters::{Layout, Parameter, WeightType, encoded, transposed};
 use crate::{Model, Result};
@@ -117,12 +118,16 @@ impl Model {
             "the model has no LoRA adapters; use --format hf"
         );
         let dtype = if weights == WeightType::Bf16 { Dtype::BF16 } else { Dtype::F32 };
-        let tensors = self
-            .parameters_of(adapters)
-            .map(|(_, parameter)| (parameter.name_in_file(adapters), dtype, parameter.file_shape()));
+        let mut named: Vec<_> =
+            self.parameters_of(adapters).map(|(index, parameter)| (index, parameter.name_in_file(adapters))).collect();
+        // PEFT looks for a saved token table, the first parameter, under the name of a head that is tied to it too.
+        if adapters && self.parameters().lora.as_ref().is_some_and(|lora| lora.keeps_ties) {
+            named.push((0, format!("{}{HEAD}", peft::PREFIX)));
+        }
+        let tensors = named.iter().map(|(index, name)| (name.clone(), dtype, self.parameters()[*index].file_shape()));
         let mut file = AtomicFile::create(&folder.join(if adapters { peft::WEIGHTS } else { "model.safetensors" }))?;
         file.write(&tensor_file::header([("format", "pt".to_owned())].into_iter(), tensors)?)?;
-        for (index, _) in self.parameters_of(adapters) {
+        for (index, _) in named {
             file.write(&encoded(weights.into(), &self.read_merged_as_in_file(index).await?)?)?;
         }
         file.commit()?;
