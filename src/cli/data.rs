@@ -54,7 +54,7 @@ impl Data {
 }
 
 fn summary(survey: &Survey) -> Vec<String> {
-    let Counts { container, shape, learned_share, repeated, .. } = &survey.counts;
+    let Counts { container, shape, unused_fields, learned_share, repeated, .. } = &survey.counts;
     let Counts { rows, kept, skipped, without_reply, cut, .. } = survey.counts;
     let [rows, kept, skipped, without_reply, cut] = [rows, kept, skipped, without_reply, cut].map(HumanCount);
     let Lengths { min, median, p90, p99, max } = survey.lengths;
@@ -63,7 +63,7 @@ fn summary(survey: &Survey) -> Vec<String> {
         format!("{} tokens{examples}", HumanCount(tokens))
     };
     let mut lines = vec![format!("container   {container}"), format!("shape       {shape}")];
-    lines.extend((!survey.unused_fields.is_empty()).then(|| format!("unused      {}", listed(&survey.unused_fields))));
+    lines.extend((!unused_fields.is_empty()).then(|| format!("unused      {}", listed(unused_fields))));
     lines.push(match survey.examples {
         Some(_) => format!(
             "rows        {rows}: {kept} kept, {skipped} skipped as bad, {without_reply} with no reply in reach; {cut} cut at {} tokens",

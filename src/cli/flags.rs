@@ -116,7 +116,7 @@ pub(super) struct TextFlags {
     /// The field of each record that holds its prompt; several, as in question,context, are joined a line each
     #[arg(long, value_name = "NAME", value_delimiter = ',', conflicts_with = "text_field")]
     prompt_field: Vec<String>,
-    /// The field of each record that holds its reply
+    /// The field of each record that holds its reply or, given alone, its list of messages
     #[arg(long, value_name = "NAME", conflicts_with = "text_field")]
     reply_field: Option<String>,
     /// A system message for every conversation that has none

@@ -7,6 +7,8 @@ use crate::Result;
 use crate::error::{ensure, error};
 use minijinja::value::ValueKind;
 use minijinja::{Value, context};
+use regex::Regex;
+use std::sync::LazyLock;
 
 /// ShareGPT's role for an assistant's turn that is a call, written as JSON.
 const FUNCTION_CALL: &str = "function_call";
@@ -21,7 +23,9 @@ const ROLES: [&[&str]; 7] = [
     &[FUNCTION_CALL],
 ];
 /// The fields that are read here. A message's others go to the template as they are.
-const READ: [&str; 8] = ["role", "from", "content", "value", "weight", "loss_weight", "tool_calls", FUNCTION_CALL];
+const READ: [&str; 6] = ["role", "from", "content", "value", "tool_calls", FUNCTION_CALL];
+/// And those that say whether a reply is learned.
+const WEIGHTS: [&str; 4] = ["weight", "loss_weight", "train", "training"];
 
 /// A value as text. Spreadsheets and Parquet give a reply such as `3` as a number.
 pub(super) fn text_of(value: &Value, name: &str) -> Result<String> {
@@ -48,11 +52,31 @@ fn items(value: &Value) -> Option<Vec<Value>> {
     }
 }
 
+/// Whether text is a list of messages written out, be it as JSON, as Python prints one, or damaged.
+pub(super) fn is_written_out(text: &str) -> bool {
+    static START: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"(?s)^\s*\[\s*\{.*?["'](?:role|from)["'] *: *["']([A-Za-z_]+)["']"#).expect("it is valid")
+    });
+    let has_field = |name| ['"', '\''].iter().any(|quote| text.contains(&format!("{quote}{name}{quote}")));
+    START.captures(text).is_some_and(|found| role_named(&found[1]).is_ok())
+        && ["content", "value", "tool_calls"].into_iter().any(has_field)
+}
+
+/// Says that the field `name` does not list `what`, and why if it seems to.
+pub(super) fn not_a_list(value: &Value, name: &str, what: &str) -> crate::Error {
+    let is_python = value.as_str().is_some_and(|text| ["{'", "['", "('"].iter().any(|start| text.contains(start)));
+    let cause = if is_python { "; it is as Python prints one, so write the column with json.dumps" } else { "" };
+    error!(Input, "`{name}` is not a list of {what}, nor such a list as JSON{cause}")
+}
+
 /// Adds the messages that the field `name` lists. Its replies are learned if `may_be_learned`, unless they weigh 0.
 pub(super) fn extend(conversation: &mut Conversation, list: &Value, name: &str, may_be_learned: bool) -> Result<()> {
-    let list =
-        items(list).ok_or_else(|| error!(Input, "`{name}` is not a list of messages, nor such a list as JSON"))?;
+    // `datasets` may store a list of objects as an object of lists.
+    let rows = Fields::of(list).and_then(|columns| columns.transposed());
+    let list = items(rows.as_ref().unwrap_or(list)).ok_or_else(|| not_a_list(list, name, "messages"))?;
     ensure!(!list.is_empty(), Input, "`{name}` has no messages");
+    let has_objects = list.iter().any(|item| item.kind() == ValueKind::Map);
+    ensure!(has_objects, Input, "`{name}` is a list, but not of messages with a `role` and a `content`");
     for (index, item) in list.iter().enumerate() {
         let fields = Fields::of(item).ok_or_else(|| error!(Input, "it is not an object with a `role` and a `content`"));
         let read = fields.and_then(|fields| Ok((message(&fields)?, is_weighed(&fields)?)));
@@ -63,10 +87,12 @@ pub(super) fn extend(conversation: &mut Conversation, list: &Value, name: &str, 
 }
 
 fn is_weighed(fields: &Fields) -> Result<bool> {
-    let Some(weight) = fields.get("weight").or_else(|| fields.get("loss_weight")).map(decoded) else { return Ok(true) };
+    let Some((name, weight)) = WEIGHTS.iter().find_map(|name| Some((name, decoded(fields.get(name)?)))) else {
+        return Ok(true);
+    };
     let is_plain =
         weight.kind() == ValueKind::Bool || f64::try_from(weight.clone()).is_ok_and(|w| w == 0.0 || w == 1.0);
-    ensure!(is_plain, Input, "its `weight` is {weight}, and only 0 and 1 are supported");
+    ensure!(is_plain, Input, "its `{name}` is {weight}, and only 0 and 1 are supported");
     Ok(weight.is_true())
 }
 
@@ -108,7 +134,8 @@ fn message(fields: &Fields) -> Result<Value> {
     let mut message = vec![("role".into(), Value::from(role)), ("content".into(), Value::from(said.text))];
     message.extend((!said.reasoning.is_empty()).then(|| ("reasoning_content".into(), said.reasoning.into())));
     message.extend((!said.calls.is_empty()).then(|| ("tool_calls".into(), said.calls.into())));
-    let is_read = |name: &Value| READ.iter().any(|read| is_same_name(read, name.as_str().unwrap_or_default()));
+    let is_read =
+        |name: &Value| READ.iter().chain(&WEIGHTS).any(|read| is_same_name(read, name.as_str().unwrap_or_default()));
     message.extend(fields.0.iter().filter(|(name, value)| !is_read(name) && !value.is_none()).cloned());
     Ok(message.into_iter().collect())
 }
@@ -174,7 +201,7 @@ pub(super) fn tools(list: &Value, is_sharegpt: bool) -> Result<Option<Value>> {
         return Ok(None);
     }
     let tools = items(list).filter(|tools| tools.iter().all(|tool| tool.kind() == ValueKind::Map));
-    let tools = tools.ok_or_else(|| error!(Input, "`tools` is not a list of objects, nor such a list as JSON"))?;
+    let tools = tools.ok_or_else(|| not_a_list(list, "tools", "objects"))?;
     let wrapped = |tool: Value| match tool.get_attr("function") {
         Ok(function) if function.is_undefined() && is_sharegpt => {
             Value::from_iter([("type", "function".into()), ("function", tool)])

@@ -33,7 +33,7 @@ pub struct DataOptions {
     pub text_field: Option<String>,
     /// The fields of each record that hold its prompt. Several are joined, a line each.
     pub prompt_fields: Vec<String>,
-    /// The field of each record that holds its reply.
+    /// The field of each record that holds its reply or, with no `prompt_fields`, its list of messages.
     pub reply_field: Option<String>,
     /// A system message for every conversation that has none.
     pub system: Option<String>,

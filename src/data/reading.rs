@@ -7,6 +7,7 @@ use super::sources::{Kind, Source, Sources};
 use super::text::{Lookahead, TextReader};
 use crate::error::{IoContext, ensure, error};
 use crate::{Error, Progress, Result};
+use minijinja::Value;
 use minijinja::value::ValueKind;
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -199,7 +200,7 @@ impl Sources {
         if reading.shapes.insert(shape.name) && shape.is_text() {
             reading.flags_for_pair = shapes.flags_for_pair(&fields);
         }
-        for name in fields.names().filter(|name| !name.is_empty() && !shape.uses(name)) {
+        for name in fields.names().filter(|name| !name.is_empty() && shape.passes_over(&fields, name)) {
             if reading.unused_fields.len() < NAMED && !reading.unused_fields.contains(name) {
                 reading.unused_fields.insert(name.to_owned());
             }
@@ -213,11 +214,17 @@ impl Sources {
     }
 }
 
-/// The list in an object such as `{"data": [...]}`, if its first record is of a known shape.
-fn wrapped_records<'a>(fields: &'a Fields, container: Container, shapes: &Shapes) -> Option<&'a minijinja::Value> {
+/// The records within one object: a list such as `{"data": [...]}` if its first is of a known shape, or the rows of
+/// `{"prompt": {"0": ...}, ...}`, as pandas writes a table unless told otherwise.
+fn wrapped_records(fields: &Fields, container: Container, shapes: &Shapes) -> Option<Value> {
+    let (_, first_field) =
+        fields.0.first().filter(|_| matches!(container, Container::JsonLines | Container::IndentedJson))?;
+    let is_numbered = |column: Fields| column.names().all(|row| row.parse::<u64>().is_ok()) && !column.0.is_empty();
+    if let Some(rows) = Fields::of(first_field).is_some_and(is_numbered).then(|| fields.transposed()).flatten() {
+        return Some(rows);
+    }
     let list = WRAPPERS.iter().find_map(|name| fields.get(name)).filter(|list| list.kind() == ValueKind::Seq)?;
     let first = Fields::of(&list.get_item_by_index(0).ok()?)?;
     let is_known = |fields| shapes.of(fields, container).is_ok();
-    (matches!(container, Container::JsonLines | Container::IndentedJson) && !is_known(fields) && is_known(&first))
-        .then_some(list)
+    (!is_known(fields) && is_known(&first)).then(|| list.clone())
 }

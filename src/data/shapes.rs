@@ -2,10 +2,10 @@
 
 use super::DataOptions;
 use super::chat::Conversation;
-use super::containers::{Container, Fields, Wanted, is_same_name, parse_json};
+use super::containers::{Container, Fields, Wanted, is_same_name};
 use super::messages::{self, text_of};
 use crate::Result;
-use crate::error::{ensure, error};
+use crate::error::error;
 use crate::progress::listed;
 use minijinja::Value;
 use minijinja::value::ValueKind;
@@ -28,7 +28,10 @@ pub(super) struct Shape {
 }
 
 /// What any conversation may have beside its shape's own fields.
-const BESIDE: [&str; 4] = ["system", "history", "tools", "chat_template_kwargs"];
+const BESIDE: [&str; 3] = ["system", "tools", "chat_template_kwargs"];
+/// And what a pair may have.
+const HISTORY: &str = "history";
+const NAMED: &str = "named fields";
 const COMPLETION: &str = "prompt/completion";
 const SHAREGPT: &str = "ShareGPT";
 
@@ -53,9 +56,20 @@ impl Shape {
         self.needed.iter().all(|needed| names.clone().any(|name| is_same_name(name, needed)))
     }
 
-    pub fn uses(&self, name: &str) -> bool {
+    fn names(&self, name: &str) -> bool {
+        self.needed.iter().chain(&self.optional).any(|own| is_same_name(name, own))
+    }
+
+    fn may_use(&self, name: &str) -> bool {
         let beside = BESIDE.into_iter().filter(|_| self.form != Form::Text);
-        self.needed.iter().chain(&self.optional).map(String::as_str).chain(beside).any(|own| is_same_name(name, own))
+        let mut beside = beside.chain((self.form == Form::Pair).then_some(HISTORY));
+        self.names(name) || beside.any(|own| is_same_name(name, own))
+    }
+
+    /// Whether it takes nothing from the field `name` of a record.
+    pub fn passes_over(&self, fields: &Fields, name: &str) -> bool {
+        let is_prose = || fields.get(name).is_some_and(|history| !lists_turns(history));
+        !self.may_use(name) || (is_same_name(name, HISTORY) && !self.names(name) && is_prose())
     }
 
     pub fn is_text(&self) -> bool {
@@ -65,7 +79,7 @@ impl Shape {
 
 impl Wanted for Shapes<'_> {
     fn is_used(&self, name: &str) -> bool {
-        self.list.iter().any(|shape| shape.uses(name))
+        self.list.iter().any(|shape| shape.may_use(name))
     }
 
     fn suffice(&self, names: &[&str]) -> bool {
@@ -96,15 +110,22 @@ impl<'a> Shapes<'a> {
                 }
                 shape.needed[1] = options.reply_field.clone().unwrap_or_else(|| usual[1].clone());
                 if shape.needed != usual {
-                    shape.name = "named fields";
+                    shape.name = NAMED;
                 }
             }
+            let alone = options.reply_field.as_deref().filter(|_| options.prompt_fields.is_empty());
+            list.extend(alone.map(|field| Shape::new(NAMED, Form::Messages, &[field], none)));
         }
         Self { list, options }
     }
 
     pub fn of(&self, fields: &Fields, container: Container) -> Result<&Shape> {
-        let named = || self.list.iter().filter(|shape| shape.is_among(fields.names()));
+        // A reply that is one text needs a prompt.
+        let lacks_prompt = |shape: &Shape| {
+            (shape.name, shape.form) == (NAMED, Form::Messages)
+                && fields.get(&shape.needed[0]).is_some_and(|reply| !lists_messages(reply, true))
+        };
+        let named = || self.list.iter().filter(|shape| shape.is_among(fields.names()) && !lacks_prompt(shape));
         let is_filled = |shape: &&Shape| shape.needed.iter().all(|name| fields.get(name).is_some());
         let found = named().filter(|shape| !shape.is_text()).find(is_filled).or_else(|| named().next());
         // Scripts depend on JSON Lines with a `text` being documents, unless it has one of the first two shapes.
@@ -135,7 +156,7 @@ impl<'a> Shapes<'a> {
         };
         error!(
             Input,
-            "{problem}; name those to use with --prompt-field and --reply-field, or with --text-field, or read the file as running text with --data-format text"
+            "{problem}; name those to use with --prompt-field and --reply-field, a list of messages with --reply-field alone, or a document with --text-field; or read the file as running text with --data-format text"
         )
     }
 
@@ -151,13 +172,16 @@ impl<'a> Shapes<'a> {
                 needed(0).and_then(|(name, list)| messages::extend(&mut conversation, list, name, true))?
             }
             Form::Pair => {
-                add_history(&mut conversation, fields)?;
-                let (prompt, reply) = (Self::prompt(shape, fields)?, needed(1)?);
-                let is_flat = matches!(container, Container::Csv | Container::Tsv);
-                add_side(&mut conversation, (&shape.needed[0], &prompt), "user", is_flat)?;
-                add_side(&mut conversation, reply, "assistant", is_flat)?;
+                if let Some(history) = fields.get(HISTORY).filter(|found| !shape.names(HISTORY) && lists_turns(found)) {
+                    add_history(&mut conversation, history)?;
+                }
+                let (prompt, reply, in_cells) = (Self::prompt(shape, fields)?, needed(1)?, container.has_cells());
+                add_side(&mut conversation, (&shape.needed[0], &prompt), "user", in_cells)?;
+                let mut answer = Conversation::default();
+                add_side(&mut answer, reply, "assistant", in_cells)?;
+                conversation.go_on_with(answer);
                 conversation.is_bare = shape.name == COMPLETION
-                    && ![&prompt, reply.1].into_iter().any(|side| lists_messages(side, is_flat));
+                    && ![&prompt, reply.1].into_iter().any(|side| lists_messages(side, in_cells));
             }
         }
         let own = fields.get("system").map(|system| text_of(system, "system")).transpose()?;
@@ -193,37 +217,40 @@ impl<'a> Shapes<'a> {
     }
 }
 
-/// A table's cell can hold a list only as JSON. Anywhere else, text that looks like JSON is text.
-fn lists_messages(side: &Value, is_flat: bool) -> bool {
-    let first = |list: Value| list.get_item_by_index(0).ok().as_ref().and_then(Fields::of);
-    let in_cell = side.as_str().filter(|text| is_flat && text.starts_with('[')).and_then(parse_json);
-    side.kind() == ValueKind::Seq || in_cell.and_then(first).is_some_and(|message| message.get("role").is_some())
+/// Text counts only `in_cells`, which may have no other way to hold a list.
+fn lists_messages(side: &Value, in_cells: bool) -> bool {
+    side.kind() == ValueKind::Seq || (in_cells && side.as_str().is_some_and(messages::is_written_out))
 }
 
 /// Adds a prompt or a reply, which is one text or a list of messages. Replies within a prompt are not learned.
-fn add_side(conversation: &mut Conversation, (name, side): (&str, &Value), role: &str, is_flat: bool) -> Result<()> {
-    if lists_messages(side, is_flat) {
+fn add_side(conversation: &mut Conversation, (name, side): (&str, &Value), role: &str, in_cells: bool) -> Result<()> {
+    if lists_messages(side, in_cells) {
         return messages::extend(conversation, side, name, role == "assistant");
     }
     conversation.say(role, &text_of(side, name)?);
     Ok(())
 }
 
+/// Whether a `history` is meant as a list. It may also be a patient's.
+fn lists_turns(history: &Value) -> bool {
+    let inside = history.as_str().and_then(|text| text.trim_start().strip_prefix('['));
+    history.kind() == ValueKind::Seq || inside.is_some_and(|text| text.trim_start().starts_with(['[', '(', '{', ']']))
+}
+
 /// Alpaca's earlier turns: pairs of a prompt and its reply.
-fn add_history(conversation: &mut Conversation, fields: &Fields) -> Result<()> {
-    let history = fields.get("history").map(messages::decoded).filter(|history| history.kind() == ValueKind::Seq);
-    for pair in history.iter().flat_map(|history| history.try_iter().into_iter().flatten()) {
+fn add_history(conversation: &mut Conversation, history: &Value) -> Result<()> {
+    let not_pairs = || messages::not_a_list(history, HISTORY, "[prompt, reply] pairs");
+    let list = Some(messages::decoded(history)).filter(|list| list.kind() == ValueKind::Seq).ok_or_else(not_pairs)?;
+    for pair in list.try_iter().into_iter().flatten() {
         if pair.kind() == ValueKind::Map {
-            messages::extend(conversation, &Value::from(vec![pair]), "history", true)?;
+            messages::extend(conversation, &Value::from(vec![pair]), HISTORY, true)?;
             continue;
         }
-        ensure!(
-            pair.kind() == ValueKind::Seq && pair.len() == Some(2),
-            Input,
-            "`history` is not a list of [prompt, reply] pairs"
-        );
+        if pair.kind() != ValueKind::Seq || pair.len() != Some(2) {
+            return Err(not_pairs());
+        }
         for (role, text) in ["user", "assistant"].into_iter().zip(pair.try_iter().into_iter().flatten()) {
-            conversation.say(role, &text_of(&text, "history")?);
+            conversation.say(role, &text_of(&text, HISTORY)?);
         }
     }
     Ok(())

@@ -1,5 +1,6 @@
 //! What `--data` names: files, folders, standard input, datasets on the hub and the two known corpora.
 
+use super::containers::remedy_for_packed;
 use super::splits::{self, Split};
 use super::text::{SNIFF_BYTES, TextReader, is_binary};
 use super::{DataOptions, Reading, TALES, downloads};
@@ -114,14 +115,29 @@ impl Sources {
                 (Err(cause), _) => return Err(cause).or_cannot("read", path),
             }
         }
+        // A shell's `*` names every split.
+        let names: Vec<_> = paths.iter().filter_map(|path| path.as_ref().file_name()?.to_str()).collect();
+        if names.len() > 1 {
+            sources.note_held_out(&names, split);
+        }
         Ok(sources)
+    }
+
+    /// Says so if any of the `paths` that serve for `wanted` may have been meant to be held out.
+    fn note_held_out(&self, paths: &[&str], wanted: Split) {
+        let held_out = splits::held_out(paths);
+        if wanted == Split::Training && !held_out.is_empty() {
+            let notice = format!("These are trained on too, though named as if held out: {}.", listed(held_out));
+            self.options.progress.notice(&notice);
+        }
     }
 
     #[cfg(feature = "gui")]
     pub fn of_bytes(name: &str, bytes: Arc<Vec<u8>>, options: &DataOptions) -> Result<Self> {
         let mut sources = Self::none(options)?;
         sources.list.extend(sources.identify(Storage::Memory(bytes), name)?);
-        ensure!(!sources.list.is_empty(), Input, "{name} is not text; save it as plain text, CSV or JSON");
+        let remedy = remedy_for_packed(name).unwrap_or("save it as plain text, CSV or JSON");
+        ensure!(!sources.list.is_empty(), Input, "{name} is not text; {remedy}");
         Ok(sources)
     }
 
@@ -160,8 +176,9 @@ impl Sources {
             }
             _ => self.identify(storage, &name)?,
         };
-        let remedy =
-            "it has zero or control bytes, so save it as CSV, JSON or UTF-8 text, or name its encoding with --encoding";
+        let remedy = remedy_for_packed(&name).unwrap_or(
+            "it has zero or control bytes, so save it as CSV, JSON or UTF-8 text, or name its encoding with --encoding",
+        );
         self.list.push(source.ok_or_else(|| error!(Input, "{name} is neither text nor a token file; {remedy}"))?);
         Ok(())
     }
@@ -191,7 +208,7 @@ impl Sources {
             let hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
             entry.depth() == 0 || !(hidden || RunFolder::at(entry.path()).is_run())
         };
-        let mut files = Vec::new();
+        let (mut files, mut packed) = (Vec::new(), None);
         for entry in
             walkdir::WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter().filter_entry(wanted)
         {
@@ -208,11 +225,21 @@ impl Sources {
             ensure!(entry.depth() <= MAX_FOLDER_DEPTH, Input, "{name} is more than {MAX_FOLDER_DEPTH} folders deep");
             if entry.file_type().is_file() {
                 let within = entry.path().strip_prefix(folder).unwrap_or(entry.path()).display().to_string();
-                match self.identify(Storage::File(entry.into_path()), &name)? {
-                    Some(source) => files.push((within, source)),
-                    None => self.options.progress.notice(&format!("Skipping {name}: it is not text.")),
+                if let Some(source) = self.identify(Storage::File(entry.into_path()), &name)? {
+                    files.push((within, source));
+                    continue;
                 }
+                let remedy = remedy_for_packed(&name);
+                self.options.progress.notice(&format!("Skipping {name}: {}.", remedy.unwrap_or("it is not text")));
+                packed = packed.or(remedy.map(|remedy| format!("{name} cannot be read; {remedy}")));
             }
+        }
+        // What lies beside the data must not be taken for it.
+        if let Some(problem) = packed.filter(|_| !self.options.settled.is_version_1) {
+            let mut others: Vec<_> = files.iter().map(|(path, _)| path.as_str()).collect();
+            others.retain(|path| !splits::is_description(path));
+            let held_out = if split == Split::Training { splits::held_out(&others).len() } else { 0 };
+            ensure!(others.len() > held_out, Input, "{problem}");
         }
         ensure!(!files.is_empty(), Input, "{} holds no text files", folder.display());
         let chosen = self.choose(folder, files, split)?;
@@ -239,6 +266,7 @@ impl Sources {
             _ if self.options.settled.is_version_1 => vec![true; paths.len()],
             None => {
                 let is_dataset = splits::is_dataset(&paths);
+                self.note_held_out(&paths, wanted);
                 paths.iter().map(|path| !(is_dataset && splits::is_description(path))).collect()
             }
             Some(splits) => {

@@ -15,13 +15,14 @@ const BPE_SAMPLE: u64 = 32 << 20;
 const BPE_PIECE: usize = 16 << 10;
 
 impl Sources {
-    /// Hands over every text in the files, those of conversations too.
-    fn each_text(&self, task: &str, visit: &mut dyn FnMut(&str)) -> Result<()> {
+    /// Hands over every text in the files, those of conversations too, and `with_labels` who says each.
+    fn each_text(&self, task: &str, with_labels: bool, visit: &mut dyn FnMut(&str)) -> Result<()> {
         self.read(&self.list, task, &mut |piece| {
             match piece {
                 Piece::Text(text, _) => visit(text),
                 Piece::Conversation(conversation, _) => {
-                    conversation.contents().for_each(|text| visit(text.as_str().unwrap_or_default()))
+                    conversation.contents().for_each(|text| visit(text.as_str().unwrap_or_default()));
+                    conversation.plain_labels().filter(|_| with_labels).for_each(|label| visit(&label));
                 }
             }
             Ok(())
@@ -37,7 +38,7 @@ impl Sources {
         }
         let (mut ascii, mut others) = ([false; 128], BTreeSet::new());
         for sources in [self].into_iter().chain(more) {
-            sources.each_text("Collecting characters", &mut |text| {
+            sources.each_text("Collecting characters", true, &mut |text| {
                 text.chars().for_each(|c| if c.is_ascii() { ascii[c as usize] = true } else { others.extend([c]) });
             })?;
         }
@@ -46,7 +47,7 @@ impl Sources {
 
     pub fn train_tokenizer(&self, size: usize) -> Result<Tokenizer> {
         let (mut sample, mut held, mut every, mut seen) = (Vec::new(), 0, 1u64, 0u64);
-        self.each_text("Sampling text for the tokenizer", &mut |text| {
+        self.each_text("Sampling text for the tokenizer", false, &mut |text| {
             for piece in words(text, [BPE_PIECE, BPE_PIECE + LONGEST_WORD], b" ") {
                 if seen.is_multiple_of(every) {
                     held += piece.len() as u64;

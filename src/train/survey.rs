@@ -4,6 +4,7 @@ use super::Request;
 use super::selection::Selection;
 use crate::data::{Reading, Window};
 use crate::error::ensure;
+use crate::progress::listed;
 use crate::{Dataset, Progress, Result, Tokenizer};
 use ahash::{AHashSet, RandomState};
 use indicatif::HumanCount;
@@ -16,6 +17,7 @@ use std::hash::{BuildHasher, Hasher};
 pub(crate) struct Counts {
     pub container: String,
     pub shape: String,
+    pub unused_fields: BTreeSet<String>,
     pub rows: u64,
     pub kept: u64,
     /// Rows that could not be read.
@@ -34,7 +36,6 @@ pub(crate) struct Counts {
 pub(crate) struct Survey {
     #[serde(flatten)]
     pub counts: Counts,
-    pub unused_fields: BTreeSet<String>,
     /// What is wrong with the first rows that were skipped.
     pub problems: Vec<String>,
     pub seq_len: usize,
@@ -87,6 +88,7 @@ impl Counts {
         Self {
             container: names(|reading| &reading.containers),
             shape: names(|reading| &reading.shapes),
+            unused_fields: readings.iter().flat_map(|reading| reading.unused_fields.clone()).collect(),
             rows,
             kept: rows - skipped - fitted.dropped_rows,
             skipped,
@@ -113,6 +115,9 @@ impl std::fmt::Display for Counts {
             "rows kept {kept}, skipped {skipped}, cut {cut}; {:.0}% of tokens learned",
             100.0 * self.learned_share
         )?;
+        if !self.unused_fields.is_empty() {
+            write!(f, "; unused fields: {}", listed(&self.unused_fields))?;
+        }
         self.repeated
             .filter(|&rows| rows > 0)
             .map_or(Ok(()), |rows| write!(f, "; validation rows also in training: {}", HumanCount(rows)))
@@ -166,7 +171,6 @@ impl Survey {
         });
         Ok(Self {
             counts,
-            unused_fields: readings.iter().flat_map(|reading| reading.unused_fields.clone()).collect(),
             problems: readings.iter().flat_map(|reading| reading.problems.clone()).collect(),
             seq_len: *seq_len,
             tokens: training.len(),

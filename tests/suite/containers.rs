@@ -52,6 +52,7 @@ fn table(records: &[Value], separator: &str) -> String {
 fn containers(records: &[Value]) -> Vec<(&'static str, &'static str, Vec<u8>)> {
     let lines: String = records.iter().map(|record| format!("{record}\n")).collect();
     let spreadsheet = format!("\u{feff}Questions, June;;\n\n{};;\n", table(records, ";")).replace('\n', "\r\n");
+    let has_separators = records[0].as_object().unwrap().len() > 1;
     vec![
         ("a.jsonl", "JSON Lines", lines.replace("}\n", ", \"score\": NaN, \"most\": [-Infinity]}\n\n").into()),
         ("a.jsonl.txt", "JSON Lines", lines.clone().into()),
@@ -68,6 +69,7 @@ fn containers(records: &[Value]) -> Vec<(&'static str, &'static str, Vec<u8>)> {
         ("A.CSV", "CSV", spreadsheet.into()),
         ("a.tsv.gz", "TSV", gzip(table(records, "\t").as_bytes())),
         ("nameless", "CSV", table(records, ",").into()),
+        ("table.txt", if has_separators { "TSV" } else { "CSV" }, table(records, "\t").into()),
     ]
 }
 
@@ -135,7 +137,8 @@ fn records_may_be_larger_than_the_readers_blocks() {
     for (name, _, bytes) in containers(&texts.each_ref().map(|text| json!({ "id": 1, "text": text }))) {
         // Without its name, nothing but the first rows could tell a table, and those do not fit in the start.
         let mut options = DataOptions::default();
-        options.format = if name == "nameless" { tilegrad::DataFormat::Csv } else { options.format };
+        options.format =
+            if ["nameless", "table.txt"].contains(&name) { tilegrad::DataFormat::Csv } else { options.format };
         let data = Dataset::load(&[folder.write(name, bytes)], Some(&tokenizer), &options).unwrap();
         assert_eq!(data.len(), texts.iter().map(|text| text.len() as u64).sum::<u64>() + 2, "{name}");
     }
@@ -147,6 +150,9 @@ fn tables_as_people_type_them() {
     let cases = [
         ("a.csv", "sep=;\nPrompt;Completion;\n\"a;b\";c;\nPrompt;Completion;\n", "a;b", "c"),
         ("a.csv", "prompt, completion\na, \"b, c\"\n", "a", "b, c"),
+        ("a.csv", "prompt,completion\na, \"b, c\"\n", "a", "b, c"),
+        ("a.csv", "prompt,completion,note\na,b,,\n", "a", "b"),
+        ("a.txt", "question|answer\na|b\n", "a", "b"),
         ("a.csv", "Text\n,prompt,completion\n0,a, b", "a", " b"),
         ("a.tsv", "question\tanswer\n\"Hi\" means?\t5\" is a greeting\n", "\"Hi\" means?", "5\" is a greeting"),
     ];
@@ -191,9 +197,12 @@ fn prose_is_not_taken_for_records() {
         "{{title}}\n",
         "Well, well\nOh, oh\nAh, ah\n",
         "text\nmore\n",
+        "1,2\n3,4\n5,6\n7,8\n",
+        "la,la\nla,la\nla,la\nla,la\n",
+        "question | answer\n--- | :-:\na | b\n",
         "| question | answer |\n|---|---|\n| a | b |\n",
     ] {
-        for name in ["notes.md", "notes"] {
+        for name in ["notes.md", "notes", "notes.txt"] {
             folder.write(name, text);
             assert_eq!(survey(&folder, name)["container"], "plain text", "{text}");
         }
@@ -218,6 +227,7 @@ fn a_bad_row_is_named_by_its_line_or_else_counted() {
         ("a.json", format!("[{good},7,{good}]"), "line 2, row 2: this is JSON, but not an object"),
         ("a.csv", "prompt,completion\n\"a\n\",b\na,b,c\na,b\n".to_owned(), "line 4: this row has 3 cells"),
         ("a.csv", "prompt,completion\na,b\na,\"b\na,\"b\"\n".to_owned(), "line 3: the quotes of cell 2"),
+        ("a.csv", "prompt,completion,note\na,b,\nOh, a,b,\na,b,c\n".to_owned(), "line 3: this row has 4 cells"),
         ("a.csv", "prompt,completion\na,b\na,\na,b\n".to_owned(), "line 3: `completion` is empty"),
     ];
     for (name, text, problem) in cases {

@@ -175,7 +175,9 @@ fn dataset_hub() -> Server {
         ("main/train-2.jsonl", rows(3)),
         ("main/train.csv", "never".to_owned()),
         ("main/validation.jsonl", rows(4)),
-        ("main/test.jsonl", rows(6)),
+        ("main/test.csv", format!("question,answer\n{}", "q,a\n".repeat(6))),
+        ("main/stats.json", "never".to_owned()),
+        ("requirements.txt", "never".to_owned()),
         ("other/train.jsonl", rows(10)),
     ];
     let siblings: Vec<_> = files.iter().map(|(name, _)| serde_json::json!({ "rfilename": name })).collect();
@@ -209,13 +211,14 @@ fn a_dataset_is_fetched_split_by_split_and_then_works_offline() {
     run(train, "1").fails(1, &["HF_HUB_OFFLINE"]);
     let trained = run(train, "0").succeeds();
     assert_eq!((trained.series("plan", "examples"), trained.series("eval", "tokens")), (vec![5.0], vec![12.0, 12.0]));
-    assert!(!hub.requests.lock().unwrap().iter().any(|head| head.contains("test.jsonl")));
+    assert!(!hub.requests.lock().unwrap().iter().any(|head| head.contains("test.csv")));
     assert!(folder.path(&format!(".hf/hub/datasets--team--set/snapshots/{COMMIT}/main/train 1.jsonl")).is_file());
     run("train --resume run --steps 2 --device cpu", "1").succeeds();
 
     assert_eq!(run("eval --model run --data hf:team/set --device cpu", "0").json()["tokens"], 6 * 3);
     assert_eq!(run("data --model tiny --data hf:team/set/other", "0").json()["rows"], 10);
-    assert_eq!(run("data --model tiny --data hf:team/set/main/test.jsonl", "1").json()["rows"], 6);
+    assert_eq!(run("data --model tiny --data hf:team/set/main/test.csv", "1").json()["rows"], 6);
+    assert_eq!(run("data --model tiny --data hf:team/set/*/train-*", "0").json()["rows"], 3);
     run("data --model tiny --data hf:team/set/typo", "0")
         .fails(1, &["no Parquet, JSON, CSV or text files", "other/train.jsonl"]);
     run("data --model tiny --data hf:team/typo", "0").fails(1, &["team/typo", "check the name"]);

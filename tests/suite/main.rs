@@ -27,6 +27,7 @@ mod ragged;
 mod ranks;
 mod released;
 mod shapes;
+mod splits;
 mod templates;
 mod training;
 #[cfg(feature = "gui")]

@@ -1,6 +1,6 @@
-//! What records mean, which files of a folder are learned, and what `tilegrad data` says of it.
+//! What records mean, and what `tilegrad data` says of them.
 
-use crate::common::{Folder, assert_contains, chat_model, learned_text, survey, test_data, write_records};
+use crate::common::{Folder, assert_contains, chat_model, learned_text, pairs, survey, test_data, write_records};
 use serde_json::{Value, json};
 
 /// The one example of `record`, with `|` for the token that closes a turn.
@@ -42,6 +42,23 @@ fn fields_become_turns() {
             "",
             "<user>a|<assistant>no|<user>b|<assistant>⟦no|⟧",
         ),
+        (
+            json!({ "conversations": { "from": ["human", "gpt", "human", "gpt"], "value": ["a", "b", "c", "d"], "train": [null, false, null, true] } }),
+            "",
+            "<user>a|<assistant>b|<user>c|<assistant>⟦d|⟧",
+        ),
+        (
+            json!({ "chat": [turn("user", "a"), turn("assistant", "b")] }),
+            "--reply-field chat",
+            "<user>a|<assistant>⟦b|⟧",
+        ),
+        (
+            json!({ "prompt": "c", "chosen": [turn("user", "a"), turn("assistant", "b"), turn("user", "c"), turn("assistant", "d")] }),
+            "--reply-field chosen",
+            "<user>a|<assistant>b|<user>c|<assistant>⟦d|⟧",
+        ),
+        (json!({ "prompt": { "0": "a" }, "completion": { "0": "b" } }), "", "<user>a|<assistant>⟦b|⟧"),
+        (json!({ "history": "[ill] a", "answer": "b" }), "--prompt-field history", "<user>[ill] a|<assistant>⟦b|⟧"),
     ];
     for (record, flags, expected) in cases {
         assert_eq!(read(&folder, record, flags), expected);
@@ -58,6 +75,39 @@ fn fields_become_turns() {
     write_records(&folder, "a.jsonl", &[json!({ "q": "a", "answer": "b" })]);
     folder.run("data --model model --data a.jsonl --prompt-field q,contxt").fails(1, &["contxt"]);
     folder.run("data --model model --data tales --system Brief").fails(2, &["running text"]);
+}
+
+#[test]
+fn a_list_that_cannot_be_read_is_never_learned_as_text_or_dropped() {
+    let folder = chat_model();
+    let cases = [
+        ("prompt,completion\n\"[{'role': 'user', 'content': 'a'}]\",b", "json.dumps"),
+        ("prompt,completion\n\"[{\"\"from\"\": \"\"human\"\", \"\"value\"\": \"\"a\",b", "`prompt` is not a list"),
+        ("question,answer,history\na,b,\"[['c', 'd']]\"", "`history` is not a list"),
+        ("{\"question\": \"a\", \"answer\": [\"b\", \"c\"]}", "`answer` is a list, but not of messages"),
+        ("[[{\"role\": \"user\", \"content\": \"a\"}]]", "not an object"),
+    ];
+    for (text, problem) in cases {
+        folder.write("a", text);
+        folder.run("data --model model --data a").fails(1, &[problem]);
+    }
+    folder.write("a", "question,answer,history\na,\"[{'from': 'Rome', 'value': 3}]\",[none known]\n");
+    assert_eq!(
+        learned_text(&survey(&folder, "a")),
+        ["<user>a<|im_end|><assistant>⟦[{'from': 'Rome', 'value': 3}]<|im_end|>⟧"]
+    );
+    let plan = folder.run("train --model model --data a --val-fraction 0 --dry-run --device cpu --json").succeeds();
+    assert_contains(plan.lines()[0]["reading"].as_str().unwrap(), &["unused fields: history"]);
+    folder.run("data --model model --data a --data-format csv --reply-field nothing").fails(1, &["no `nothing` field"]);
+}
+
+#[test]
+fn a_vocabulary_of_characters_has_those_of_the_layout() {
+    let folder = Folder::new();
+    write_records(&folder, "a.jsonl", &pairs(&["1"]));
+    let train = "train --layers 1 --heads 2 --width 8 --tokenizer char --data a.jsonl --val-fraction 0 --steps 1";
+    folder.run(&format!("{train} --sample-every 0 --device cpu --out model")).succeeds();
+    assert!(learned_text(&survey(&folder, "a.jsonl"))[0].starts_with("User: q\nAssistant:⟦ 1"));
 }
 
 #[test]
@@ -102,57 +152,6 @@ fn every_spelling_of_a_tool_call_reaches_the_template_alike() {
     for record in records {
         assert_eq!(read(&folder, record, ""), format!("tides{expected}"));
     }
-}
-
-fn pairs(replies: &[&str]) -> Vec<Value> {
-    replies.iter().map(|reply| json!({ "question": "q", "answer": reply })).collect()
-}
-
-#[test]
-fn a_folder_is_split_by_its_files_names() {
-    let layouts = [
-        ["train.jsonl", "valid.jsonl", "test.jsonl"],
-        ["Training/a.jsonl", "dev/train-1.jsonl", "x_test.jsonl"],
-        ["data.jsonl", "val2.jsonl", "eval.jsonl"],
-    ];
-    for names in layouts {
-        let folder = chat_model();
-        for (name, replies) in names.iter().zip([&["1", "2", "3"][..], &["44", "2"], &["5555"]]) {
-            write_records(&folder, &format!("set/{name}"), &pairs(replies));
-        }
-        folder.write("set/README.md", "About the data.");
-        let read = folder.run("data --model model --data set --json").json();
-        assert_eq!([&read["examples"], &read["validation_examples"], &read["repeated"]], [3, 2, 1], "{names:?}");
-        assert_eq!(folder.run("eval --model model --data set --json --device cpu").json()["tokens"], 5);
-
-        let train = "train --device cpu --json --sample-every 0";
-        let events = folder.run(&format!("{train} --model model --data set --steps 1 --out run")).succeeds();
-        assert_eq!(events.series("eval", "tokens"), [5.0, 5.0]);
-        assert_contains(
-            events.lines()[0]["reading"].as_str().unwrap(),
-            &["JSON Lines as question/answer: rows kept 5", "also in training: 1"],
-        );
-        std::fs::rename(folder.path("set"), folder.path("moved")).unwrap();
-        folder.run(&format!("{train} --resume run --data moved --steps 2")).succeeds();
-    }
-}
-
-#[test]
-fn notes_that_happen_to_be_named_so_are_not_splits() {
-    let folder = chat_model();
-    for name in ["train ride.md", "test results.md", "diary.md", "README.md"] {
-        folder.write(&format!("notes/{name}"), "Some words.");
-    }
-    assert_eq!(survey(&folder, "notes")["rows"], 4);
-    ["settings.json", "test/case.json"]
-        .iter()
-        .for_each(|name| _ = folder.write(&format!("notes/{name}"), "{\"a\": 1}"));
-    assert_eq!(survey(&folder, "notes --data-format text")["rows"], 6);
-    folder.write("header.csv", "prompt,completion\n");
-    folder.run("data --model model --data header.csv").fails(1, &["header.csv has no rows"]);
-    write_records(&folder, "held/valid.jsonl", &pairs(&["1"]));
-    write_records(&folder, "held/test.jsonl", &pairs(&["2"]));
-    folder.run("train --model model --data held").fails(1, &["only validation and test files"]);
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Every reply is scored after the prompt that transformers gives for it, and a tuned model keeps what it learned.
 
-use crate::common::{Folder, Outcome, chat_model, fixture, learned_text, model_with, survey, test_data, write_records};
+use crate::common::{
+    Folder, Outcome, assert_contains, chat_model, fixture, learned_text, model_with, survey, test_data, write_records,
+};
 use serde_json::{Value, json};
 
 /// For each reply: the tokens in its prompt, its own, and the CRC-32 of both. tests/fixtures/make_chat_fixtures.py.
@@ -76,6 +78,41 @@ fn a_reply_is_found_where_the_template_writes_an_answered_turn_otherwise() {
         let read = learned_text(&survey(&folder, "a.jsonl")).concat();
         assert!(read.ends_with(&format!("{expected}<|im_end|>⟧")), "{read}");
     }
+}
+
+#[test]
+fn what_a_template_would_drop_is_placed_or_named() {
+    let (folder, turn) = (chat_model(), |role: &str, content: &str| json!({ "role": role, "content": content }));
+    // It names `tools` in vain, writes only calls that have no text, and drops thoughts but opens one for the model.
+    let template = "{# tools #}{% for m in messages if m.role in ['user', 'assistant'] %}<{{ m.role }}>\r\n\
+        {{ m.tool_calls[0].function.name if m.content is none else m.content.split('</think>')[-1] }}<|im_end|>\
+        {% endfor %}{{ '<assistant>\r\n<think>\n' if add_generation_prompt }}";
+    folder.write("model/chat_template.jinja", template);
+    let cases = [
+        (turn("assistant", "<think>\nHm.\n</think>\n\nb"), "Hm.\n</think>\n\nb"),
+        (json!({ "role": "assistant", "content": "b", "thinking": "Hm." }), "Hm.\n</think>\n\nb"),
+        (json!({ "role": "assistant", "tool_calls": [{ "name": "tides" }] }), "tides"),
+    ];
+    for (reply, learned) in cases {
+        let messages = json!([turn("system", "s"), turn("user", "a"), turn("tool", "6"), reply]);
+        write_records(&folder, "a.jsonl", &[json!({ "messages": messages, "tools": [{ "name": "tides" }] })]);
+        let shown = folder.run("data --model model --json --val-fraction 0 --data a.jsonl");
+        assert_contains(&shown.stderr, &["for a system message", "for `tools`", "for the results of tools"]);
+        assert_eq!(shown.stderr.matches("no place for").count(), 3, "{}", shown.stderr);
+        let expected = format!("<user>\na<|im_end|><assistant>\n<think>\n⟦{learned}<|im_end|>⟧");
+        assert_eq!(learned_text(&shown.json()), [expected]);
+    }
+
+    let thinking = json!({ "role": "assistant", "content": "b", "reasoning_content": "Hm." });
+    write_records(
+        &folder,
+        "a.jsonl",
+        &[json!({ "messages": [turn("user", "a"), thinking, turn("user", "c"), turn("assistant", "d")] })],
+    );
+    folder.write("model/chat_template.jinja", "{% for m in messages %}{{ m.thinking }}{{ m.content }}{% endfor %}");
+    assert_eq!(learned_text(&survey(&folder, "a.jsonl")), ["a⟦Hm.b</s>⟧", "aHm.bc⟦d</s>⟧"]);
+    folder.write("model/chat_template.jinja", "{{ messages[0].content.swapcase() }}");
+    folder.run("data --model model --data a.jsonl").fails(1, &["not supported", "swapcase"]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Conversations: laid out by the model's own `template`, and marked where the `replies` are.
 
+mod abilities;
 mod adapt;
 mod literal;
 mod python;
@@ -13,6 +14,7 @@ pub(crate) use template::Template;
 pub(super) use template::{Layout, PLAIN_TEMPLATE};
 
 use super::Tokenizer;
+use super::containers::Fields;
 use super::text::with_unix_lines;
 use crate::Result;
 use minijinja::Value;
@@ -64,6 +66,12 @@ fn field(message: &Value, name: &str) -> Value {
     message.get_attr(name).unwrap_or_default()
 }
 
+/// A copy of `message` with this field.
+fn with_field(message: &Value, name: &str, value: impl Into<Value>) -> Value {
+    let fields = Fields::of(message).map_or(Vec::new(), |fields| fields.0);
+    fields.into_iter().chain([(name.into(), value.into())]).collect()
+}
+
 fn has_role(message: &Value, role: &str) -> bool {
     field(message, "role").as_str() == Some(role)
 }
@@ -96,6 +104,28 @@ impl Conversation {
         self.messages.push(message);
     }
 
+    /// Adds the answer to this prompt. Some datasets give as the answer the whole conversation, the prompt included.
+    pub fn go_on_with(&mut self, answer: Self) {
+        let is_last_asked = |message: &Value| {
+            let is_same = |last| ["role", "content"].iter().all(|name| field(last, name) == field(message, name));
+            !has_role(message, "assistant") && self.messages.last().is_some_and(is_same)
+        };
+        let is_whole = !answer.messages.first().is_some_and(|first| has_role(first, "assistant"));
+        // The same words may have been said before.
+        let earlier = self.messages.iter().filter(|message| is_last_asked(message)).count().saturating_sub(1);
+        let mut places = (0..answer.messages.len()).filter(|&index| is_last_asked(&answer.messages[index]));
+        match places.nth(earlier).filter(|_| is_whole) {
+            Some(last_asked) => {
+                *self = answer;
+                self.learned[..last_asked].fill(false);
+            }
+            None => {
+                self.messages.extend(answer.messages);
+                self.learned.extend(answer.learned);
+            }
+        }
+    }
+
     /// Puts a system message first, unless one is there.
     pub fn open_with(&mut self, system: &str) {
         if !self.messages.first().is_some_and(|first| has_role(first, "system") || has_role(first, "developer")) {
@@ -106,6 +136,16 @@ impl Conversation {
 
     pub fn contents(&self) -> impl Iterator<Item = Value> {
         self.messages.iter().map(|message| field(message, "content"))
+    }
+
+    /// What [`PLAIN_TEMPLATE`] writes around the contents.
+    pub fn plain_labels(&self) -> impl Iterator<Item = String> {
+        let label = |message| {
+            let role = field(message, "role").to_string();
+            let (first, rest) = role.split_at(role.ceil_char_boundary(1));
+            format!("{}{rest}: \n", first.to_uppercase())
+        };
+        self.messages.iter().filter(|_| !self.is_bare).map(label)
     }
 
     /// Roughly how much text it has.

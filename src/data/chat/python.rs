@@ -1,8 +1,8 @@
 //! Jinja as transformers runs it in Python, where minijinja differs.
 
 use chrono::NaiveDateTime;
-use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::value::{Kwargs, ValueKind, from_args};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
 use std::fmt::Write;
 use std::sync::LazyLock;
 
@@ -20,7 +20,7 @@ pub(super) fn environment(now: NaiveDateTime) -> Environment<'static> {
     environment.set_trim_blocks(true);
     environment.set_lstrip_blocks(true);
     environment.set_fuel(Some(MAX_STEPS));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(method);
     environment.set_formatter(|out, _, value| match value.as_str() {
         Some(text) => Ok(out.write_str(text)?),
         None => Ok(out.write_str(&as_str(value)?)?),
@@ -39,7 +39,34 @@ pub(super) fn environment(now: NaiveDateTime) -> Environment<'static> {
         |value: &Value| if value.is_undefined() { Ok(0) } else { minijinja::filters::length(value) },
     );
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("sequence", |value: &Value| {
+        matches!(value.kind(), ValueKind::Seq | ValueKind::Map | ValueKind::String | ValueKind::Undefined)
+    });
+    environment.add_test("number", |value: &Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool));
     environment
+}
+
+/// Python's methods: those of text that `pycompat` lacks, and then its own.
+fn method(state: &State, value: &Value, name: &str, arguments: &[Value]) -> Result<Value, Error> {
+    let part = || from_args::<(&str,)>(arguments).map(|(part,)| part);
+    Ok(match (value.as_str(), name) {
+        (Some(text), "removeprefix") => text.strip_prefix(part()?).unwrap_or(text).into(),
+        (Some(text), "removesuffix") => text.strip_suffix(part()?).unwrap_or(text).into(),
+        (Some(text), "partition") => {
+            let part = part()?;
+            Value::from_iter(text.split_once(part).map_or([text, "", ""], |(head, tail)| [head, part, tail]))
+        }
+        (Some(text), "rpartition") => {
+            let part = part()?;
+            Value::from_iter(text.rsplit_once(part).map_or(["", "", text], |(head, tail)| [head, part, tail]))
+        }
+        (Some(text), "rsplit") => {
+            let (part, most): (&str, Option<usize>) = from_args(arguments)?;
+            let pieces = text.rsplitn(most.map_or(usize::MAX, |most| most.saturating_add(1)), part);
+            Vec::from_iter(pieces).into_iter().rev().collect()
+        }
+        _ => return minijinja_contrib::pycompat::unknown_method_callback(state, value, name, arguments),
+    })
 }
 
 /// Makes plain blocks of transformers' `{% generation %}` tags. A reply is found by rendering the prompt before it.

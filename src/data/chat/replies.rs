@@ -4,6 +4,7 @@
 //! Where one reply's prompt continues the last reply, as it does under most templates, the two share an example.
 //! Where a template rewrites earlier turns, as Qwen3's does, a new example starts.
 
+use super::adapt::thought_after;
 use super::template::PLACEHOLDER;
 use super::{Conversation, Omissions, Template, has_role, message};
 use crate::Result;
@@ -67,10 +68,16 @@ impl Template<'_> {
             let reply = &through[self.reply_start(conversation, index, &prompt, through)?..];
             let end = self.reply_end(conversation, reply);
             let reply = &reply[..end.unwrap_or(reply.len())];
-            example.extend(&self.encode(&prompt, reply, mark)?, true);
+            // Such a template is written for replies that are past. The model itself must still think.
+            let drops_thoughts = self.abilities(conversation).drops_thoughts;
+            let reply = match drops_thoughts.then(|| thought_after(&prompt, &conversation.messages[index])).flatten() {
+                Some(thought) => thought + reply.trim_start(),
+                None => reply.to_owned(),
+            };
+            example.extend(&self.encode(&prompt, &reply, mark)?, true);
             // Under a template that closes no turn, the model would never learn to stop.
-            example.extend(self.tokenizer.end_token.filter(|_| end.is_none() && is_last).as_slice(), true);
-            text = prompt + reply;
+            example.extend(self.tokenizer.end_token.filter(|_| end.is_none()).as_slice(), true);
+            text = prompt + &reply;
         }
         // What follows the last reply is not learned, but belongs to the row's length.
         if let Some(rest) = whole.strip_prefix(&text) {

@@ -1,13 +1,16 @@
 //! A model's chat template: from a conversation to text, and to the tokens of a prompt.
 
+use super::abilities::Abilities;
 use super::literal::Literal;
 use super::{Conversation, Message, python};
 use crate::data::encode::Encoder;
 use crate::data::options::Settled;
+use crate::data::text::with_unix_lines;
 use crate::error::{ensure, error};
 use crate::{Result, Tokenizer};
 use chrono::NaiveDate;
-use minijinja::{Environment, Value};
+use minijinja::{Environment, ErrorKind, Value};
+use std::sync::OnceLock;
 
 /// For a model that has no template of its own.
 pub(in crate::data) const PLAIN_TEMPLATE: &str = "{% for message in messages %}{{ message['role'] | capitalize }}: {{ message['content'] }}\
@@ -32,6 +35,7 @@ pub(super) struct Variant {
     pub source: String,
     /// The special token that it writes after a reply, and that token's text.
     pub closing: Option<(u32, String)>,
+    abilities: OnceLock<Abilities>,
 }
 
 pub(crate) struct Template<'a> {
@@ -65,9 +69,9 @@ impl<'a> Template<'a> {
         let mut compile = |name, source: &str| -> Result<_> {
             ensure!(source.len() <= MAX_TEMPLATE_BYTES, Input, "the model's chat template is larger than 1 MiB");
             environment
-                .add_template_owned(name, python::without_generation_tags(source))
+                .add_template_owned(name, python::without_generation_tags(&with_unix_lines(source)))
                 .map_err(|cause| error!(Input, "the model's chat template is not supported: {cause}"))?;
-            let mut variant = Variant { name, source: source.to_owned(), closing: None };
+            let mut variant = Variant { name, source: source.to_owned(), closing: None, abilities: OnceLock::new() };
             variant.closing = variant.find_closing(&environment, tokenizer);
             Ok(variant)
         };
@@ -87,6 +91,12 @@ impl<'a> Template<'a> {
     pub(super) fn variant(&self, conversation: &Conversation) -> &Variant {
         let for_tools = self.for_tools.as_ref().filter(|_| conversation.tools.is_some());
         self.for_bare_pairs.as_ref().filter(|_| conversation.is_bare).or(for_tools).unwrap_or(&self.usual)
+    }
+
+    pub(super) fn abilities(&self, conversation: &Conversation) -> &Abilities {
+        let variant = self.variant(conversation);
+        let render = |probe: &Conversation| variant.render(&self.environment, probe, probe.messages.len(), false).ok();
+        variant.abilities.get_or_init(|| Abilities::probe(render))
     }
 
     /// The token that ends a reply, if the template writes one.
@@ -149,7 +159,15 @@ impl Variant {
         let variables: Value =
             conversation.variables.iter().cloned().chain(given.map(|(name, value)| (name.into(), value))).collect();
         let text = environment.get_template(self.name).and_then(|template| template.render(variables));
-        text.map_err(|cause| error!(Input, "the model's chat template refuses these messages: {cause}"))
+        text.map_err(|cause| match cause.kind() {
+            ErrorKind::UnknownMethod
+            | ErrorKind::UnknownFilter
+            | ErrorKind::UnknownTest
+            | ErrorKind::UnknownFunction => {
+                error!(Input, "the model's chat template is not supported: {cause}")
+            }
+            _ => error!(Input, "the model's chat template refuses these messages: {cause}"),
+        })
     }
 
     /// It need not be the end token: a base model's template often closes a turn with a token that it has yet to learn.

@@ -11,10 +11,9 @@ use std::io::Read;
 /// An error this near the end of what has been read may only mean that the record goes on.
 const NEAR_THE_END: usize = 16;
 
-/// Whether text starts with an object and its first name, alone or in an array.
+/// Whether text starts with an object and its first name, alone or in arrays.
 pub(super) fn starts_as_json(text: &str) -> bool {
-    let text = text.trim_start();
-    let object = text.strip_prefix('[').unwrap_or(text).trim_start().strip_prefix('{');
+    let object = text.trim_start_matches(|c: char| c == '[' || c.is_whitespace()).strip_prefix('{');
     object.is_some_and(|names| names.trim_start().starts_with(['"', '\'']))
 }
 

@@ -11,6 +11,7 @@ use super::DataFormat;
 use super::text::Lookahead;
 use crate::Result;
 use minijinja::Value;
+use minijinja::value::ValueKind;
 use std::io::Read;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,6 +36,11 @@ impl Container {
             Self::Parquet => "Parquet",
         }
     }
+
+    /// Whether a list may be written out as text in a cell. In JSON, text that looks like a list is text.
+    pub fn has_cells(self) -> bool {
+        matches!(self, Self::Csv | Self::Tsv | Self::Parquet)
+    }
 }
 
 /// Names and their values, in the file's order. Values are the template engine's own, which keep that order too.
@@ -49,7 +55,7 @@ pub(super) fn is_same_name(a: &str, b: &str) -> bool {
 impl Fields {
     /// `None` unless `value` is an object.
     pub fn of(value: &Value) -> Option<Self> {
-        let object = value.as_object().filter(|_| value.kind() == minijinja::value::ValueKind::Map)?;
+        let object = value.as_object().filter(|_| value.kind() == ValueKind::Map)?;
         Some(Self(object.try_iter_pairs()?.collect()))
     }
 
@@ -66,6 +72,23 @@ impl Fields {
         let exact = self.names().position(|own| own == name);
         let index = exact.or_else(|| self.names().position(|own| is_same_name(own, name)))?;
         Some(&self.0[index].1).filter(|value| !value.is_none())
+    }
+
+    /// The rows of an object whose fields are columns of one length: lists, or objects with a key for each row.
+    pub fn transposed(&self) -> Option<Value> {
+        let columns: Vec<_> = self.0.iter().filter(|(_, column)| !column.is_none()).collect();
+        let (_, first) = columns.first()?;
+        let keys: Vec<_> = match first.kind() {
+            ValueKind::Seq => (0..first.len()?).map(Value::from).collect(),
+            ValueKind::Map => first.try_iter().ok()?.collect(),
+            _ => return None,
+        };
+        let row = |key: &Value| -> Option<Value> {
+            let cell = |column: &Value| column.get_item(key).ok().filter(|cell| !cell.is_undefined());
+            columns.iter().map(|(name, column)| Some((name.clone(), cell(column)?))).collect()
+        };
+        let are_alike = columns.iter().all(|(_, column)| column.kind() == first.kind() && column.len() == first.len());
+        are_alike.then(|| keys.iter().map(row).collect())?
     }
 }
 
@@ -99,16 +122,17 @@ pub(super) trait Wanted {
     fn suffice(&self, names: &[&str]) -> bool;
 }
 
-/// The last extension but for `.gz`, or the one before a `.txt` that a browser or an editor added.
-fn extension(name: &str) -> String {
+/// The last extension but for `.gz`, and for a `.txt` that a browser or an editor added to that of records.
+pub(super) fn extension(name: &str) -> String {
     let name = name.rsplit(['/', '\\']).next().unwrap_or(name).to_lowercase();
     let name = name.trim_end_matches(".gz");
     let last = |name: &str| name.rsplit_once('.').map(|(_, extension)| extension.to_owned());
-    name.strip_suffix(".txt").and_then(last).or_else(|| last(name)).unwrap_or_default()
+    let inner = name.strip_suffix(".txt").and_then(last).filter(|inner| format_of(inner) != DataFormat::Auto);
+    inner.or_else(|| last(name)).unwrap_or_default()
 }
 
-fn format_by_name(name: &str) -> DataFormat {
-    match extension(name).as_str() {
+fn format_of(extension: &str) -> DataFormat {
+    match extension {
         "jsonl" | "ndjson" | "json" => DataFormat::Json,
         "csv" | "tsv" => DataFormat::Csv,
         _ => DataFormat::Auto,
@@ -116,7 +140,18 @@ fn format_by_name(name: &str) -> DataFormat {
 }
 
 pub(super) fn is_named_as_records(name: &str) -> bool {
-    format_by_name(name) != DataFormat::Auto || extension(name) == "parquet"
+    let extension = extension(name);
+    format_of(&extension) != DataFormat::Auto || extension == "parquet"
+}
+
+/// What to do with a binary file that holds data in a way that is not read.
+pub(super) fn remedy_for_packed(name: &str) -> Option<&'static str> {
+    match extension(name).as_str() {
+        "arrow" | "feather" => Some("it is Arrow, so save it as Parquet or JSON Lines"),
+        "xlsx" | "xls" | "ods" | "numbers" => Some("it is a spreadsheet, so save it as CSV"),
+        "zip" | "bz2" | "xz" | "zst" | "7z" | "rar" | "tar" | "tgz" => Some("it is an archive, so unpack it"),
+        _ => None,
+    }
 }
 
 /// Hands over the records of a file that is written as text. If it is running text, returns false with nothing taken.
@@ -127,17 +162,19 @@ pub(super) fn read_text(
     visit: VisitRecord,
 ) -> Result<bool> {
     let extension = extension(text.name());
-    match if format == DataFormat::Auto { format_by_name(text.name()) } else { format } {
+    match if format == DataFormat::Auto { format_of(&extension) } else { format } {
         DataFormat::Text => return Ok(false),
         DataFormat::Json => json::read(text, visit)?,
         DataFormat::Auto if json::starts_as_json(text.rest()) => json::read(text, visit)?,
         DataFormat::Csv => {
             table::read(text, table::Header::find(text.rest(), extension == "tsv", wanted), wanted, visit)?
         }
-        DataFormat::Auto => match table::Header::evident(text.rest(), extension.is_empty(), wanted) {
-            Some(header) => table::read(text, header, wanted, visit)?,
-            None => return Ok(false),
-        },
+        DataFormat::Auto => {
+            match table::Header::evident(text.rest(), ["", "txt"].contains(&extension.as_str()), wanted) {
+                Some(header) => table::read(text, header, wanted, visit)?,
+                None => return Ok(false),
+            }
+        }
     }
     Ok(true)
 }

@@ -7,22 +7,30 @@ use crate::error::{ensure, error};
 use csv_core::ReadFieldResult;
 use minijinja::Value;
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::io::Read;
 
 /// The header is looked for in so many rows, within so many bytes.
 const FIRST_ROWS: usize = 20;
 const FIRST_BYTES: usize = 64 << 10;
 
+/// Which spaces after a separator are no part of the next cell. Tables that were typed have such.
+#[derive(Clone, Copy)]
+enum Padding {
+    None,
+    BeforeQuotes,
+    All,
+}
+
 struct Parser {
     reader: csv_core::Reader,
     separator: u8,
-    /// Whether spaces follow each separator, as in a table that was typed.
-    is_padded: bool,
+    padding: Padding,
 }
 
 impl Parser {
-    fn new(separator: u8, is_padded: bool) -> Self {
-        Self { reader: csv_core::ReaderBuilder::new().delimiter(separator).build(), separator, is_padded }
+    fn new(separator: u8, padding: Padding) -> Self {
+        Self { reader: csv_core::ReaderBuilder::new().delimiter(separator).build(), separator, padding }
     }
 
     /// The cells of the row that starts `text`, and how many bytes were looked at.
@@ -30,8 +38,14 @@ impl Parser {
         let (mut cells, mut at, mut buffer) = (Vec::new(), 0, [0; 1024]);
         self.reader.reset();
         loop {
-            if self.is_padded && !cells.is_empty() {
-                at = text.len() - text[at..].trim_start_matches(' ').len();
+            let unpadded = text[at..].trim_start_matches(' ');
+            let is_padded = match self.padding {
+                Padding::None => false,
+                Padding::BeforeQuotes => unpadded.starts_with('"'),
+                Padding::All => true,
+            };
+            if is_padded && !cells.is_empty() {
+                at = text.len() - unpadded.len();
             }
             let (start, mut cell) = (at, Vec::new());
             let is_last = loop {
@@ -91,7 +105,7 @@ impl Header {
     fn candidates(text: &str, prefers_tabs: bool) -> [Vec<Self>; 4] {
         let text = &text[..text.floor_char_boundary(FIRST_BYTES)];
         (if prefers_tabs { *b"\t,;|" } else { *b",;\t|" }).map(|separator| {
-            let (mut parser, mut rows, mut end) = (Parser::new(separator, false), Vec::new(), 0);
+            let (mut parser, mut rows, mut end) = (Parser::new(separator, Padding::None), Vec::new(), 0);
             while rows.len() < FIRST_ROWS && end < text.len() {
                 let rest = text[end..].trim_start_matches(is_between_rows);
                 let (names, len) = parser.row(rest);
@@ -105,6 +119,16 @@ impl Header {
 
     fn filled(&self) -> usize {
         self.names.iter().filter(|name| !is_blank(name)).count()
+    }
+
+    /// Whether its cells read as the names of columns, and not as numbers or prose.
+    fn has_only_names(&self) -> bool {
+        let names = || self.names.iter().filter(|name| !name.is_empty());
+        let is_name = |name: &String| {
+            let is_word = name.starts_with(|c: char| c.is_alphabetic() || c == '_') && name.trim() == name;
+            is_word && name.len() <= 40 && !name.contains(['.', '!', '?'])
+        };
+        names().all(is_name) && BTreeSet::from_iter(names()).len() == names().count()
     }
 
     /// The row that names most of what is wanted. Any rows above it are a title.
@@ -137,10 +161,9 @@ impl Header {
         found.or(candidates[0].first()).map_or(Self { separator: b',', names: Vec::new(), end: 0 }, Self::clone)
     }
 
-    /// The header, if text that is not named as a table plainly is one. With `is_nameless`, regular rows suffice.
-    pub fn evident(text: &str, is_nameless: bool, wanted: &dyn Wanted) -> Option<Self> {
+    /// The header, if text that is not named as a table plainly is one. With `may_be_any`, regular rows suffice.
+    pub fn evident(text: &str, may_be_any: bool, wanted: &dyn Wanted) -> Option<Self> {
         let candidates = Self::candidates(text, false);
-        // Not `|`: a page of Markdown may well start with a table.
         let is_table = |rows: &&Vec<Self>| {
             let (Some(first), named) = (rows.first(), Self::naming(std::slice::from_ref(rows), wanted)) else {
                 return false;
@@ -148,18 +171,20 @@ impl Header {
             let header = named.unwrap_or(first);
             let below = || rows.iter().filter(|row| row.end > header.end);
             let unlike = below().filter(|row| row.names.len() != header.names.len()).count();
-            let is_name = |name: &String| name.len() <= 40 && name.trim() == name && !name.contains(['.', '!', '?']);
+            // A page of Markdown may well start with a table.
+            let is_rule = |row: &Self| row.names.iter().all(|cell| cell.trim_matches([' ', '-', ':']).is_empty());
             match (named, header.filled()) {
+                _ if header.separator == b'|' && (named.is_none() || below().next().is_some_and(is_rule)) => false,
                 (Some(_), 1) => below().next().is_some_and(|row| row.names[0].starts_with("[{")),
                 (Some(_), _) => header.end == first.end || 2 * unlike < below().count(),
                 (None, filled) => {
                     // The last row may have been cut short.
                     let is_regular = below().count() >= 2 + unlike && unlike <= usize::from(text.len() > FIRST_BYTES);
-                    is_nameless && filled > 1 && is_regular && header.names.iter().all(is_name)
+                    may_be_any && filled > 1 && is_regular && header.has_only_names()
                 }
             }
         };
-        candidates[..3].iter().find(is_table).map(|_| Self::find(text, false, wanted))
+        candidates.iter().find(is_table).map(|_| Self::find(text, false, wanted))
     }
 }
 
@@ -170,14 +195,19 @@ pub(super) fn read(
     visit: VisitRecord,
 ) -> Result<()> {
     let is_padded = header.names.len() > 1 && header.names[1..].iter().all(|name| name.starts_with(' '));
+    let padding = match header.separator {
+        _ if is_padded => Padding::All,
+        b'\t' => Padding::None,
+        _ => Padding::BeforeQuotes,
+    };
     let names: Vec<_> = header.names.iter().map(|name| name.trim().trim_matches('"')).collect();
     for (index, name) in names.iter().enumerate().filter(|(_, name)| wanted.is_used(name)) {
         let is_repeated = names[..index].iter().any(|other| is_same_name(other, name));
         ensure!(!is_repeated, Input, "{} has two columns named `{name}`; rename one", text.name());
     }
     let container = if header.separator == b'\t' { Container::Tsv } else { Container::Csv };
-    let (mut parser, keys) =
-        (Parser::new(header.separator, is_padded), Vec::from_iter(names.iter().map(|&name| Value::from(name))));
+    let (mut parser, mut columns) =
+        (Parser::new(header.separator, padding), Columns::new(&names, header.separator, wanted));
     text.advance(header.end);
     loop {
         text.skip_while(is_between_rows)?;
@@ -198,22 +228,48 @@ pub(super) fn read(
         // Files joined with `cat` repeat their header.
         let is_header = |cells: &[String]| cells.iter().map(|cell| cell.trim()).eq(names.iter().copied());
         if !cells.as_ref().is_ok_and(|cells| cells.iter().all(|cell| is_blank(cell)) || is_header(cells)) {
-            let fields = cells.and_then(|cells| fields(&keys, cells, header.separator));
+            let fields = cells.and_then(|cells| columns.fields(cells));
             visit(Record { container, position, fields })?;
         }
     }
 }
 
-/// An empty cell is a missing value.
-fn fields(names: &[Value], cells: Vec<String>, separator: u8) -> Result<Fields> {
-    let named = names.iter().rposition(|name| name.as_str() != Some("")).map_or(0, |last| last + 1);
-    ensure!(
-        cells.iter().skip(named).all(|cell| is_blank(cell)),
-        Input,
-        "this row has {} cells, and the header names {named}; put quotes around a cell that holds {:?}",
-        cells.len(),
-        char::from(separator)
-    );
-    let values = cells.into_iter().map(|cell| if cell.is_empty() { Value::from(()) } else { Value::from(cell) });
-    Ok(Fields(names[..named].iter().cloned().zip(values.chain(std::iter::repeat(Value::from(())))).collect()))
+/// Gives cells their names.
+struct Columns {
+    /// As far as the last that is not empty.
+    names: Vec<Value>,
+    separator: u8,
+    header_width: usize,
+    first_row_width: Option<usize>,
+    /// If not, a stray separator may push out nothing but an empty cell.
+    is_last_needed: bool,
+}
+
+impl Columns {
+    fn new(header: &[&str], separator: u8, wanted: &dyn Wanted) -> Self {
+        let named = header.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+        Self {
+            names: header[..named].iter().map(|&name| Value::from(name)).collect(),
+            separator,
+            header_width: header.len(),
+            first_row_width: None,
+            is_last_needed: !wanted.suffice(&header[..named.saturating_sub(1)]),
+        }
+    }
+
+    /// An empty cell is a missing value.
+    fn fields(&mut self, cells: Vec<String>) -> Result<Fields> {
+        let usual_width = self.header_width.max(*self.first_row_width.get_or_insert(cells.len()));
+        let is_rest_blank = cells.iter().skip(self.names.len()).all(|cell| is_blank(cell));
+        ensure!(
+            is_rest_blank && (self.is_last_needed || cells.len() <= usual_width),
+            Input,
+            "this row has {} cells, and the header names {}; put quotes around a cell that holds {:?}",
+            cells.len(),
+            self.names.len(),
+            char::from(self.separator)
+        );
+        let values = cells.into_iter().map(|cell| if cell.is_empty() { Value::from(()) } else { Value::from(cell) });
+        Ok(Fields(self.names.iter().cloned().zip(values.chain(std::iter::repeat(Value::from(())))).collect()))
+    }
 }

@@ -60,3 +60,8 @@ pub fn learned_text(survey: &Value) -> Vec<String> {
         .map(|sample| sample.as_array().unwrap().iter().map(marked).collect())
         .collect()
 }
+
+/// A question, and each of these as its answer.
+pub fn pairs(replies: &[&str]) -> Vec<Value> {
+    replies.iter().map(|reply| json!({ "question": "q", "answer": reply })).collect()
+}
