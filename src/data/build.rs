@@ -2,15 +2,15 @@
 
 use super::chat::{Conversation, Example, Message, Omissions, Template};
 use super::dataset::{Builder, Origin};
-use super::documents::{Documents, ROUND_BYTES};
+use super::documents::Documents;
 use super::options::Settled;
-use super::reading::{Piece, Place};
+use super::reading::Piece;
+use super::rounds::map_in_rounds;
 use super::sources::{Kind, Sources};
 use super::{DataOptions, Dataset, Reading, Split, Tokenizer, version_1};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::progress::listed;
-use rayon::prelude::*;
 use std::path::Path;
 
 fn mixed() -> crate::Error {
@@ -161,34 +161,29 @@ fn add_conversations(
 
     let (mut all_markers, mut all_omissions, mut is_all_bare) = (0, Omissions::default(), true);
     builder.add_rows(|add| {
-        let mut mark_round = |round: Vec<(Conversation, Place)>| {
-            let marked: Vec<_> =
-                round.into_par_iter().map(|(conversation, place)| (mark(conversation), place)).collect();
-            marked.into_iter().try_for_each(|(marked, place)| match marked {
+        let read = |push: &mut dyn FnMut((Conversation, _), usize) -> Result<()>| {
+            sources.read(&sources.list, "Tokenising", &mut |piece| match piece {
+                Piece::Conversation(conversation, place) => {
+                    is_all_bare &= conversation.is_bare;
+                    let bytes = conversation.bytes();
+                    push((conversation, place), bytes)
+                }
+                Piece::Text("", _) => Ok(()),
+                Piece::Text(..) => Err(mixed()),
+            })
+        };
+        map_in_rounds(
+            read,
+            |(conversation, _)| mark(conversation.clone()),
+            |(_, place), marked| match marked {
                 Ok((examples, omissions, markers)) => {
                     all_omissions.add(omissions);
                     all_markers += markers;
                     add(&examples)
                 }
                 Err(problem) => sources.bad_row(place, problem),
-            })
-        };
-        let (mut round, mut bytes) = (Vec::new(), 0);
-        let read = sources.read(&sources.list, "Tokenising", &mut |piece| match piece {
-            Piece::Conversation(conversation, place) => {
-                (bytes, is_all_bare) = (bytes + conversation.bytes(), is_all_bare && conversation.is_bare);
-                round.push((conversation, place));
-                if bytes < ROUND_BYTES / 2 {
-                    return Ok(());
-                }
-                bytes = 0;
-                mark_round(std::mem::take(&mut round))
-            }
-            Piece::Text("", _) => Ok(()),
-            Piece::Text(..) => Err(mixed()),
-        });
-        // The rows that wait come before any that failed to be read.
-        mark_round(round).and(read)
+            },
+        )
     })?;
     all_omissions.notices().for_each(|notice| sources.options.progress.notice(&notice));
     origin.layout = (!is_version_1).then(|| template.layout(is_all_bare));

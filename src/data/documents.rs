@@ -6,7 +6,7 @@ use crate::Result;
 use rayon::prelude::*;
 
 /// Text is gathered to about this size, then encoded on all threads.
-pub(super) const ROUND_BYTES: usize = 4 << 20;
+const ROUND_BYTES: usize = 4 << 20;
 
 type Emit<'a> = &'a mut dyn FnMut(&[u32]) -> Result<()>;
 

@@ -17,6 +17,7 @@ mod messages;
 mod options;
 mod order;
 mod reading;
+mod rounds;
 mod shapes;
 mod sources;
 mod splits;

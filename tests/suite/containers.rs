@@ -243,3 +243,28 @@ fn a_bad_row_is_named_by_its_line_or_else_counted() {
     folder.write("a.jsonl", "{\"id\": 1}\n");
     folder.run("data --model model --data a.jsonl --skip-bad-rows").fails(1, &["none of 1 rows", "`id`"]);
 }
+
+#[test]
+fn many_rows_keep_their_order_on_any_number_of_threads() {
+    let folder = chat_model();
+    let template = "{% for m in messages %}{{ raise_exception('no') if m.content == 'refused' }}{{ m.content }}<|im_end|>{% endfor %}";
+    folder.write("model/chat_template.jinja", template);
+    // Several megabytes, so that some are tokenised while others are read.
+    let rows = |odd: &[(usize, &str)]| {
+        let reply =
+            |line: usize| odd.iter().find(|&&(at, _)| at == line).map_or(line.to_string(), |&(_, text)| text.into());
+        let rows = (1..=20_000).map(|line| format!("{{\"question\": \"q\", \"answer\": \"{}\"}}\n", reply(line)));
+        folder.write("a.jsonl", rows.collect::<String>());
+    };
+    for threads in [1, 3] {
+        let data = format!("data --model model --data a.jsonl --val-fraction 0 --threads {threads}");
+        rows(&[]);
+        let read = folder.run(&format!("{data} --show 20000 --json")).json();
+        let number = |text: &String| text.split(['⟦', '<']).find_map(|part| part.parse::<u32>().ok()).unwrap();
+        assert!(learned_text(&read).iter().map(number).eq(1..=20_000), "on {threads} threads");
+        for later in [(7_001, "\""), (12_000, "refused"), (12_000, "\""), (20_000, "refused")] {
+            rows(&[(7_000, "refused"), later]);
+            folder.run(&data).fails(1, &["line 7000: "]);
+        }
+    }
+}
