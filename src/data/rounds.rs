@@ -7,8 +7,8 @@ use std::sync::mpsc;
 /// Rows are gathered to about this size. Two such rounds are held at a time.
 const ROUND_BYTES: usize = 1 << 20;
 
-/// Maps the rows that `read` pushes, each with its size, and hands them to `take` with the results. One round is mapped while the
-/// next is read. The error is that of the earliest row.
+/// Maps the rows that `read` pushes, each with its size, and hands them to `take` with the results. One round is
+/// mapped while the next is read. The error is that of the earliest row.
 pub(super) fn map_in_rounds<Row: Send + Sync, Mapped: Send>(
     read: impl FnOnce(&mut dyn FnMut(Row, usize) -> Result<()>) -> Result<()>,
     map: impl Fn(&Row) -> Mapped + Sync,
