@@ -22,7 +22,9 @@ impl Sources {
                 Piece::Text(text, _) => visit(text),
                 Piece::Conversation(conversation, _) => {
                     conversation.contents().for_each(|text| visit(text.as_str().unwrap_or_default()));
-                    conversation.plain_labels().filter(|_| with_labels).for_each(|label| visit(&label));
+                    if with_labels {
+                        conversation.plain_labels().for_each(|label| visit(&label));
+                    }
                 }
             }
             Ok(())

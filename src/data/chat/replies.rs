@@ -71,13 +71,13 @@ impl Template<'_> {
             // Such a template is written for replies that are past. The model itself must still think.
             let drops_thoughts = self.abilities(conversation).drops_thoughts;
             let reply = match drops_thoughts.then(|| thought_after(&prompt, &conversation.messages[index])).flatten() {
-                Some(thought) => thought + reply.trim_start(),
-                None => reply.to_owned(),
+                Some(thought) => &(thought + reply.trim_start()),
+                None => reply,
             };
-            example.extend(&self.encode(&prompt, &reply, mark)?, true);
+            example.extend(&self.encode(&prompt, reply, mark)?, true);
             // Under a template that closes no turn, the model would never learn to stop.
             example.extend(self.tokenizer.end_token.filter(|_| end.is_none()).as_slice(), true);
-            text = prompt + &reply;
+            text = prompt + reply;
         }
         // What follows the last reply is not learned, but belongs to the row's length.
         if let Some(rest) = whole.strip_prefix(&text) {
