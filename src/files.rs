@@ -2,6 +2,7 @@
 
 use crate::Result;
 use crate::error::{IoContext, ensure, error};
+use same_file::Handle;
 use std::fs::{self, File};
 use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -100,36 +101,108 @@ pub(crate) struct AtomicFile {
 }
 
 impl AtomicFile {
-    pub const SUFFIX: &str = ".partial";
-
     pub fn create(path: &Path) -> Result<Self> {
         let special = fs::metadata(path).is_ok_and(|existing| !existing.is_file());
         ensure!(!special, Io, "cannot write {}: it exists and is not a regular file", path.display());
         let folder = folder_of(path);
         fs::create_dir_all(folder).or_cannot("create", folder)?;
+        // What a killed process left may be a link, which must not be written through.
+        let partial = Self::partial_path(path);
+        let _ = fs::remove_file(&partial);
+        let writer = BufWriter::new(File::create_new(&partial).or_cannot("write", path)?);
+        Ok(Self { writer, partial, path: path.to_owned() })
+    }
+
+    /// Where a file is until it is complete.
+    pub fn partial_path(path: &Path) -> PathBuf {
         let mut partial = path.as_os_str().to_owned();
-        partial.push(Self::SUFFIX);
-        let writer = BufWriter::new(File::create(&partial).or_cannot("write", path)?);
-        Ok(Self { writer, partial: partial.into(), path: path.to_owned() })
+        partial.push(".partial");
+        partial.into()
     }
 
     pub fn commit(mut self) -> Result<()> {
-        self.writer.flush().and_then(|()| self.writer.get_ref().sync_all()).or_cannot("write", &self.path)?;
+        self.writer.flush().and_then(|()| sync(self.writer.get_ref())).or_cannot("write", &self.path)?;
+        ensure!(self.is_in_place(), Io, "cannot write {}: it was moved or replaced meanwhile", self.path.display());
         fs::rename(&self.partial, &self.path).or_cannot("write", &self.path)?;
         // The rename lasts once the folder is synced. Windows and some network file systems cannot do that.
-        let _ = File::open(folder_of(&self.path)).and_then(|folder| folder.sync_all());
+        let _ = File::open(folder_of(&self.path)).and_then(|folder| sync(&folder));
         Ok(())
+    }
+
+    fn is_in_place(&self) -> bool {
+        is_at(self.writer.get_ref(), &self.partial)
     }
 }
 
 impl Drop for AtomicFile {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.partial);
+        let _ = self.is_in_place().then(|| fs::remove_file(&self.partial));
     }
+}
+
+/// Waits until the file is on the disk, as far as its file system can tell.
+pub(crate) fn sync(file: &File) -> std::io::Result<()> {
+    #[cfg(unix)]
+    {
+        // macOS asks for `F_FULLFSYNC`, which SMB, exFAT and FUSE drivers refuse, each in its own way.
+        let is_refusal = |code| [libc::ENOTSUP, libc::ENOTTY, libc::EINVAL, libc::ENOSYS].contains(&code);
+        let unless_refused = |result: std::io::Result<()>| match result {
+            Err(cause) if cause.raw_os_error().is_some_and(is_refusal) => None,
+            result => Some(result),
+        };
+        unless_refused(file.sync_all())
+            .or_else(|| unless_refused(rustix::fs::fsync(file).map_err(Into::into)))
+            .unwrap_or(Ok(()))
+    }
+    #[cfg(not(unix))]
+    file.sync_all()
+}
+
+/// Whether `path` still leads to this open file. It is taken to, if the file system cannot tell files apart.
+pub(crate) fn is_at(file: &File, path: &Path) -> bool {
+    let own = file.try_clone().and_then(Handle::from_file);
+    own.map_or(true, |own| Handle::from_path(path).is_ok_and(|found| found == own))
+}
+
+/// Where an open file is now. Windows moves no folder that has one.
+pub(crate) fn path_of(file: &File) -> Option<PathBuf> {
+    #[cfg(target_os = "linux")]
+    return fs::read_link(format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file))).ok();
+    #[cfg(target_os = "macos")]
+    return rustix::fs::getpath(file).ok()?.into_string().ok().map(PathBuf::from);
+    #[cfg(not(any(target_os = "linux", target_os = "macos")))]
+    file.metadata().ok().and(None)
+}
+
+/// Fails if writing any of `outputs` would replace any of `inputs`, under whatever name or link. Both may be folders.
+pub(crate) fn check_apart(outputs: &[PathBuf], inputs: &[PathBuf]) -> Result<()> {
+    // Opening a pipe would wait for its other end.
+    let open = |path: &Path| Handle::from_path(Some(path).filter(|path| path.is_file() || path.is_dir())?).ok();
+    let written = outputs.iter().flat_map(|path| [path.clone(), AtomicFile::partial_path(path)]);
+    let written: Vec<_> = written.filter_map(|path| open(&path)).collect();
+    let is_written = |input: &&PathBuf| open(input).is_some_and(|input| written.contains(&input));
+    inputs.iter().filter(|_| !written.is_empty()).find(is_written).map_or(Ok(()), |input| {
+        Err(error!(Usage, "--out would replace {}, which is this command's own input; choose another", input.display()))
+    })
 }
 
 /// A file that may hold a lock against other processes. The system releases that when this one ends, however it does.
 pub(crate) struct LockFile(pub File);
+
+impl LockFile {
+    /// Creates it and its folder if need be. Windows locks only a file that is open to read or write, not to append.
+    pub fn open(path: &Path) -> Result<Self> {
+        fs::create_dir_all(folder_of(path)).or_cannot("create", folder_of(path))?;
+        File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(path)
+            .map(Self)
+            .or_cannot("write", path)
+    }
+}
 
 impl Drop for LockFile {
     /// Closing is not enough: a child that another thread is starting shares the lock until it runs its program.
@@ -138,7 +211,7 @@ impl Drop for LockFile {
     }
 }
 
-fn folder_of(path: &Path) -> &Path {
+pub(crate) fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
@@ -151,4 +224,16 @@ pub(crate) fn path_variable(name: &str) -> Option<PathBuf> {
 /// Where this user's caches are.
 pub(crate) fn user_cache() -> Option<PathBuf> {
     path_variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_is_open_for_reading_as_windows_needs() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut lock = LockFile::open(&folder.path().join("lock")).unwrap();
+        assert_eq!(lock.0.read(&mut [0]).unwrap(), 0);
+    }
 }

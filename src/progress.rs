@@ -52,13 +52,14 @@ impl Default for Progress {
         let current = Mutex::new(None::<ProgressBar>);
         Self::new(move |update| {
             let mut current = current.lock().unwrap_or_else(PoisonError::into_inner);
+            let is_for = |bar: &mut ProgressBar, name| bar.message() == printable(name);
             match update {
                 Update::Notice(text) => current.clone().unwrap_or_else(ProgressBar::hidden).suspend(|| to_stderr(text)),
                 Update::Task { name, done, total, .. } if done >= total => {
-                    current.take_if(|bar| bar.message() == name).inspect(ProgressBar::finish_and_clear);
+                    current.take_if(|bar| is_for(bar, name)).inspect(ProgressBar::finish_and_clear);
                 }
                 Update::Task { name, done, total, bytes } => {
-                    current.take_if(|bar| bar.message() != name);
+                    current.take_if(|bar| !is_for(bar, name));
                     current.get_or_insert_with(|| start_bar(name, total, bytes)).set_position(done);
                 }
             }
@@ -66,13 +67,13 @@ impl Default for Progress {
     }
 }
 
-/// A closed standard error is no reason to stop, as it is for `eprintln!`.
+/// As text, whatever it quotes. A closed standard error is no reason to stop, as it is for `eprintln!`.
 pub(crate) fn to_stderr(line: &str) {
     use std::io::Write;
-    let _ = writeln!(std::io::stderr(), "{line}");
+    let _ = writeln!(std::io::stderr(), "{}", printable(line));
 }
 
-/// A model may write anything, and a terminal would obey its control characters.
+/// Data, a file's name or a model's output may hold anything, and a terminal would obey its control characters.
 pub(crate) fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
 }
@@ -94,7 +95,7 @@ fn start_bar(name: &str, total: u64, bytes: bool) -> ProgressBar {
         (_, false) => "{msg} {wide_bar} {pos}/{len}",
     };
     let style = ProgressStyle::with_template(template).expect("the templates are valid");
-    let bar = ProgressBar::new(total).with_style(style).with_message(name.to_owned());
+    let bar = ProgressBar::new(total).with_style(style).with_message(printable(name));
     // With no terminal there is no bar, so say once what a long wait is for.
     if bar.is_hidden() && !bytes {
         to_stderr(name);

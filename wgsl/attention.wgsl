@@ -30,6 +30,9 @@ struct Sequence { first_row: u32, rows: u32, shared_len: u32, cached: u32, cache
 
 #set QUADS = (HEAD + 3) // 4
 #set OWNED = (QUADS + TILE - 1) // TILE
+// Metal has lost a barrier's ordering in workgroups of 32 or fewer, so a small tile gets planes that store nothing.
+#set PLANES = (64 + TILE * TILE - 1) // (TILE * TILE)
+#set STORES = "true" if PLANES == 1 else "local.z == 0u"
 const TILE = {{ TILE }}u;
 const HEAD = {{ HEAD }}u;
 const QUADS = {{ QUADS }}u;
@@ -45,7 +48,7 @@ var<workgroup> gradients: array<vec4f, TILE * STRIDE>;
 
 // Stages the head that starts at `start` as row local.y of `tile`, or zeros unless `present`.
 #macro stage(tile, buffer, start, present)
-    for (var quad = local.x; quad < QUADS; quad += TILE) {
+    for (var quad = local.x; quad < QUADS && {{ STORES }}; quad += TILE) {
         var four = vec4f();
         if {{ present }} {
             four = {{ fetch(buffer, start) }};
@@ -146,10 +149,10 @@ fn stage_query(local: vec3u, query: Query) {
     {{ stage("gradients", "d_out", "start", "query.present") }}
     // This invocation's part of d_out · out: the mean of the weights' gradient under the weights themselves.
     var part = 0.0;
-    for (var quad = local.x; quad < QUADS && query.present; quad += TILE) {
+    for (var quad = local.x; quad < QUADS && query.present && {{ STORES }}; quad += TILE) {
         part += dot(gradients[local.y * STRIDE + quad], {{ fetch("out", "start") }});
     }
-    scores[local.y][local.x] = part;
+    if {{ STORES }} { scores[local.y][local.x] = part; }
 #endif
 }
 
@@ -170,11 +173,11 @@ fn differentiate(local: vec3u, query: Query, tile: Keys) {
         let mask = kept(query, tile.position + local.x);
         result = weight * vec2f(mask, (d_weight * mask - mean) * args.scale);
     }
-    weights[local.y][local.x] = result;
+    if {{ STORES }} { weights[local.y][local.x] = result; }
 }
 #endif
 
-@compute @workgroup_size(TILE, TILE)
+@compute @workgroup_size(TILE, TILE, {{ PLANES }})
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u, @builtin(local_invocation_id) local: vec3u) {
     let group = args.first_group + group_index(id, count);
     if group >= args.end_group {
@@ -223,7 +226,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
             }
         }
     }
-    if local.y < mine.count {
+    if local.y < mine.count && {{ STORES }} {
         let start = args.kv_at + (mine.row + local.y) * args.kv_stride + kv_head * HEAD;
 #call(i) each_owned()
         {{ store("d_qkv", "start", "sum[" ~ i ~ "]") }}
@@ -247,7 +250,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
             stage_keys(local, query.head / sharing, tile);
             workgroupBarrier();
 #if PASS == "forward"
-            scores[local.y][local.x] = score(local.y, local.x);
+            if {{ STORES }} { scores[local.y][local.x] = score(local.y, local.x); }
             workgroupBarrier();
             // Every query sees the first of its own keys, so the peak starts from a real score.
             let seen = visible(query, tile);
@@ -260,7 +263,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
             if local.x < seen {
                 weight = exp(scores[local.y][local.x] - peak);
             }
-            weights[local.y][local.x] = weight * vec2f(1.0, kept(query, position + local.x));
+            if {{ STORES }} { weights[local.y][local.x] = weight * vec2f(1.0, kept(query, position + local.x)); }
             let shrink = exp(old_peak - peak);
             total *= shrink;
             {% for i in range(OWNED) %}sum[{{ i }}] *= shrink; {% endfor %}
@@ -278,7 +281,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
         }
         end = min(end, holder.shared_len);
     }
-    if query.present {
+    if query.present && {{ STORES }} {
 #call(i) each_owned()
 #if PASS == "forward"
         {{ store("out", "(query.index * args.heads + query.head) * HEAD", "sum[" ~ i ~ "] / total") }}

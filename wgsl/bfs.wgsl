@@ -10,6 +10,8 @@ struct Arguments {
 struct State {
     level: u32, narrow: u32, wide: u32, bottom_up: u32, size: u32, explored: u32,
     next_narrow: atomic<u32>, next_wide: atomic<u32>, next_size: atomic<u32>, next_arcs: atomic<u32>,
+    // Workgroups in a row of this level's dispatch. DX12 does not tell an indirect dispatch its own size.
+    groups_across: u32,
 }
 @group(0) @binding(0) var<uniform> args: Arguments;
 @group(0) @binding(1) var<storage, read_write> state: State;
@@ -36,6 +38,7 @@ fn set_groups(at: u32, count: u32) {
     groups[at] = (count + rows - 1u) / max(rows, 1u) * min(count, 1u);
     groups[at + 1u] = rows;
     groups[at + 2u] = 1u;
+    state.groups_across = max(state.groups_across, groups[at]);
 }
 
 @compute @workgroup_size(1)
@@ -51,6 +54,7 @@ fn main() {
     state.bottom_up = u32(bottom_up);
     state.size = size;
     state.explored += arcs;
+    state.groups_across = 0u;
     set_groups(0u, select((state.narrow + THREADS - 1u) / THREADS + state.wide, 0u, bottom_up));
     set_groups(3u, select(0u, (args.vertices + THREADS - 1u) / THREADS + args.hub_spans, bottom_up));
 }
@@ -87,10 +91,15 @@ fn in_shard(first: u32, end: u32) -> vec2u {
 
 // For each entry of the workgroup: its vertex, its first arc, and the arcs in the entries before it.
 var<workgroup> entries: array<vec3u, THREADS>;
-var<workgroup> total: u32;
+var<workgroup> arc_counts: array<u32, THREADS>;
 
 @compute @workgroup_size(THREADS)
+#if PASS == "start"
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u, @builtin(local_invocation_index) thread: u32) {
+#else
+fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let count = vec3u(state.groups_across);
+#endif
     let group = group_index(id, count);
     let index = group * THREADS + thread;
 #if PASS == "start"
@@ -114,17 +123,16 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
         let first = queues[at + 1u];
         entry = vec3u(queues[at], in_shard(first, first + min(SPAN, offsets[queues[at] + 1u] - first)));
     }
-    entries[thread] = entry;
+    arc_counts[thread] = entry.z;
     workgroupBarrier();
-    if thread == 0u {
-        var before = 0u;
-        for (var i = 0u; i < THREADS; i++) {
-            let arcs = entries[i].z;
-            entries[i].z = before;
-            before += arcs;
-        }
-        total = before;
+    // Each sums for itself: Metal's compiler can drop the read of a value that one invocation stored for all.
+    var before = 0u;
+    var total = 0u;
+    for (var i = 0u; i < THREADS; i++) {
+        before = select(before, total, i == thread);
+        total += arc_counts[i];
     }
+    entries[thread] = vec3u(entry.xy, before);
     workgroupBarrier();
     for (var arc = thread; arc < total; arc += THREADS) {
         var owner = 0u;

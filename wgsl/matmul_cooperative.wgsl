@@ -21,13 +21,7 @@ fn main(
     let corner_a = group_index(id, count) / tiles_across * 64u;
     let corner_b = group_index(id, count) % tiles_across * 64u;
     // A workgroup past the end loads zeros and stores nothing: naga allows no early return before these instructions.
-    // Every invocation has the same count, but naga takes it for uniform only after a load like this.
-    if thread == 0u {
-        sums[0] = f32(subgroups);
-    }
-    let turn_size = u32(workgroupUniformLoad(&sums[0]));
-
-    for (var turn = 0u; turn < 4u; turn += turn_size) {
+    for (var turn = 0u; turn < 4u; turn += max(subgroups, 1u)) {
         let quarter_a = (turn + subgroup) / 2u % 2u * 32u;
         let quarter_b = (turn + subgroup) % 2u * 32u;
 #for i in range(COUNT)

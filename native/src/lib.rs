@@ -59,7 +59,7 @@ pub use view::{Element, MatMut, MatRef};
 pub mod internal {
     pub use crate::accelerate::Accelerate;
     pub use crate::adamw::{AdamW, adamw};
-    pub use crate::arch::apple::{Amx, Sysctl, Units};
+    pub use crate::arch::apple::{Amx, CoreLevel, Sysctl, Units};
     #[cfg(all(target_arch = "aarch64", any(target_os = "macos", target_os = "linux")))]
     pub use crate::arch::probe::pretend_chip;
     pub use crate::attention::{

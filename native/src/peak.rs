@@ -63,8 +63,7 @@ fn chains<S: Simd, const CHAINS: usize>(s: S, iterations: usize) -> f64 {
             *sum = if S::FUSED { a.mul_add(b, *sum) } else { sum.mul_add(a, b) };
         }
     }
-    for sum in sums {
-        black_box(sum.sum());
-    }
+    // Whole vectors leave. Given sums across lanes, the compiler would regroup `portable`'s, and shuffle in the loop.
+    black_box(sums);
     2.0 * (CHAINS * S::LANES) as f64 * iterations as f64
 }

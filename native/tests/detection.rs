@@ -2,10 +2,19 @@
 
 use amx_model as _;
 use tilegrad_native::Kernel;
-use tilegrad_native::internal::{Amx, Sysctl, Units};
+use tilegrad_native::internal::{Amx, CoreLevel, Sysctl, Units};
+
+fn level(name: &str, cores: u32, cores_per_cluster: u32) -> CoreLevel {
+    CoreLevel { name: name.to_owned(), cores, cores_per_cluster }
+}
 
 fn chip(brand: &str, family: u32, sme: u32, fast_cores: u32, cores_per_cluster: u32) -> Sysctl {
-    Sysctl { brand: brand.to_owned(), family, guest: 0, sme, fast_cores, cores_per_cluster }
+    let levels = vec![level("Performance", fast_cores, cores_per_cluster), level("Efficiency", 4, 4)];
+    Sysctl { brand: brand.to_owned(), family, guest: 0, sme, levels }
+}
+
+fn m5(brand: &str, family: u32, levels: [CoreLevel; 2]) -> Sysctl {
+    Sysctl { levels: levels.into(), ..chip(brand, family, 1, 0, 0) }
 }
 
 #[test]
@@ -20,8 +29,9 @@ fn each_apple_chip_gets_the_units_that_it_is_known_to_have() {
         (chip("Apple M3 Max", 0x7201_5832, 0, 10, 6), m2, false, 2),
         (chip("Apple M4", 0x6f51_29ac, 1, 4, 4), m2, true, 1),
         (chip("Apple M4 Pro", 0x17d5_b93a, 1, 10, 5), m2, true, 2),
-        (chip("Apple M5", 0x1d5a_87e8, 1, 4, 4), None, true, 1),
-        (chip("Apple M5 Max", 0xf76c_5b1a, 1, 12, 6), None, true, 2),
+        (m5("Apple M5", 0x1d5a_87e8, [level("Super", 4, 4), level("Efficiency", 6, 6)]), None, true, 1),
+        (m5("Apple M5 Pro", 0xf76c_5b1a, [level("Super", 5, 5), level("Performance", 10, 5)]), None, true, 3),
+        (m5("Apple M5 Max", 0xf76c_5b1a, [level("Super", 6, 6), level("Performance", 12, 6)]), None, true, 3),
         // Guests, by either sign, and chips that are not known.
         (chip("Apple M1 (Virtual)", 0x1b58_8bb3, 0, 3, 3), None, false, 1),
         (Sysctl { guest: 1, ..chip("Apple M2", 0xda33_d83d, 0, 4, 4) }, None, false, 1),
@@ -37,7 +47,15 @@ fn each_apple_chip_gets_the_units_that_it_is_known_to_have() {
 #[test]
 fn the_list_runs_from_portable_to_the_best() {
     let names: Vec<_> = Kernel::available().iter().map(|kernel| kernel.name()).collect();
-    assert_eq!((names[0], names[names.len() - 1]), ("portable", Kernel::best().name()));
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::is_x86_feature_detected as has;
+        let avx2 = has!("avx2") && has!("fma") && has!("f16c");
+        let avx512 = avx2 && (cfg!(avx512_model) || has!("avx512f"));
+        assert_eq!(names, ["portable", "avx2", "avx512"][..1 + usize::from(avx2) + usize::from(avx512)]);
+    }
+    #[cfg(target_arch = "aarch64")]
+    assert_eq!(names[..2], ["portable", "neon"]);
     if let Ok(expected) = std::env::var("TILEGRAD_TEST_KERNEL") {
         assert_eq!(Kernel::best().name(), expected);
     }

@@ -406,3 +406,16 @@ fn a_packed_weight_multiplies_from_both_sides() {
         }
     }
 }
+
+#[test]
+fn a_view_that_repeats_one_value_beyond_all_memory_is_not_packed() {
+    let (float, half) = ([1f32], [half::bf16::ONE]);
+    for (&kernel, shift) in Kernel::available().iter().flat_map(|kernel| (0..9).map(move |shift| (kernel, shift))) {
+        let vast = (usize::MAX >> shift).saturating_add(2);
+        for (rows, cols) in [(vast, 1), (1, vast), (vast, vast)] {
+            for view in [MatRef::strided(&float, rows, cols, 0, 0), MatRef::strided(&half, rows, cols, 0, 0)] {
+                assert!(matches!(PackedMatrix::new(view.unwrap(), kernel), Err(Error::OutOfMemory { .. })));
+            }
+        }
+    }
+}

@@ -111,6 +111,14 @@ pub(crate) fn open(runs: &[PathBuf], trainer: Option<Trainer>) -> Result<()> {
     let viewport =
         egui::ViewportBuilder::default().with_inner_size([1200.0, 820.0]).with_min_inner_size([380.0, 420.0]);
     let options = eframe::NativeOptions { viewport, ..Default::default() };
+    // The default menu's Quit ends the process unasked. Without it, Cmd-Q is a request to close like any other.
+    #[cfg(target_os = "macos")]
+    let options = eframe::NativeOptions {
+        event_loop_builder: Some(Box::new(|builder| {
+            winit::platform::macos::EventLoopBuilderExtMacOS::with_default_menu(builder, false);
+        })),
+        ..options
+    };
     let result = eframe::run_native(
         "tilegrad",
         options,

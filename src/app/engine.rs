@@ -6,6 +6,7 @@ use super::protocol::{Activity, Choice, Command, Prompt, Report, Setup};
 use crate::bench::ladder;
 use crate::bench::phases::TimedTrainer;
 use crate::error::error;
+use crate::model::Cost;
 use crate::train::Host;
 use crate::{Device, DeviceKind, DeviceOptions, Event, GenerateOptions, Message, Progress, Result, Trainer, Update};
 use std::sync::Arc;
@@ -52,7 +53,7 @@ impl Engine {
         let report = self.report.clone();
         Progress::new(move |update| match update {
             // The estimate names the device, so there is no need to say why it was chosen.
-            Update::Notice(text) if text.starts_with("Using the CPU") => {}
+            Update::Notice(text) if text.starts_with("Using the ") => {}
             Update::Notice(text) => report(Report::Notice { text: text.to_owned() }),
             Update::Task { name, done, total, .. } => report(Report::Task { name: name.to_owned(), done, total }),
         })
@@ -128,10 +129,7 @@ impl Engine {
     async fn obey(&mut self, command: Command) -> Result<()> {
         match command {
             Command::Estimate { setup } => {
-                let result = self
-                    .host(setup.device)
-                    .await
-                    .and_then(|host| Ok((host.device.to_string(), self.library.estimate(&setup, host)?)));
+                let result = self.host(setup.device).await.and_then(|host| self.library.estimate(&setup, host));
                 (self.report)(Report::Estimate { setup, result: result.map_err(|error| error.to_string()) });
             }
             Command::Start { setup } => {
@@ -226,7 +224,11 @@ impl Engine {
             Some(name) => {
                 let host = self.host(setup.device).await?;
                 let request = self.library.request(&Setup { model: name.clone(), lora_rank: 0, ..setup.clone() });
-                Some(self.library.find_model(&request, &host.progress)?.build(&host.device)?)
+                Some(
+                    self.library
+                        .find_model(&request, &host.progress)?
+                        .build_for(&host.device, Cost::of_token_decoded)?,
+                )
             }
             None => None,
         };

@@ -86,7 +86,6 @@ impl Library {
 
     /// With a `checkpoint`, given as a name and its bytes, the trainer goes on from there.
     pub fn start(&self, mut request: Request, host: Host, checkpoint: Option<(&str, &Bytes)>) -> Result<Trainer> {
-        let open_checkpoint = || checkpoint.map(|(name, bytes)| in_memory(name, bytes)).transpose();
         let sources = match self.text.as_ref().filter(|(name, _)| Path::new(name) == request.data[0]) {
             Some((name, bytes)) => {
                 vec![Sources::of_bytes(name, bytes.clone(), &request.reading_options(&host.progress))?]
@@ -94,14 +93,14 @@ impl Library {
             None => request.find_sources(&host.progress)?,
         };
         let mut model = self.find_model(&request, &host.progress)?;
-        open_checkpoint()?.map_or(Ok(()), |file| model.take_trained(file))?;
+        checkpoint.map_or(Ok(()), |(name, bytes)| model.take_trained(in_memory(name, bytes)?))?;
         let data = request.read(&sources, model.tokenizer.as_ref(), model.architecture.config.context)?;
         let planned = Planned::new(request, &model.architecture, model.is_from_scratch(), data, host)?;
-        Trainer::start(model, planned, open_checkpoint()?.as_ref())
+        Trainer::start(&model, planned, checkpoint.and(model.trained_file()))
     }
 
-    /// The memory that a run would take. It reads no data, and downloads no weights.
-    pub fn estimate(&self, setup: &Setup, mut host: Host) -> Result<u64> {
+    /// The device that a run would have, and the memory that it would take. It reads no data, and downloads no weights.
+    pub fn estimate(&self, setup: &Setup, mut host: Host) -> Result<(String, u64)> {
         let mut request = self.request(setup);
         let gpt2 = |layers| Some(Config::gpt2(50257, 1024, layers, 12, 768));
         let outline = match setup.model.as_str() {
@@ -121,6 +120,7 @@ impl Library {
         }
         request.options.val_fraction = 0.0;
         let stand_in = Dataset::from_tokens(&vec![0; setup.batch_size.saturating_mul(setup.seq_len).min(1 << 24) + 1]);
-        Ok(Planned::new(request, &model.architecture, model.is_from_scratch(), vec![stand_in], host)?.plan.memory_bytes)
+        let plan = Planned::new(request, &model.architecture, model.is_from_scratch(), vec![stand_in], host)?.plan;
+        Ok((format!("{}, {} kernel", plan.device_name, plan.kernel), plan.memory_bytes))
     }
 }

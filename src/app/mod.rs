@@ -185,9 +185,19 @@ impl App {
         }
     }
 
+    fn is_unsaved(&self) -> bool {
+        self.run.step > self.saved.0 || (IN_BROWSER && self.run.step > 0)
+    }
+
     fn begin(&mut self, errand: Errand) {
-        let is_unsaved = self.run.step > self.saved.0 || (IN_BROWSER && self.run.step > 0);
-        if is_unsaved { self.errand = Some((errand, false)) } else { self.carry_out(errand) }
+        if self.is_unsaved() { self.errand = Some((errand, false)) } else { self.carry_out(errand) }
+    }
+
+    /// Saves in the run's folder, or else the one that the question offers, and then does `errand`.
+    fn save_before(&mut self, errand: Errand) {
+        let folder = self.saved.1.clone().unwrap_or_else(|| self.save_to.clone().into());
+        self.errand = Some((errand, true));
+        [Command::Pause, Command::Save { folder }].into_iter().for_each(|command| self.link.send(command));
     }
 
     fn carry_out(&mut self, errand: Errand) {
@@ -278,7 +288,6 @@ impl App {
         let Some((errand, saving)) = self.errand else { return };
         egui::Modal::new(egui::Id::unique("unsaved")).show(ctx, |ui| {
             ui.heading(if IN_BROWSER { "Replace this run?" } else { "Save this run first?" });
-            let folder = self.saved.1.clone().unwrap_or_else(|| self.save_to.clone().into());
             if !IN_BROWSER && self.saved.1.is_none() {
                 let label = ui.label("Folder");
                 ui.text_edit_singleline(&mut self.save_to).labelled_by(label.id);
@@ -286,10 +295,7 @@ impl App {
             ui.add_enabled_ui(!saving, |ui| {
                 ui.horizontal(|ui| {
                     if !IN_BROWSER && ui.add(style::primary("Save it")).clicked() {
-                        self.errand = Some((errand, true));
-                        [Command::Pause, Command::Save { folder }]
-                            .into_iter()
-                            .for_each(|command| self.link.send(command));
+                        self.save_before(errand);
                     }
                     if ui.button("Discard it").clicked() {
                         self.errand = None;
@@ -328,6 +334,22 @@ impl eframe::App for App {
         }
         if self.may_close {
             ctx.send_viewport_cmd(ViewportCommand::Close);
+        }
+    }
+
+    /// The Dock's Quit, and logging out, end the program with no chance to ask.
+    #[cfg(not(target_arch = "wasm32"))]
+    fn on_exit(&mut self) {
+        if self.is_unsaved() && !self.may_close {
+            self.save_before(Errand::Close);
+            let deadline = std::time::Instant::now() + std::time::Duration::from_secs(120);
+            while self.errand.is_some() && std::time::Instant::now() < deadline {
+                match self.link.receive() {
+                    Some(report) => self.take(report),
+                    None => std::thread::sleep(std::time::Duration::from_millis(10)),
+                }
+            }
+            self.error.iter().chain(&self.notice).take(1).for_each(|text| crate::progress::to_stderr(text));
         }
     }
 

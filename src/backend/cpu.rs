@@ -103,27 +103,6 @@ impl<'a> Attention<'a> {
     }
 }
 
-/// Memory that the system, and any container around us, could still give.
-pub(crate) fn free_system_memory() -> Option<u64> {
-    #[cfg(not(target_arch = "wasm32"))]
-    {
-        let mut system = sysinfo::System::new();
-        system.refresh_memory();
-        // A container's page cache counts as used but gives way, so only its resident memory is taken off.
-        let in_container =
-            system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-        // macOS compresses and swaps on demand, and reports little as available even when idle.
-        let free = if cfg!(target_os = "macos") {
-            system.total_memory()
-        } else {
-            system.available_memory() + system.free_swap()
-        };
-        Some(free.min(in_container)).filter(|&bytes| bytes > 0)
-    }
-    #[cfg(target_arch = "wasm32")]
-    Some(3500 << 20) // of the 4 GiB that 32 bits address; what has been freed cannot be told from what is held
-}
-
 impl Backend for Cpu {
     fn in_bf16(&self) -> Option<Arc<dyn Backend>> {
         Some(Arc::new(Self { kernel: native::rounding_to_bf16(self.kernel), pool: self.pool.clone() }))
@@ -147,7 +126,7 @@ impl Backend for Cpu {
     }
 
     fn free_memory(&self) -> Option<u64> {
-        free_system_memory()
+        super::free_system_memory()
     }
 
     fn loss_chunk(&self, tokens: usize, vocabulary: usize, budget: usize, head: Role) -> Shape {

@@ -1,6 +1,7 @@
 //! Choosing and opening a device.
 
 use super::Backend;
+use super::choice::Candidates;
 use super::cpu::Cpu;
 use crate::error::{ensure, error};
 use crate::{ErrorKind, Progress, Result};
@@ -21,7 +22,7 @@ pub(crate) fn thread_count(threads: Option<usize>) -> Result<usize> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
 pub enum DeviceKind {
-    /// A real GPU if there is one, and otherwise the CPU.
+    /// The CPU or a real GPU: whichever is faster for the job, and has room for it.
     #[default]
     Auto,
     /// The processor.
@@ -40,7 +41,8 @@ pub struct DeviceOptions {
     pub kernel: Option<String>,
     /// One of several GPUs, by its number or part of its name. `tilegrad doctor` lists them.
     pub adapter: Option<String>,
-    /// For tests: `default` holds a GPU to WebGPU's default limits, and `tiny` cuts all work as small as it can.
+    /// For tests: `default` holds a GPU to WebGPU's default limits, `tiny` cuts all work as small as it can, and
+    /// `small-heap` runs out of memory early. With any of them, `Auto` considers a software GPU.
     #[doc(hidden)]
     pub gpu_limits: Option<String>,
     /// CPU threads. The default is one for each core that the process may use.
@@ -62,6 +64,8 @@ pub struct Device {
     pub(crate) cpu: Option<(Kernel, usize)>,
     #[cfg(feature = "gpu")]
     pub(crate) gpu: Option<Arc<super::gpu::Gpu>>,
+    /// If `auto` found a GPU: that and the CPU, one of which this is.
+    pub(super) candidates: Option<Arc<Candidates>>,
 }
 
 impl Device {
@@ -75,7 +79,7 @@ impl Device {
         match options.kind {
             DeviceKind::Cpu => Self::open_cpu(options),
             DeviceKind::Auto if options.kernel.is_some() && !wants_a_gpu => Self::open_cpu(options),
-            DeviceKind::Auto if !wants_a_gpu => Self::open_gpu(options).await.or_else(|error| {
+            DeviceKind::Auto if !wants_a_gpu => Self::open_both(options).await.or_else(|error| {
                 options.progress.notice(&format!("Using the CPU: {error}."));
                 Self::open_cpu(options)
             }),
@@ -86,13 +90,22 @@ impl Device {
         }
     }
 
+    /// A browser's CPU is one thread of WebAssembly, so there a real GPU is taken unmeasured.
+    async fn open_both(options: &DeviceOptions) -> Result<Self> {
+        let gpu = Self::open_gpu(options).await?;
+        #[cfg(all(feature = "gpu", not(target_arch = "wasm32")))]
+        return Candidates::measure(Self::open_cpu(options)?, gpu, &options.progress).await;
+        #[cfg(not(all(feature = "gpu", not(target_arch = "wasm32"))))]
+        Ok(gpu)
+    }
+
     #[cfg(feature = "gpu")]
     async fn open_gpu(options: &DeviceOptions) -> Result<Self> {
         let adapter = super::gpu::Adapter::find(options.adapter.as_deref()).await?;
         if adapter.is_software() {
             let name = adapter.name();
             ensure!(
-                options.kind == DeviceKind::Gpu,
+                options.kind == DeviceKind::Gpu || options.gpu_limits.is_some(),
                 Device,
                 "{name} is a software GPU, which only --device gpu accepts"
             );
@@ -112,7 +125,8 @@ impl Device {
     pub(crate) async fn with_adapter(adapter: &super::gpu::Adapter, options: &DeviceOptions) -> Result<Self> {
         let (gpu, kernel) = adapter.open(options).await?;
         let (gpu, name) = (Arc::new(gpu), adapter.name() + if adapter.is_software() { " (software)" } else { "" });
-        Ok(Self { backend: gpu.clone(), name, kernel, memory_limit: options.memory_limit, cpu: None, gpu: Some(gpu) })
+        let (backend, memory_limit) = (gpu.clone(), options.memory_limit);
+        Ok(Self { backend, name, kernel, memory_limit, cpu: None, gpu: Some(gpu), candidates: None })
     }
 
     /// The GPU that `options` select, once with each of `kernels` that it has. None, if `options` allow for that.
@@ -159,6 +173,7 @@ impl Device {
             cpu: Some((kernel, threads)),
             #[cfg(feature = "gpu")]
             gpu: None,
+            candidates: None,
         })
     }
 

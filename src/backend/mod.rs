@@ -3,15 +3,21 @@
 //! Outputs come first. N is a number of rows, one for each token, C the model's width and V its vocabulary.
 //! An operation only enqueues work; [`Backend::read`] and [`Backend::finish`] alone wait.
 
+mod choice;
 mod cpu;
 mod device;
 #[cfg(feature = "gpu")]
 pub(crate) mod gpu;
+pub(crate) mod measurements;
+mod system;
 mod tensor;
 
-pub(crate) use cpu::free_system_memory;
+pub(crate) use choice::Job;
 pub(crate) use device::thread_count;
 pub use device::{Device, DeviceKind, DeviceOptions};
+#[cfg(not(target_arch = "wasm32"))]
+pub(crate) use system::processor;
+pub(crate) use system::{free_system_memory, resident_memory};
 pub(crate) use tensor::{Ids, Memory, Output, Role, Sequences, Shape, Tensor};
 pub(crate) use tilegrad_native::Activation;
 pub(crate) use tilegrad_native::internal::{AdamW, AttentionShape, BLOCK, Dropout, Number, Sequence, WeightDropout};

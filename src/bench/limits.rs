@@ -28,8 +28,5 @@ pub(crate) fn read_bandwidth(device: &Device) -> Option<f64> {
 
 /// The most memory that this process has held, where the system tells.
 pub(crate) fn peak_resident_mib() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib: u64 =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?.parse().ok()?;
-    Some(kib >> 10)
+    crate::backend::resident_memory().filter(|_| cfg!(target_os = "linux")).map(|[_, peak]| peak >> 20)
 }

@@ -5,6 +5,7 @@ use super::observed::Observed;
 use super::profile::Profile;
 use super::{median, random_ids};
 use crate::formats::config::Config;
+use crate::model::Cost;
 use crate::model::load::FoundModel;
 use crate::{Dataset, Device, Event, ModelOptions, Result, TrainOptions, Trainer};
 use std::sync::Arc;
@@ -70,13 +71,15 @@ pub(crate) async fn run(
     profile: bool,
 ) -> Result<TrainReport> {
     options.check()?;
-    let bandwidth = profile.then(|| read_bandwidth(device)).flatten();
     let found = match model {
         Some(name) => FoundModel::find(name, model_options)?,
         None => FoundModel::random(Config::gpt2(50257, 1024, 12, 12, 768)).adjusted("d12", model_options)?,
     };
-    let (steps, model) = (options.steps.unwrap_or(6), found.build(device)?);
-    let batch_tokens = options.batch_size.unwrap_or(1).saturating_mul(options.seq_len.unwrap_or(1));
+    let (steps, seq_len) = (options.steps.unwrap_or(6), options.seq_len.unwrap_or(1));
+    let batch_tokens = options.batch_size.unwrap_or(1).saturating_mul(seq_len);
+    let job = Cost::of_step(&found.architecture, batch_tokens as u64, seq_len, 1);
+    let device = &device.try_for(job, |device| Ok(device.pinned()))?;
+    let (bandwidth, model) = (profile.then(|| read_bandwidth(device)).flatten(), found.build(device)?);
     let data = Dataset::from_tokens(&random_ids(
         batch_tokens.saturating_mul(8).clamp(1 << 14, 1 << 24),
         model.config().vocabulary,

@@ -4,6 +4,7 @@ use super::Out;
 use super::flags::{DeviceFlags, LoraFlags, ModelFlags};
 use crate::backend::{Form, LOSS_BUDGET};
 use crate::bench::{generate, ladder, loss, matmul, train};
+use crate::model::Cost;
 use crate::{Device, DeviceKind, DeviceOptions, Precision, Result, TrainOptions};
 use serde_json::json;
 
@@ -185,9 +186,9 @@ impl Train {
             precision,
             ..TrainOptions::default()
         };
-        let device = self.device.open().await?;
-        out.text(&device)?;
+        let device = self.device.open_with(&crate::Progress::default()).await?;
         let report = train::run(&device, self.model.as_deref(), &self.lora.options(), options, self.profile).await?;
+        out.text(format_args!("{}, {} kernel", report.device, report.kernel))?;
         let train::TrainReport { parameters, step_ms, tokens_per_second, gflops, memory_mib, .. } = report;
         let (share, resident) = (share(gflops, report.peak_gflops), resident(report.peak_rss_mib));
         out.result(&report, format_args!(
@@ -231,7 +232,7 @@ impl Loss {
 
 impl Generate {
     async fn run(self, out: Out) -> Result<()> {
-        let model = self.model.load(&self.device.open().await?)?;
+        let model = self.model.load(&self.device, Cost::of_token_decoded).await?;
         out.text(model.device())?;
         let report = generate::run(&model, self.tokens.into()).await?;
         let allowed = report.allowed_tokens_per_second.map_or(String::new(), |allowed| {

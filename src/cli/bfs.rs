@@ -1,14 +1,15 @@
 //! `tilegrad bfs` and `tilegrad bench bfs`.
 
 use super::Out;
-use super::flags::DeviceFlags;
-use crate::Result;
+use super::flags::{DeviceFlags, limit_threads};
 use crate::bench::limits::peak_resident_mib;
 use crate::error::{ensure, error};
 use crate::files::write_whole;
 use crate::graph::Graph;
+use crate::progress::to_stderr;
+use crate::{Device, DeviceKind, Result};
 use serde_json::json;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 fn milliseconds(since: Instant) -> f64 {
@@ -17,7 +18,7 @@ fn milliseconds(since: Instant) -> f64 {
 
 #[derive(clap::Args)]
 pub(super) struct Bfs {
-    /// An edge list (SNAP, CSV), Matrix Market or DIMACS file, gzipped or not
+    /// An edge list (SNAP, KONECT, CSV), Matrix Market or DIMACS file, gzipped or not
     file: PathBuf,
     /// The vertex to start from, as the file numbers it
     #[arg(long, value_name = "V")]
@@ -28,21 +29,49 @@ pub(super) struct Bfs {
     /// Follow each edge both ways
     #[arg(long)]
     undirected: bool,
+    /// The columns of an edge's two ends: names in the header, or numbers from 1 (default: as the header says)
+    #[arg(long, value_name = "A,B", value_parser = two_columns)]
+    columns: Option<[String; 2]>,
     #[command(flatten)]
     device: DeviceFlags,
 }
 
+fn two_columns(text: &str) -> std::result::Result<[String; 2], &'static str> {
+    let columns: Vec<_> = text.split(',').map(str::to_owned).collect();
+    columns.try_into().map_err(|_| "give two columns with a comma between them, as in from,to or 2,3")
+}
+
+/// Says so if its columns may be the wrong ones.
+fn read(path: &Path, undirected: bool, columns: &Option<[String; 2]>) -> Result<(Graph, [String; 2])> {
+    let (graph, used) =
+        Graph::read_file(path, undirected, columns.as_ref().map(|both| both.each_ref().map(String::as_str)))?;
+    let [from, to] = &used.names;
+    used.doubt.inspect(|doubt| to_stderr(&format!("Reading columns {from} and {to} of {}: {doubt}.", path.display())));
+    Ok((graph, used.names))
+}
+
 impl Bfs {
+    async fn open_device(&self) -> Result<Device> {
+        let mut options = self.device.options();
+        if options.kind == DeviceKind::Auto && options.kernel.is_none() && options.adapter.is_none() {
+            to_stderr("Using the CPU: one search takes less time than copying the graph to a GPU.");
+            options.kind = DeviceKind::Cpu;
+        }
+        limit_threads(options.threads)?;
+        Device::open(&options).await
+    }
+
     pub async fn run(self, out: Out) -> Result<()> {
-        let (device, graph) = (self.device.open().await?, Graph::read(&self.file, self.undirected)?);
+        let (device, (graph, columns)) = (self.open_device().await?, read(&self.file, self.undirected, &self.columns)?);
         self.to.map(|to| graph.index(to)).transpose()?;
         let (mut searcher, start) = (graph.searcher(&device)?, Instant::now());
         let (search, search_ms) = (searcher.search(self.source).await?, milliseconds(start));
         let (vertices, edges, reached, max_depth, depth_sum) =
             (graph.vertices(), graph.arcs(), search.reached(), search.max_depth(), search.depth_sum());
-        let mut result = json!({ "vertices": vertices, "edges": edges, "reached": reached, "max_depth": max_depth, "depth_sum": depth_sum, "search_ms": search_ms });
+        let mut result = json!({ "vertices": vertices, "edges": edges, "reached": reached, "max_depth": max_depth, "depth_sum": depth_sum, "search_ms": search_ms, "columns": columns });
+        let ([from, to], direction) = (columns, if graph.is_undirected() { "both ways" } else { "one way" });
         let mut lines = format!(
-            "{vertices} vertices, {edges} arcs\nreached {reached} in {search_ms:.2} ms; greatest depth {max_depth}, sum of depths {depth_sum}"
+            "edges from column {from} to column {to}, followed {direction}\n{vertices} vertices, {edges} arcs\nreached {reached} in {search_ms:.2} ms; greatest depth {max_depth}, sum of depths {depth_sum}"
         );
         if let Some(to) = self.to {
             let path = search.path_to(to);
@@ -63,6 +92,9 @@ pub(super) struct BenchBfs {
     /// Follow each edge of a file or a uniform graph both ways
     #[arg(long)]
     undirected: bool,
+    /// The columns of an edge's two ends in a file, as for `bfs`
+    #[arg(long, value_name = "A,B", value_parser = two_columns)]
+    columns: Option<[String; 2]>,
     /// Seeded sources to take the mean over
     #[arg(long, value_name = "N", default_value_t = 32)]
     sources: u16,
@@ -82,7 +114,11 @@ impl BenchBfs {
             }
             ["kronecker", scale, degree] => Graph::kronecker(size(scale)?, size(degree)?.into(), 1),
             ["grid", width, height] => Graph::grid(size(width)?, size(height)?),
-            _ => Graph::read(name, self.undirected),
+            _ => {
+                let (graph, [from, to]) = read(name.as_ref(), self.undirected, &self.columns)?;
+                to_stderr(&format!("The edges of {name} go from column {from} to column {to}."));
+                Ok(graph)
+            }
         }
     }
 

@@ -5,8 +5,9 @@ use super::flags::{DeviceFlags, ModelFlags};
 use super::models::stream;
 use crate::data::Template;
 use crate::error::error;
+use crate::model::Cost;
 use crate::progress::to_stderr;
-use crate::{GenerateOptions, Message, Result};
+use crate::{GenerateOptions, Message, Model, Result};
 use std::io::{IsTerminal, Write};
 
 #[derive(clap::Args)]
@@ -25,7 +26,7 @@ pub(super) struct Chat {
 impl Chat {
     /// Each line of standard input is a message.
     pub async fn run(self, out: Out) -> Result<()> {
-        let model = self.model.load(&self.device.open().await?)?;
+        let mut model = self.model.load(&self.device, Cost::of_token_decoded).await?;
         // A template that cannot be read is refused before anything is typed.
         Template::new(model.tokenizer()?, false)?;
         let on_terminal = std::io::stdin().is_terminal();
@@ -55,7 +56,8 @@ impl Chat {
                 "/new" => messages.truncate(opening),
                 text => {
                     messages.push(Message::new("user", text));
-                    let reply = stream(out, model.chat(&messages, &self.options)?).await?;
+                    let answer = async |model: &Model| stream(out, model.chat(&messages, &self.options)?).await;
+                    let reply = model.wherever_it_fits(answer).await?;
                     messages.push(Message::new("assistant", reply.trim()));
                 }
             }

@@ -44,11 +44,11 @@ impl Data {
         let options = TrainOptions { val_fraction, seq_len, ..TrainOptions::default() };
         let request = Request { model, data, val_data, data_options: text.options(), options, ..Request::default() };
         let survey = Survey::of(request, show, &Progress::default())?;
-        out.result(&survey, printable(&summary(&survey).join("\n")))?;
+        out.result(&survey, summary(&survey).join("\n"))?;
         let in_colour = std::io::stdout().is_terminal() && cfg!(unix) && std::env::var_os("NO_COLOR").is_none();
-        survey.samples.iter().enumerate().try_for_each(|(index, sample)| {
+        survey.samples.iter().filter(|_| !out.json).enumerate().try_for_each(|(index, sample)| {
             let text: String = sample.iter().map(|stretch| marked(stretch, in_colour)).collect();
-            out.text(format_args!("\nExample {}, with what is learned in ⟦ ⟧:\n{text}", index + 1))
+            out.write(format!("\nExample {}, with what is learned in ⟦ ⟧:\n{text}\n", index + 1))
         })
     }
 }

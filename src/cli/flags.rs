@@ -1,6 +1,13 @@
 //! Flags that several commands share.
 
-use crate::{DataFormat, DataOptions, Device, DeviceKind, DeviceOptions, Model, ModelOptions, Result, WeightType};
+use crate::backend::Job;
+use crate::formats::run_folder::RunFolder;
+use crate::model::Architecture;
+use crate::model::load::FoundModel;
+use crate::{
+    DataFormat, DataOptions, Device, DeviceKind, DeviceOptions, Model, ModelOptions, Progress, Result, WeightType,
+};
+use std::path::PathBuf;
 
 pub(super) const MODEL_HELP: &str = "A hub id (gpt2 and distilgpt2 are aliases), a Hugging Face or PEFT folder, a run, an llm.c file, or a preset: tiny, mini or d12";
 pub(super) const DATA_HELP: &str = "Text, JSON, CSV, Parquet or token files, folders of them, - for standard input, hf:OWNER/NAME, tales or tinyshakespeare";
@@ -15,8 +22,11 @@ pub(super) struct ModelFlags {
 }
 
 impl ModelFlags {
-    pub fn load(&self, device: &Device) -> Result<Model> {
-        Model::load_with(&self.model, device, &ModelOptions { weights: self.weights, ..ModelOptions::default() })
+    /// On the device that suits the `job`.
+    pub async fn load(&self, device: &DeviceFlags, job: fn(&Architecture) -> Job) -> Result<Model> {
+        let device = device.open_with(&Progress::default()).await?;
+        FoundModel::find(&self.model, &ModelOptions { weights: self.weights, ..ModelOptions::default() })?
+            .build_for(&device, job)
     }
 }
 
@@ -84,11 +94,20 @@ impl DeviceFlags {
         }
     }
 
-    pub async fn open(&self) -> Result<Device> {
-        self.open_with(&crate::Progress::default()).await
+    /// Those flags that limit any device, as a child process takes them.
+    pub fn limits(&self) -> impl Iterator<Item = String> {
+        let threads = self.threads.map(|threads| format!("--threads={threads}"));
+        let memory = self.max_memory.map(|mib| format!("--max-memory={mib}"));
+        threads.into_iter().chain(memory).chain(self.gpu_limits.as_ref().map(|limits| format!("--gpu-limits={limits}")))
     }
 
-    pub async fn open_with(&self, progress: &crate::Progress) -> Result<Device> {
+    /// For work that has no model to choose by.
+    pub async fn open(&self) -> Result<Device> {
+        self.open_with(&Progress::default()).await?.for_usual_work()
+    }
+
+    /// Under `auto`, the job still has its choice.
+    pub async fn open_with(&self, progress: &Progress) -> Result<Device> {
         limit_threads(self.threads)?;
         Device::open(&DeviceOptions { progress: progress.clone(), ..self.options() }).await
     }
@@ -146,13 +165,16 @@ impl TextFlags {
     }
 }
 
-/// Refuses to replace what is at `path`, unless asked to.
-pub(super) fn check_replaceable(path: &std::path::Path, overwrite: bool) -> Result<()> {
-    crate::error::ensure!(
-        overwrite || !path.exists(),
-        Io,
-        "{} exists; replace it with --overwrite, or choose another --out",
-        path.display()
-    );
+/// Refuses to replace any of `files` unless asked to, and a run's even then.
+pub(super) fn check_replaceable(files: &[PathBuf], overwrite: bool) -> Result<()> {
+    for path in files {
+        RunFolder::check_outside(path)?;
+        crate::error::ensure!(
+            overwrite || !path.exists(),
+            Io,
+            "{} exists; replace it with --overwrite, or choose another path",
+            path.display()
+        );
+    }
     Ok(())
 }

@@ -7,16 +7,15 @@ mod data;
 mod doctor;
 mod flags;
 mod models;
+mod signals;
 mod train;
 
 use crate::error::error;
-use crate::progress::to_stderr;
+use crate::progress::{printable, to_stderr};
 use crate::{ErrorKind, Result};
 use clap::{CommandFactory, FromArgMatches};
 use std::io::Write;
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 const INTERRUPTED: u8 = 130;
 
@@ -93,7 +92,7 @@ impl Out {
 
     /// A line that only people need.
     fn text(self, line: impl std::fmt::Display) -> Result<()> {
-        if self.json { Ok(()) } else { self.write(format!("{line}\n")) }
+        if self.json { Ok(()) } else { self.write(printable(&format!("{line}\n"))) }
     }
 
     /// A result, in whichever form was asked for.
@@ -101,19 +100,33 @@ impl Out {
         if !self.json {
             return self.text(line);
         }
-        self.write(serde_json::to_string(value).map_err(|cause| error!(Io, "cannot write JSON: {cause}"))? + "\n")
+        let json = serde_json::to_string(value).map_err(|cause| error!(Io, "cannot write JSON: {cause}"))?;
+        // JSON must escape only the controls below a space. A terminal obeys those from 0x7f to 0x9f too.
+        let escaped = json.split_inclusive(char::is_control).map(|part| match part.char_indices().next_back() {
+            Some((at, last)) if last.is_control() => format!("{}\\u{:04x}", &part[..at], u32::from(last)),
+            _ => part.to_owned(),
+        });
+        self.write(escaped.collect::<String>() + "\n")
     }
 }
 
 /// Runs the command that the process was given.
 pub fn main() -> ExitCode {
-    let matches = Arguments::command().get_matches();
+    let matches = match Arguments::command().try_get_matches() {
+        Ok(matches) => matches,
+        Err(help) if !help.use_stderr() => help.exit(),
+        // It quotes the argument, which may be a file's name.
+        Err(error) => {
+            to_stderr(error.to_string().trim_end());
+            return ExitCode::from(2);
+        }
+    };
     let Arguments { command, json } = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let (out, exit_on_signal) = (Out { json, muted: false }, watch_signals());
+    let (out, signals) = (Out { json, muted: false }, signals::Signals::watch());
     let result = pollster::block_on(async {
         match command {
             Command::Train(train) => {
-                train.run(out, matches.subcommand().map_or(&matches, |(_, flags)| flags), &exit_on_signal).await
+                train.run(out, matches.subcommand().map_or(&matches, |(_, flags)| flags), &signals).await
             }
             Command::Data(data) => data.run(out),
             Command::Eval(eval) => eval.run(out).await,
@@ -142,18 +155,4 @@ pub fn main() -> ExitCode {
     }
     to_stderr(&format!("error: {error}"));
     ExitCode::from(if error.kind() == ErrorKind::Usage { 2 } else { 1 })
-}
-
-/// While the flag is set, Ctrl-C and SIGTERM end the process. While it is clear, they set it.
-fn watch_signals() -> Arc<AtomicBool> {
-    let flag = Arc::new(AtomicBool::new(true));
-    // If a handler cannot be installed, the signal keeps its default meaning.
-    for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM] {
-        let _ = signal_hook::flag::register_conditional_shutdown(signal, INTERRUPTED.into(), flag.clone());
-        let _ = signal_hook::flag::register(signal, flag.clone());
-    }
-    // A limit on file size is then an error like any full disk.
-    #[cfg(unix)]
-    let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default());
-    flag
 }

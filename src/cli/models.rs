@@ -4,11 +4,15 @@ use super::Out;
 use super::flags::{DATA_HELP, DeviceFlags, MODEL_HELP, ModelFlags, TextFlags, check_replaceable, limit_threads};
 use crate::data::{Sources, Split};
 use crate::error::ensure;
+use crate::files::check_apart;
 use crate::formats::llmc;
 use crate::formats::run_folder::RunFolder;
-use crate::model::load::load_tokenizer;
+use crate::model::Cost;
+use crate::model::load::{FoundModel, load_tokenizer, tokenizer_paths};
 use crate::progress::{printable, to_stderr};
-use crate::{Dataset, Device, ExportFormat, GenerateOptions, Generator, Model, Progress, Result, WeightType};
+use crate::{
+    Dataset, Device, ExportFormat, GenerateOptions, Generator, Model, ModelOptions, Progress, Result, WeightType,
+};
 use serde_json::json;
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -31,11 +35,12 @@ pub(super) struct Eval {
 
 impl Eval {
     pub async fn run(self, out: Out) -> Result<()> {
-        let model = self.model.load(&self.device.open().await?)?;
+        let mut model = self.model.load(&self.device, Cost::of_evaluation).await?;
         let (seq_len, mut options) = (self.seq_len.unwrap_or(model.config().context.min(1024)), self.text.options());
         options.settled.longest_prompt = Some(seq_len);
         let data = Dataset::read(&Sources::find(&self.data, Split::Test, &options)?, model.tokenizer.as_ref())?;
-        let result = model.evaluate(&data, seq_len, &Progress::default()).await?;
+        let result =
+            model.wherever_it_fits(async |model| model.evaluate(&data, seq_len, &Progress::default()).await).await?;
         out.result(
             &result,
             format_args!("loss {:.4}  perplexity {:.2}  on {} tokens", result.loss, result.perplexity, result.tokens),
@@ -58,10 +63,13 @@ pub(super) struct Generate {
 
 impl Generate {
     pub async fn run(self, out: Out) -> Result<()> {
-        let model = self.model.load(&self.device.open().await?)?;
-        let generator = model.generate(&self.prompt, &self.options)?;
-        show(out, &self.prompt)?;
-        stream(out, generator).await.map(drop)
+        let mut model = self.model.load(&self.device, Cost::of_token_decoded).await?;
+        let write = async |model: &Model| {
+            let generator = model.generate(&self.prompt, &self.options)?;
+            show(out, &self.prompt)?;
+            stream(out, generator).await.map(drop)
+        };
+        model.wherever_it_fits(write).await
     }
 }
 
@@ -114,10 +122,13 @@ pub(super) struct Tokenize {
 impl Tokenize {
     pub fn run(self, out: Out) -> Result<()> {
         limit_threads(self.threads)?;
+        let (outputs, sources) =
+            ([self.out.clone()], Sources::find(&self.data, Split::Training, &self.text.options())?);
+        check_apart(&outputs, &sources.paths().chain(tokenizer_paths(&self.model)).collect::<Vec<_>>())?;
         // An earlier token file is cheap to make again; anything else may be the user's text.
-        check_replaceable(&self.out, self.overwrite || llmc::is_token_file(&self.out))?;
+        check_replaceable(&outputs, self.overwrite || llmc::is_token_file(&self.out))?;
         let tokenizer = load_tokenizer(&self.model, &Progress::default())?;
-        let data = Dataset::load(&self.data, Some(&tokenizer), &self.text.options())?;
+        let data = Dataset::read(&sources, Some(&tokenizer))?;
         ensure!(!data.is_empty(), Input, "the data holds no text");
         ensure!(
             data.example_count().is_none(),
@@ -153,9 +164,18 @@ pub(super) struct Export {
 
 impl Export {
     pub async fn run(self, out: Out) -> Result<()> {
-        ensure!(!RunFolder::at(&self.out).is_run(), Io, "{} is a run; export to another --out", self.out.display());
-        self.format.files(&self.out).iter().try_for_each(|file| check_replaceable(file, self.overwrite))?;
-        Model::load(&self.model, &Device::cpu()?)?.export(self.format, self.weights, &self.out).await?;
+        let (folder, files) = (RunFolder::at(&self.out), self.format.files(&self.out));
+        ensure!(!folder.is_run(), Io, "{folder} is a run; export to another --out");
+        ensure!(
+            !(self.overwrite && folder.settings().exists()),
+            Io,
+            "{folder} holds another program's run.json; export to another --out"
+        );
+        check_replaceable(&files, self.overwrite)?;
+        let found = FoundModel::find(&self.model, &ModelOptions::default())?;
+        let outputs: Vec<_> = self.overwrite.then(|| self.out.clone()).into_iter().chain(files).collect();
+        check_apart(&outputs, &found.paths())?;
+        found.build(&Device::cpu()?)?.export(self.format, self.weights, &self.out).await?;
         out.text(format_args!("wrote {}", self.out.display()))
     }
 }

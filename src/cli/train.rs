@@ -2,6 +2,7 @@
 
 use super::Out;
 use super::flags::{DATA_HELP, DeviceFlags, LoraFlags, MODEL_HELP, TextFlags};
+use super::signals::Signals;
 use crate::error::error;
 use crate::formats::run_folder::RunFolder;
 use crate::progress::to_stderr;
@@ -12,7 +13,6 @@ use clap::parser::ValueSource;
 use indicatif::{ProgressBar, ProgressStyle};
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 /// What may change when a run is resumed. The rest would make it another run.
 const ON_RESUME: [&str; 20] = [
@@ -95,14 +95,12 @@ struct ScratchFlags {
 }
 
 impl Train {
-    /// `exit_on_signal` is cleared while there is work to save, and a signal sets it again.
-    pub async fn run(self, out: Out, flags: &clap::ArgMatches, exit_on_signal: &AtomicBool) -> Result<()> {
+    pub async fn run(self, out: Out, flags: &clap::ArgMatches, signals: &Signals) -> Result<()> {
         self.options.check()?;
-        with_ranks(async |ranks| self.run_as(Out { muted: !ranks.leads(), ..out }, flags, exit_on_signal, ranks).await)
-            .await
+        with_ranks(async |ranks| self.run_as(Out { muted: !ranks.leads(), ..out }, flags, signals, ranks).await).await
     }
 
-    async fn run_as(self, out: Out, flags: &clap::ArgMatches, exit_on_signal: &AtomicBool, ranks: Ranks) -> Result<()> {
+    async fn run_as(self, out: Out, flags: &clap::ArgMatches, signals: &Signals, ranks: Ranks) -> Result<()> {
         let (folder, overwrite, dry_run) = (self.resume.clone().or(self.out.clone()), self.overwrite, self.dry_run);
         match (&self.resume, &self.out) {
             (Some(_), _) => check_resume_flags(flags)?,
@@ -112,24 +110,26 @@ impl Train {
             (None, None) => to_stderr("There is no --out, so nothing will be saved."),
         }
         let progress = if out.muted { Progress::silent() } else { Progress::default() };
-        let host = Host { device: self.device.open_with(&progress).await?, progress, ranks };
+        let host = Host { device: self.device.open_with(&progress).await?, progress, ranks, owns_process: true };
         let mut stored = self.resume.as_ref().map(|run| StoredRun::open(run, host.clone())).transpose()?;
         let (model, planned) = match &mut stored {
             Some(stored) => self.change(stored, flags).and_then(|()| stored.plan(None))?,
             None => Planned::of(self.into_request(), host)?,
         };
+        folder.iter().filter(|_| !out.muted).try_for_each(|folder| planned.check_folder(folder, overwrite))?;
         if dry_run {
             let plan = Event::Plan(planned.plan);
             return out.result(&plan, &plan);
         }
         let new_run = folder.as_deref().filter(|_| stored.is_none() && !out.muted);
         let mut trainer = match stored {
-            Some(stored) => stored.resume(model, planned)?,
-            None => Trainer::start(model, planned, None)?,
+            Some(stored) => stored.resume(&model, planned)?,
+            None => Trainer::start(&model, planned, None)?,
         };
+        drop(model); // its files are closed, so that a checkpoint can replace them
         new_run.map_or(Ok(()), |folder| trainer.begin_run(folder, "", overwrite))?;
-        exit_on_signal.store(false, SeqCst);
-        follow(&mut trainer, out, folder.as_deref(), exit_on_signal).await
+        signals.hold();
+        follow(&mut trainer, out, folder.as_deref(), signals).await
     }
 
     fn into_request(self) -> Request {
@@ -150,6 +150,7 @@ impl Train {
     fn change(self, stored: &mut StoredRun, flags: &clap::ArgMatches) -> Result<()> {
         let new = self.options;
         stored.split_batch(new.batch_size, is_given(flags, "grad_accum").then_some(new.grad_accum))?;
+        stored.end_at(new.steps)?;
         let Request { options: old, data, val_data, .. } = stored.request();
         // A folder that gave the validation files too has taken them along.
         for (old, moved) in data.iter().zip(&self.data) {
@@ -161,7 +162,6 @@ impl Train {
             }
         }
         old.pass_tokens = new.pass_tokens.or(old.pass_tokens);
-        old.steps = new.steps.or(old.steps);
         old.recompute |= new.recompute;
         old.eval_every = new.eval_every.or(old.eval_every);
         old.eval_batches = new.eval_batches.or(old.eval_batches);
@@ -189,7 +189,7 @@ fn check_resume_flags(flags: &clap::ArgMatches) -> Result<()> {
 }
 
 /// Prints the run's events: a bar on a terminal, and plain lines anywhere else.
-async fn follow(trainer: &mut Trainer, out: Out, folder: Option<&Path>, signalled: &AtomicBool) -> Result<()> {
+async fn follow(trainer: &mut Trainer, out: Out, folder: Option<&Path>, signals: &Signals) -> Result<()> {
     let style =
         ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left").expect("the template is valid");
     let bar = ProgressBar::new(trainer.plan().steps).with_style(style).with_position(trainer.steps_done());
@@ -207,7 +207,7 @@ async fn follow(trainer: &mut Trainer, out: Out, folder: Option<&Path>, signalle
         if !(bar_suffices && matches!(event, Event::Step { .. })) && unread.is_none() {
             unread = bar.suspend(|| out.result(&event, &event)).err();
         }
-        if (signalled.load(SeqCst) || unread.is_some()) && !std::mem::replace(&mut announced, true) {
+        if (signals.ask_to_stop() || unread.is_some()) && !std::mem::replace(&mut announced, true) {
             trainer.stop();
             folder
                 .filter(|_| !out.muted)
@@ -218,8 +218,10 @@ async fn follow(trainer: &mut Trainer, out: Out, folder: Option<&Path>, signalle
     if trainer.steps_done() >= trainer.plan().steps {
         return unread.filter(|error| error.kind() != ErrorKind::Interrupted).map_or(Ok(()), Err);
     }
-    let remedy =
-        folder.map_or(String::new(), |folder| format!("; continue with: tilegrad train --resume {}", folder.display()));
+    let remedy = trainer
+        .folder()
+        .or(folder)
+        .map_or(String::new(), |folder| format!("; continue with: tilegrad train --resume {}", folder.display()));
     let cause = unread.unwrap_or_else(|| error!(Interrupted, "interrupted"));
     Err(crate::Error::new(cause.kind(), format!("{cause}{remedy}")))
 }

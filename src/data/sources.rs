@@ -123,6 +123,16 @@ impl Sources {
         Ok(sources)
     }
 
+    /// The files that are read.
+    pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
+        let files = self.list.iter().filter_map(|source| match &source.storage {
+            Storage::File(path) => Some(path.clone()),
+            Storage::Memory(_) => None,
+        });
+        // The shell may have opened a file as standard input.
+        files.chain((!self.spooled.is_empty()).then(|| "/dev/stdin".into()))
+    }
+
     /// Says so if any of the `paths` that serve for `wanted` may have been meant to be held out.
     fn note_held_out(&self, paths: &[&str], wanted: Split) {
         let held_out = splits::held_out(paths);

@@ -13,11 +13,20 @@ const CHECKSUM: &str = "tilegrad.crc32";
 /// Tensors that are not the model's start with this.
 pub(crate) const PREFIX: &str = "tilegrad.";
 
-#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct State {
     /// Updates made.
     pub step: u64,
     pub validation_loss: Option<f64>,
+    /// How many windows or examples that loss is over.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub validation_windows: Option<u64>,
+}
+
+impl State {
+    pub fn after(step: u64) -> Self {
+        Self { step, ..Self::default() }
+    }
 }
 
 /// Takes the tensors in the order in which they were announced.
@@ -65,8 +74,13 @@ pub(crate) fn verify(file: &TensorFile) -> Result<Option<State>> {
     ensure!(version <= VERSION, Input, "{path} is a checkpoint of version {version}, which needs a newer tilegrad");
     // The CRC-32 of any bytes followed by their own CRC-32 is this constant.
     let is_intact = file.checksum()? == 0x2144_df1c;
-    let state = file.metadata("state").and_then(|state| serde_json::from_str(state).ok()).filter(|_| is_intact);
-    state
+    claimed_state(file)
+        .filter(|_| is_intact)
         .map(Some)
         .ok_or_else(|| error!(Input, "{path} is damaged: its checksum does not match; restore it from a backup"))
+}
+
+/// The state in the header, unchecked.
+pub(crate) fn claimed_state(file: &TensorFile) -> Option<State> {
+    serde_json::from_str(file.metadata("state")?).ok()
 }

@@ -118,6 +118,10 @@ impl Fields {
         Ok(())
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
     /// One id or a list; `default` holds only if the field is absent.
     fn ids(&self, name: &str, default: Option<u64>, vocabulary: usize) -> Vec<u32> {
         let ids: Vec<_> = match self.0.get(name) {

@@ -1,18 +1,22 @@
 //! Downloads that retry, resume and are checked before they get their final name.
 
 use crate::error::{IoContext, ensure, error};
-use crate::files::LockFile;
+use crate::files::{LockFile, folder_of, sync};
 use crate::{Error, ErrorKind, Progress, Result};
 use sha2::{Digest, Sha256};
 use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
+use ureq::Proxy;
 use ureq::http::{Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 
 /// Failures in a row, with nothing gained, before giving up.
 const ATTEMPTS: u32 = 4;
+/// The longest that the hub may ask us to wait.
+const MAX_WAIT: Duration = Duration::from_secs(600);
 const MAX_REDIRECTS: usize = 10;
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
 
@@ -21,6 +25,11 @@ pub(crate) struct Client {
     /// The one origin that is sent the token.
     origin: Option<String>,
     token: Option<String>,
+    /// Once the hub has refused it, it is not sent again.
+    is_token_refused: AtomicBool,
+    has_been_answered: AtomicBool,
+    /// Whether the last request found no way to the server.
+    is_cut_off: AtomicBool,
     progress: Progress,
 }
 
@@ -48,6 +57,8 @@ pub(crate) struct Expected<'a> {
 enum Failure {
     /// Another try may work.
     Passing(Error),
+    /// The server says when to try again.
+    Busy(Error, Duration),
     Final(Error),
 }
 
@@ -77,8 +88,48 @@ fn header<B>(response: &Response<B>, name: &str) -> Option<String> {
     Some(response.headers().get(name)?.to_str().ok()?.to_owned())
 }
 
-fn check_access<B>(response: &Response<B>) -> Result<()> {
+/// How long a busy server asks us to wait: `RateLimit: "api";r=0;t=55`, or `Retry-After` in seconds or as a date.
+fn stated_wait<B>(response: &Response<B>) -> Option<Duration> {
+    let limit = header(response, "ratelimit").filter(|_| response.status() == 429).unwrap_or_default();
+    let until_reset = limit.split([';', ',']).find_map(|part| part.trim().strip_prefix("t=")?.parse().ok());
+    let retry_after = || {
+        let text = header(response, "retry-after")?;
+        let date = || chrono::DateTime::parse_from_rfc2822(&text).ok().map(|date| date.to_utc() - chrono::Utc::now());
+        text.trim().parse().ok().or_else(|| Some(date()?.num_seconds().max(0) as u64 + 1))
+    };
+    retry_after().max(until_reset).map(Duration::from_secs)
+}
+
+/// As curl and Python choose: the scheme's own variable comes before `ALL_PROXY`. ureq would take that first.
+fn proxy_for(uri: &Uri) -> Result<Option<Proxy>> {
+    let Some(general) = Proxy::try_from_env().filter(|proxy| !proxy.is_no_proxy(uri)) else { return Ok(None) };
+    let name = format!("{}_proxy", uri.scheme_str().unwrap_or_default());
+    let own = [name.to_uppercase(), name].into_iter().find_map(|name| {
+        let address = std::env::var(&name).ok().filter(|address| !address.is_empty())?;
+        Some(Proxy::new(&address).map_err(|cause| error!(Usage, "{name} is not a proxy's address ({cause})")))
+    });
+    own.unwrap_or(Ok(general)).map(Some)
+}
+
+/// Whether no connection was made at all, as on a machine with no network.
+fn never_connected(cause: &ureq::Error) -> bool {
+    use std::io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof};
+    match cause {
+        ureq::Error::Io(cause) => {
+            ![BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof].contains(&cause.kind())
+        }
+        ureq::Error::Timeout(stage) => matches!(stage, ureq::Timeout::Resolve | ureq::Timeout::Connect),
+        _ => matches!(cause, ureq::Error::HostNotFound | ureq::Error::ConnectionFailed),
+    }
+}
+
+fn check_access<B>(response: &Response<B>, is_token_refused: bool) -> Result<()> {
     let (status, code) = (response.status(), header(response, "x-error-code"));
+    ensure!(
+        !(is_token_refused && status.is_client_error()),
+        Input,
+        "the hub refuses your token (401), and has no such public repository: check the name, or renew HF_TOKEN or the token that `hf auth login` stored"
+    );
     ensure!(
         code.as_deref() != Some("GatedRepo"),
         Input,
@@ -109,7 +160,41 @@ impl Client {
             .timeout_connect(Some(Duration::from_secs(10)))
             .timeout_per_read(Some(Duration::from_secs(120)));
         let token = token.filter(|token| !token.is_empty()).map(str::to_owned);
-        Self { agent: config.build().into(), origin: origin(endpoint), token, progress: progress.clone() }
+        Self {
+            agent: config.build().into(),
+            origin: origin(endpoint),
+            token,
+            is_token_refused: false.into(),
+            has_been_answered: false.into(),
+            is_cut_off: false.into(),
+            progress: progress.clone(),
+        }
+    }
+
+    /// Whether it has tried to reach the server, and never could.
+    pub fn has_no_network(&self) -> bool {
+        self.is_cut_off.load(Relaxed) && !self.has_been_answered.load(Relaxed)
+    }
+
+    fn send(&self, request: Request<()>, host: &str) -> std::result::Result<Response<ureq::Body>, Failure> {
+        let proxy = proxy_for(request.uri())?;
+        let through =
+            proxy.as_ref().map_or(String::new(), |it| format!(" through the proxy {}:{}", it.host(), it.port()));
+        let sent = self.agent.run(self.agent.configure_request(request).proxy(proxy).build());
+        self.is_cut_off.store(sent.as_ref().is_err_and(never_connected), Relaxed);
+        let response =
+            sent.map_err(|cause| Failure::Passing(error!(Offline, "cannot reach {host}{through} ({cause})")))?;
+        self.has_been_answered.store(true, Relaxed);
+        let status = response.status();
+        if !status.is_server_error() && !matches!(status.as_u16(), 408 | 429) {
+            return Ok(response);
+        }
+        Err(match stated_wait(&response) {
+            Some(wait) => {
+                Failure::Busy(error!(Offline, "{host} answers {status}, and asks to wait {} s", wait.as_secs()), wait)
+            }
+            None => Failure::Passing(error!(Offline, "{host} answers {status}; try again later")),
+        })
     }
 
     /// Follows redirects until `is_answer` accepts one or there are no more.
@@ -120,11 +205,13 @@ impl Client {
         from_byte: u64,
         is_answer: impl Fn(&Response<ureq::Body>) -> bool,
     ) -> std::result::Result<Response<ureq::Body>, Failure> {
-        let mut url = url.to_owned();
+        let (mut url, mut has_dropped_token) = (url.to_owned(), false);
         for _ in 0..MAX_REDIRECTS {
             let host = origin(&url).ok_or_else(|| error!(Usage, "`{url}` is not a web address; check HF_ENDPOINT"))?;
             let mut request = Request::builder().method(method).uri(&url).header("Accept-Encoding", "identity");
-            if let Some(token) = self.token.as_ref().filter(|_| self.origin.as_ref() == Some(&host)) {
+            let takes_token = self.origin.as_ref() == Some(&host) && !self.is_token_refused.load(Relaxed);
+            let token = self.token.as_ref().filter(|_| takes_token);
+            if let Some(token) = token {
                 request = request.header("Authorization", format!("Bearer {token}"));
             }
             if from_byte > 0 {
@@ -132,13 +219,18 @@ impl Client {
             }
             let request =
                 request.body(()).map_err(|cause| error!(Usage, "cannot form a request ({cause}); check HF_TOKEN"))?;
-            let response = self
-                .agent
-                .run(request)
-                .map_err(|cause| Failure::Passing(error!(Offline, "cannot reach {host} ({cause})")))?;
+            let response = self.send(request, &host)?;
             let status = response.status();
-            if status.is_server_error() || matches!(status.as_u16(), 408 | 429) {
-                return Err(Failure::Passing(error!(Offline, "{host} answers {status}; try again later")));
+            // A stale token gets this even for what is public.
+            if status == 401 && token.is_some() {
+                self.is_token_refused.store(true, Relaxed);
+                has_dropped_token = true;
+                continue;
+            }
+            if std::mem::take(&mut has_dropped_token) && status != 401 {
+                self.progress.notice(
+                    "The hub refuses your token, so this goes on without it. Renew HF_TOKEN, or the one that `hf auth login` stored.",
+                );
             }
             match header(&response, "location").filter(|_| status.is_redirection() && !is_answer(&response)) {
                 Some(location) => url = resolve(&url, &host, &location),
@@ -151,11 +243,11 @@ impl Client {
     pub fn describe(&self, url: &str) -> Result<Answer> {
         // A large file is a redirect to storage, and only the redirect itself describes it.
         let describes = |response: &Response<_>| header(response, "x-linked-size").is_some();
-        let response = retry(|| 0, || self.request("HEAD", url, 0, describes))?;
+        let response = self.retry(|| 0, || self.request("HEAD", url, 0, describes))?;
         match (response.status().as_u16(), header(&response, "x-error-code").as_deref()) {
             (404, Some("EntryNotFound")) => return Ok(Answer::NoSuchFile),
             (404, None) => return Ok(Answer::NotFound),
-            _ => check_access(&response)?,
+            _ => check_access(&response, self.is_token_refused.load(Relaxed))?,
         }
         let either = |first, second| header(&response, first).or_else(|| header(&response, second));
         Ok(Answer::File(Description {
@@ -168,11 +260,11 @@ impl Client {
 
     /// An answer of the hub's API.
     pub fn read_small(&self, url: &str) -> Result<Vec<u8>> {
-        retry(
+        self.retry(
             || 0,
             || {
                 let mut response = self.request("GET", url, 0, |_| false)?;
-                check_access(&response)?;
+                check_access(&response, self.is_token_refused.load(Relaxed))?;
                 let body = response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec();
                 body.map_err(|cause| Failure::Passing(error!(Offline, "the answer cannot be read ({cause})")))
             },
@@ -188,21 +280,18 @@ impl Client {
         expected: Expected,
         label: &str,
     ) -> Result<LockFile> {
-        for folder in [path, lock_path].into_iter().filter_map(Path::parent) {
-            fs::create_dir_all(folder).or_cannot("create", folder)?;
-        }
-        let lock = File::create(lock_path).or_cannot("write", lock_path)?;
-        if matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock)) {
+        fs::create_dir_all(folder_of(path)).or_cannot("create", folder_of(path))?;
+        let lock = LockFile::open(lock_path)?;
+        if matches!(lock.0.try_lock(), Err(fs::TryLockError::WouldBlock)) {
             self.progress.notice("Waiting for another process that is downloading the same file.");
-            lock.lock().or_cannot("lock", lock_path)?;
+            lock.0.lock().or_cannot("lock", lock_path)?;
         }
-        let lock = LockFile(lock);
         if path.is_file() {
             return Ok(lock);
         }
         let partial = path.with_added_extension("incomplete");
         let received = || fs::metadata(&partial).map_or(0, |file| file.len());
-        let result = retry(received, || self.continue_download(url, &partial, expected, label));
+        let result = self.retry(received, || self.continue_download(url, &partial, expected, label));
         self.progress.task(label, 0, 0, true);
         result.map_err(|error| error.within(label))?;
         fs::rename(&partial, path).or_cannot("write", path)?;
@@ -259,28 +348,33 @@ impl Client {
         if done > total || expected.sha256.is_some_and(|expected| format!("{:x}", hash.finalize()) != expected) {
             return Err(discard(partial, "what arrived does not match the file's size or SHA-256"));
         }
-        Ok(file.sync_all().or_cannot("write", partial)?)
+        Ok(sync(&file).or_cannot("write", partial)?)
+    }
+
+    /// Tries until `attempt` has failed [`ATTEMPTS`] times without `gained` reaching a new high.
+    fn retry<T>(&self, gained: impl Fn() -> u64, attempt: impl Fn() -> std::result::Result<T, Failure>) -> Result<T> {
+        // With no network, one wait for it is enough.
+        let (mut failures, mut best) = (if self.has_no_network() { ATTEMPTS - 1 } else { 0 }, gained());
+        loop {
+            let (error, wait) = match attempt() {
+                Ok(value) => return Ok(value),
+                Err(Failure::Final(error)) => return Err(error),
+                Err(Failure::Passing(error)) => (error, Duration::ZERO),
+                Err(Failure::Busy(error, wait)) => (error, wait),
+            };
+            (failures, best) = if gained() > best { (1, gained()) } else { (failures + 1, best) };
+            if failures == ATTEMPTS || wait > MAX_WAIT {
+                return Err(error);
+            }
+            if !wait.is_zero() {
+                self.progress.notice(&format!("Waiting: {error}."));
+            }
+            std::thread::sleep(wait + Duration::from_millis(125 << failures));
+        }
     }
 }
 
 fn discard(partial: &Path, why: &str) -> Failure {
     let _ = fs::remove_file(partial);
     Failure::Passing(Error::new(ErrorKind::Io, why))
-}
-
-/// Tries until `attempt` has failed [`ATTEMPTS`] times without `gained` reaching a new high.
-fn retry<T>(gained: impl Fn() -> u64, attempt: impl Fn() -> std::result::Result<T, Failure>) -> Result<T> {
-    let (mut failures, mut best) = (0, gained());
-    loop {
-        let error = match attempt() {
-            Ok(value) => return Ok(value),
-            Err(Failure::Final(error)) => return Err(error),
-            Err(Failure::Passing(error)) => error,
-        };
-        (failures, best) = if gained() > best { (1, gained()) } else { (failures + 1, best) };
-        if failures == ATTEMPTS {
-            return Err(error);
-        }
-        std::thread::sleep(Duration::from_millis(125 << failures));
-    }
 }

@@ -5,10 +5,14 @@ use crate::files::{path_variable, read_json, user_cache};
 use crate::{Progress, Result};
 use std::path::PathBuf;
 
-/// A model's or a dataset's repository, on its `main` branch.
+/// A model's or a dataset's repository, at one revision.
 pub(crate) struct Repository {
     id: String,
     is_dataset: bool,
+    /// A branch, a tag or a commit.
+    revision: String,
+    #[cfg(feature = "hub")]
+    client: std::sync::OnceLock<super::download::Client>,
     /// The root of the cache.
     cache: PathBuf,
     progress: Progress,
@@ -64,7 +68,22 @@ impl Repository {
         let cache = path_variable("HF_HUB_CACHE").or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"));
         let cache = cache.or_else(|| Some(hf_home()?.join("hub")));
         let cache = cache.ok_or_else(|| error!(Io, "there is no home folder for the model cache; set HF_HOME"))?;
-        Ok(Self { id: id.to_owned(), is_dataset: false, cache, progress: progress.clone() })
+        Ok(Self {
+            id: id.to_owned(),
+            is_dataset: false,
+            revision: "main".to_owned(),
+            #[cfg(feature = "hub")]
+            client: Default::default(),
+            cache,
+            progress: progress.clone(),
+        })
+    }
+
+    /// At `revision`, if that is given, instead of `main`.
+    pub fn at(self, revision: Option<&str>) -> Result<Self> {
+        let Some(revision) = revision else { return Ok(self) };
+        ensure!(revision.split('/').all(is_plain_name), Input, "`{revision}` is not a branch, a tag or a commit");
+        Ok(Self { revision: revision.to_owned(), ..self })
     }
 
     pub fn of_dataset(id: &str, progress: &Progress) -> Result<Self> {
@@ -83,9 +102,20 @@ impl Repository {
         self.cache.join(self.folder_name())
     }
 
-    /// The commit that the cache holds for `main`. All files come from that one, so they match one another.
+    fn is_pinned(&self) -> bool {
+        self.revision.len() == 40 && self.revision.chars().all(|c| c.is_ascii_hexdigit())
+    }
+
+    fn reference(&self) -> PathBuf {
+        self.folder().join("refs").join(&self.revision)
+    }
+
+    /// The commit that the cache holds for the revision. All files come from that one, so they match one another.
     fn commit(&self) -> Option<String> {
-        let commit = std::fs::read_to_string(self.folder().join("refs/main")).ok()?;
+        if self.is_pinned() {
+            return Some(self.revision.clone());
+        }
+        let commit = std::fs::read_to_string(self.reference()).ok()?;
         Some(commit.trim().to_owned()).filter(|commit| is_plain_name(commit))
     }
 
@@ -134,6 +164,20 @@ impl Repository {
         unreachable!("a build that cannot download is never online")
     }
 
+    /// A file that a model can do without. Another program may have filled the cache and left it out, so with no
+    /// network it counts as missing. A hub that is there and fails to give it is an error.
+    pub fn optional(&self, name: &str) -> Result<Option<PathBuf>> {
+        self.first_of(&[name]).or_else(|error| match error.kind() {
+            crate::ErrorKind::Offline if ensure_online(name).is_err() => Ok(None),
+            #[cfg(feature = "hub")]
+            crate::ErrorKind::Offline if self.connect().1.has_no_network() => {
+                self.progress.notice(&format!("Going on without any {name}, which the cache lacks: {error}."));
+                Ok(None)
+            }
+            _ => Err(error.within(name)),
+        })
+    }
+
     /// The first of `names` that the cache has or, failing that, the hub. A cached file costs no request.
     pub fn first_of(&self, names: &[&str]) -> Result<Option<PathBuf>> {
         let cached = self
@@ -162,14 +206,14 @@ impl Repository {
 #[cfg(feature = "hub")]
 impl Repository {
     /// The hub's address, and a client with the user's token for it.
-    fn connect(&self) -> (String, super::download::Client) {
+    fn connect(&self) -> (String, &super::download::Client) {
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
         let stored_token =
             || std::fs::read_to_string(path_variable("HF_TOKEN_PATH").or_else(|| Some(hf_home()?.join("token")))?).ok();
         let token =
             variable("HF_TOKEN").or_else(stored_token).filter(|_| !switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"));
-        let client = super::download::Client::new(&endpoint, token.as_deref().map(str::trim), &self.progress);
-        (endpoint.trim_end_matches('/').to_owned(), client)
+        let client = || super::download::Client::new(&endpoint, token.as_deref().map(str::trim), &self.progress);
+        (endpoint.trim_end_matches('/').to_owned(), self.client.get_or_init(client))
     }
 
     /// The cache then holds the listed commit for `main`, so that every file comes from that one.
@@ -191,7 +235,7 @@ impl Repository {
         let paths: Vec<_> = siblings.into_iter().map(|sibling| sibling.rfilename).collect();
         if let Some(commit) = sha.filter(|commit| is_plain_name(commit)) {
             crate::files::write_json(&self.listing(&commit), &paths)?;
-            crate::files::write_whole(&self.folder().join("refs/main"), commit.as_bytes())?;
+            crate::files::write_whole(&self.reference(), commit.as_bytes())?;
         }
         Ok(paths)
     }
@@ -203,18 +247,20 @@ impl Repository {
 
         const ESCAPED: &percent_encoding::AsciiSet =
             &percent_encoding::NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
-        let ((endpoint, client), revision) = (self.connect(), self.commit().unwrap_or_else(|| "main".to_owned()));
+        let ((endpoint, client), revision) = (self.connect(), self.commit().unwrap_or_else(|| self.revision.clone()));
         let (kind, path) =
             (if self.is_dataset { "datasets/" } else { "" }, percent_encoding::utf8_percent_encode(name, ESCAPED));
-        let url = |revision: &str| format!("{endpoint}/{kind}{}/resolve/{revision}/{path}", self.id);
+        let url =
+            |revision: &str| format!("{endpoint}/{kind}{}/resolve/{}/{path}", self.id, revision.replace('/', "%2F"));
 
-        // A mirror may serve branches alone, so a commit that it does not know is asked for as `main`.
+        // A mirror may serve branches alone, so a commit that it does not know is asked for by its branch.
+        let branch = if self.is_pinned() { "main" } else { &self.revision };
         let (mut address, mut found) = (url(&revision), client.describe(&url(&revision)));
-        if revision != "main"
+        if revision != branch
             && !matches!(found, Ok(Answer::File(_) | Answer::NoSuchFile))
             && !found.as_ref().is_err_and(|e| e.kind() == crate::ErrorKind::Offline)
         {
-            (address, found) = (url("main"), client.describe(&url("main")));
+            (address, found) = (url(branch), client.describe(&url(branch)));
         }
         let Answer::File(file) = found.map_err(|error| error.within(format_args!("cannot download {}", self.id)))?
         else {
@@ -228,6 +274,12 @@ impl Repository {
                 "{endpoint} did not name the commit and ETag of {name}; is HF_ENDPOINT a Hugging Face hub?"
             ));
         };
+        ensure!(
+            !self.is_pinned() || commit == revision,
+            Input,
+            "{endpoint} does not have revision {revision} of {}",
+            self.id
+        );
 
         let (blob, link) =
             (self.folder().join("blobs").join(&etag), self.folder().join("snapshots").join(&commit).join(name));
@@ -248,7 +300,7 @@ impl Repository {
             linked.or_else(|_| fs::rename(&blob, &link)).or_cannot("write", &link)?;
         }
         if commit != revision {
-            crate::files::write_whole(&self.folder().join("refs/main"), commit.as_bytes())?;
+            crate::files::write_whole(&self.reference(), commit.as_bytes())?;
         }
         Ok(Some(link))
     }

@@ -36,6 +36,8 @@ pub(crate) struct Lora {
     pub keeps_ties: bool,
     /// The model that it adapts, as `--model` takes it.
     pub base: String,
+    /// A branch, tag or commit of it on the hub, instead of `main`.
+    pub base_revision: Option<String>,
     /// Of a sample of that model's weights.
     pub base_checksum: Option<u32>,
 }
@@ -114,9 +116,7 @@ impl Lora {
             &[json!(true), json!(false), json!("gaussian"), json!("eva"), json!("orthogonal")],
         )?;
         let unsupported = [
-            "use_dora",
             "lora_bias",
-            "use_qalora",
             "rank_pattern",
             "alpha_pattern",
             "layer_replication",
@@ -124,7 +124,12 @@ impl Lora {
             "target_parameters",
             "alora_invocation_tokens",
         ];
-        unsupported.iter().try_for_each(|name| fields.refuse_unless(name, &[json!(false)]))?;
+        // PEFT switches each variant of LoRA on with a `use_…` or a `…_config`, and adds more with every release.
+        let harmless = ["use_rslora", "eva_config", "corda_config", "loftq_config", "lora_ga_config", "runtime_config"];
+        let is_variant =
+            |name: &&str| (name.starts_with("use_") || name.ends_with("_config")) && !harmless.contains(name);
+        let mut refused = fields.names().filter(is_variant).chain(unsupported);
+        refused.try_for_each(|name| fields.refuse_unless(name, &[json!(false)]))?;
         let saves_modules = !fields.get(&["modules_to_save"], Vec::<String>::new())?.is_empty();
         let lora = Self {
             rank: fields.get(&["r"], 8)?,
@@ -138,6 +143,7 @@ impl Lora {
             saved: tensors.iter().filter_map(|name| saved_parameter(name)).filter(|_| saves_modules).collect(),
             keeps_ties: fields.get(&["ensure_weight_tying"], false)?,
             base: fields.get(&["base_model_name_or_path"], String::new())?,
+            base_revision: fields.get(&["revision"], None)?,
             base_checksum: fields.get(&[BASE_CHECKSUM], None)?,
         };
         ensure!(
@@ -170,6 +176,9 @@ impl Lora {
         if !self.saved.is_empty() {
             let modules: BTreeSet<_> = self.saved.iter().filter_map(|name| Some(name.rsplit_once('.')?.0)).collect();
             json["modules_to_save"] = json!(modules);
+        }
+        if let Some(revision) = &self.base_revision {
+            json["revision"] = json!(revision);
         }
         if self.keeps_ties {
             json["ensure_weight_tying"] = true.into();

@@ -5,7 +5,7 @@
 use super::peft;
 use crate::Result;
 use crate::error::{IoContext, ensure, error};
-use crate::files::{AtomicFile, read_json};
+use crate::files::{AtomicFile, folder_of, read_json};
 use std::path::{Path, PathBuf};
 
 const LOCK: &str = ".tilegrad-run";
@@ -60,14 +60,39 @@ impl RunFolder {
         self.path.join(METRICS)
     }
 
-    /// A copy may have lost the hidden lock, so settings that are ours count too.
+    /// A copy may have lost the hidden lock, so settings that are ours count too. Where they are another program's,
+    /// the lock does not.
     pub fn is_run(&self) -> bool {
-        #[derive(serde::Deserialize)]
-        struct Ours {
-            #[serde(rename = "fingerprints")]
-            _fingerprints: serde::de::IgnoredAny,
+        match self.settings().is_file().then(|| read_json::<serde_json::Value>(&self.settings())) {
+            Some(Ok(settings)) => ["version", "options", "fingerprints"].iter().all(|key| settings.get(key).is_some()),
+            _ => self.lock().exists(),
         }
-        self.lock().exists() || (self.settings().is_file() && read_json::<Ours>(&self.settings()).is_ok())
+    }
+
+    /// Every file that a run may have here.
+    pub fn files(&self) -> impl Iterator<Item = PathBuf> {
+        FILES.iter().map(|file| self.path.join(file))
+    }
+
+    /// What a run takes here, with anything half written.
+    pub fn bytes(&self) -> u64 {
+        let paths = self.files().flat_map(|path| [AtomicFile::partial_path(&path), path]);
+        paths.filter_map(|path| path.symlink_metadata().ok()).map(|file| file.len()).sum()
+    }
+
+    /// Fails if `file`, under whatever name, is part of a run. Only a trainer writes those.
+    pub fn check_outside(file: &Path) -> Result<()> {
+        for path in [Some(file.to_owned()), file.canonicalize().ok()].into_iter().flatten() {
+            let folder = Self::at(folder_of(&path));
+            let is_own = |name| path.file_name().is_some_and(|own| own.eq_ignore_ascii_case(name));
+            ensure!(
+                !(FILES.into_iter().chain([LOCK]).any(is_own) && folder.is_run()),
+                Io,
+                "{} is part of the run {folder}; choose another --out",
+                file.display()
+            );
+        }
+        Ok(())
     }
 
     /// The weights that the folder stands for as a model, if it is a run.
@@ -96,18 +121,17 @@ impl RunFolder {
 
     /// Removes the run's own files, and no others.
     pub fn clear(&self) -> Result<()> {
-        self.remove_each("")
+        remove_each(self.files())
     }
 
     /// Removes what a killed process left half written.
     pub fn clear_partial_files(&self) -> Result<()> {
-        self.remove_each(AtomicFile::SUFFIX)
+        remove_each(self.files().map(|path| AtomicFile::partial_path(&path)))
     }
+}
 
-    fn remove_each(&self, suffix: &str) -> Result<()> {
-        let paths = FILES.iter().map(|file| self.path.join(format!("{file}{suffix}")));
-        paths.filter(|path| path.exists()).try_for_each(|path| std::fs::remove_file(&path).or_cannot("remove", &path))
-    }
+fn remove_each(paths: impl Iterator<Item = PathBuf>) -> Result<()> {
+    paths.filter(|path| path.exists()).try_for_each(|path| std::fs::remove_file(&path).or_cannot("remove", &path))
 }
 
 impl std::fmt::Display for RunFolder {

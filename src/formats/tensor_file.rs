@@ -7,6 +7,7 @@ use crate::files::Blob;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use tilegrad_native::{Kernel, internal as native};
 
 const _: () = assert!(cfg!(target_endian = "little"), "files are read and written as they lie in memory");
@@ -19,6 +20,7 @@ pub(crate) struct TensorFile {
     pub header: Metadata,
     blob: Blob,
     data_start: u64,
+    checksum: OnceLock<u32>,
 }
 
 impl TensorFile {
@@ -55,7 +57,7 @@ impl TensorFile {
             let how = if len < expected { "truncated" } else { "too long" };
             return Err(damaged(format!("it is {how}, with {len} bytes where its header lists {expected}")));
         }
-        Ok(Self { path: path.to_owned(), header, blob, data_start })
+        Ok(Self { path: path.to_owned(), header, blob, data_start, checksum: OnceLock::new() })
     }
 
     pub fn metadata(&self, key: &str) -> Option<&str> {
@@ -88,15 +90,18 @@ impl TensorFile {
         .or_cannot("read", &self.path)
     }
 
-    /// The CRC-32 of the whole file.
+    /// The CRC-32 of the whole file, which is read for it only once.
     pub fn checksum(&self) -> Result<u32> {
+        if let Some(&known) = self.checksum.get() {
+            return Ok(known);
+        }
         let (mut checksum, mut block) = (crc32fast::Hasher::new(), vec![0; 1 << 20]);
         for offset in (0..self.blob.len()).step_by(block.len()) {
             block.truncate((self.blob.len() - offset).min(1 << 20) as usize);
             self.blob.read(offset, &mut block).or_cannot("read", &self.path)?;
             checksum.update(&block);
         }
-        Ok(checksum.finalize())
+        Ok(*self.checksum.get_or_init(|| checksum.finalize()))
     }
 }
 

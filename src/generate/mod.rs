@@ -158,13 +158,15 @@ impl Model {
 }
 
 impl Generator<'_> {
-    /// The next piece of text, or `None` at the end.
+    /// The next piece of text, or `None` at the end. If the future is dropped, the next call goes on from there.
     pub async fn next_text(&mut self) -> Result<Option<String>> {
         while !self.ended {
-            self.ended = true; // it stays so after an error
             let token =
-                if self.generated().len() < self.options.max_tokens { Some(self.next_token().await?) } else { None };
-            let text = match token.filter(|&token| !self.tokenizer.stops_at(token) && Some(token) != self.closing_token)
+                if self.generated().len() < self.options.max_tokens { Some(self.next_token().await) } else { None };
+            self.ended = true; // it stays so after an error
+            let text = match token
+                .transpose()?
+                .filter(|&token| !self.tokenizer.stops_at(token) && Some(token) != self.closing_token)
             {
                 Some(token) => {
                     self.tokens.push(token);
@@ -198,13 +200,15 @@ impl Generator<'_> {
             let kept = if self.fed == 0 { decoder.capacity } else { decoder.capacity.div_ceil(2) };
             (decoder.cached, self.fed) = (0, tokens.len() - kept);
         }
-        decoder.feed(model, &tokens[self.fed..])?;
-        self.fed = tokens.len();
-
         // Below this, dividing by the temperature overflows, and the draw is certain anyway.
         let greedy = options.temperature < 1e-6 || options.top_k == 1;
-        if !greedy {
-            model.backend().softmax(&mut decoder.logits, (1.0 / options.temperature) as f32)?;
+        // Otherwise a call that was dropped while it waited has done this already.
+        if self.fed < tokens.len() {
+            decoder.feed(model, &tokens[self.fed..])?;
+            self.fed = tokens.len();
+            if !greedy {
+                model.backend().softmax(&mut decoder.logits, (1.0 / options.temperature) as f32)?;
+            }
         }
         model.backend().read(&mut self.values, &decoder.logits, 0).await?;
         let values = &self.values[..self.vocabulary];

@@ -14,7 +14,7 @@ use std::sync::Arc;
 const THREADS: usize = 64;
 const NARROW: usize = 32;
 const SPAN: usize = 1024;
-const STATE_WORDS: usize = 10;
+const STATE_WORDS: usize = 11;
 /// Where the size of the next frontier is in the state.
 const NEXT_SIZE: usize = 8;
 /// Levels between read-backs double up to this.

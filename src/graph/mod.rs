@@ -15,11 +15,14 @@
 
 mod cpu;
 mod csr;
+mod fields;
 mod generate;
 #[cfg(feature = "gpu")]
 mod gpu;
+mod names;
 mod read;
 mod search;
+mod table;
 
 pub use search::{Search, Searcher};
 

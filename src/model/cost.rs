@@ -3,6 +3,7 @@
 
 use super::Architecture;
 use super::parameters::Layout;
+use crate::backend::Job;
 use crate::data::Batch;
 
 #[derive(Clone, Copy, Default)]
@@ -44,5 +45,37 @@ impl Cost {
     /// The mean for a token of running text, in windows of `len`.
     pub fn of_token(&self, len: usize) -> f64 {
         self.row[0] + self.target[0] + (self.row[1] + self.target[1]) * (len + 1) as f64 / 2.0
+    }
+
+    /// A step over so many tokens, in `passes` with windows of `len`. A tensor of parameters takes about three
+    /// operations in a pass, and AdamW moves seven values for each that trains.
+    pub fn of_step(model: &Architecture, tokens: u64, len: usize, passes: usize) -> Job {
+        let (parameters, passes) = (&model.parameters, passes as f64);
+        Job {
+            name: "a step",
+            flop: tokens as f64 * Self::of(model).of_token(len),
+            bytes: 2.0 * passes * parameters.bytes() as f64 + 28.0 * parameters.trainable_count() as f64,
+            operations: 3.0 * passes * parameters.len() as f64,
+            waits: 3.0,
+        }
+    }
+
+    /// For a model whose use is not known.
+    pub fn of_usual_step(model: &Architecture) -> Job {
+        Self::of_step(model, 256, 64, 1)
+    }
+
+    pub fn of_token_decoded(model: &Architecture) -> Job {
+        Self::of_pass(model, "a token", 1)
+    }
+
+    pub fn of_evaluation(model: &Architecture) -> Job {
+        Self::of_pass(model, "a batch", 1024)
+    }
+
+    fn of_pass(model: &Architecture, name: &'static str, rows: usize) -> Job {
+        let parameters = &model.parameters;
+        let flop = 2.0 * rows as f64 * parameters.count() as f64;
+        Job { name, flop, bytes: parameters.bytes() as f64, operations: 1.5 * parameters.len() as f64, waits: 1.0 }
     }
 }

@@ -26,7 +26,7 @@ pub use load::{ExportFormat, ModelOptions};
 pub(crate) use network::Network;
 pub use parameters::WeightType;
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Memory, Tensor};
 use crate::error::error;
 use crate::formats::config::Config;
 use crate::{Device, Result, Tokenizer};
@@ -69,6 +69,33 @@ impl Model {
     pub async fn parameter(&self, name: &str) -> Result<Vec<f32>> {
         let index = self.index_of(name)?;
         self.parameters()[index].read_as_in_file(self.backend(), &self.weights.0[index]).await
+    }
+
+    /// A copy on another device.
+    pub(crate) async fn copied_to(&self, device: &Device) -> Result<Self> {
+        let mut weights = self.parameters().allocate(&mut Memory::allocating(&*device.backend))?;
+        self.copy_tensors(&*device.backend, weights.0.iter_mut().zip(&self.weights.0).collect()).await?;
+        let (architecture, tokenizer) = (self.architecture.clone(), self.tokenizer.clone());
+        Ok(Self { device: device.clone(), architecture, weights, tokenizer, from_scratch: self.from_scratch })
+    }
+
+    /// Fills the first of each pair, on `backend`, from the second, on this model's device.
+    pub(crate) async fn copy_tensors(&self, backend: &dyn Backend, pairs: Vec<(&mut Tensor, &Tensor)>) -> Result<()> {
+        let mut values = Vec::new();
+        for (to, from) in pairs {
+            load::read_in_parts(self.backend(), from, &mut values, |row, values| backend.write(to, row, values))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Does `work`, and does it again on the CPU if a GPU that `auto` chose runs out of memory.
+    pub(crate) async fn wherever_it_fits<T>(&mut self, work: impl AsyncFn(&Self) -> Result<T>) -> Result<T> {
+        match work(self).await {
+            Err(error) => *self = self.copied_to(&self.device.cpu_instead(error)?).await?,
+            done => return done,
+        }
+        work(self).await
     }
 
     pub(crate) fn index_of(&self, name: &str) -> Result<usize> {

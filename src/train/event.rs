@@ -6,6 +6,7 @@ use super::Plan;
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
 #[non_exhaustive]
+#[allow(clippy::large_enum_variant)] // a box around the plan would change the API
 pub enum Event {
     /// Comes first.
     Plan(Plan),

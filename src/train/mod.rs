@@ -1,14 +1,17 @@
-//! Training. A `request` is what was asked, and `planning` settles it into a `plan`. The `trainer` follows that, one
-//! `step` at a time, emitting `event`s, and keeps itself in a `run`, from which it can `resume`.
+//! Training. A `request` is what was asked, and `planning` settles it into a `plan`, `placing` it on a device. The
+//! `trainer` follows that, one `step` at a time, emitting `event`s, and keeps itself in a `run`, from which it can
+//! `resume`. After an error, `recovery` saves what can be saved.
 
 mod event;
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) mod mpi;
 mod optimizer;
 mod options;
+mod placing;
 mod plan;
 mod planning;
 mod ranks;
+mod recovery;
 mod request;
 mod resume;
 mod run;

@@ -45,8 +45,12 @@ pub struct Plan {
     pub ranks: usize,
     /// The peak learning rate.
     pub lr: f64,
-    /// Every buffer on one rank's device: weights, gradients, the optimiser's state and activations.
+    /// Every buffer on one rank's device: weights, gradients, the optimiser's state and activations. For
+    /// `tilegrad train` on the CPU, an upper bound on the whole process.
     pub memory_bytes: u64,
+    /// The most that the run's folder holds, if it has one.
+    #[serde(default)]
+    pub disk_bytes: u64,
     /// For each token, 4 × parameters, 2 × the trainable ones, and causal attention. Recomputation is not counted, nor
     /// a backward pass below the lowest tensor that trains. For examples it is an upper bound.
     pub flop_per_step: f64,
@@ -97,6 +101,11 @@ impl std::fmt::Display for Plan {
             format!(", for passes of up to {} tokens", HumanCount(self.pass_tokens as u64)),
         );
         write!(f, "memory  {}{passes}", HumanBytes(self.memory_bytes))?;
+        write!(
+            f,
+            "{}",
+            only_if(self.disk_bytes > 0, format!("\ndisk    {}, to be saved", HumanBytes(self.disk_bytes)))
+        )?;
         self.notes.iter().try_for_each(|note| write!(f, "\nnote    {note}"))
     }
 }

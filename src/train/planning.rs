@@ -1,17 +1,17 @@
 //! What was planned: a request with every open option settled, and checked against the data and the memory.
 
-use super::options::{Precision, Rates, Schedule, TrainOptions};
+use super::options::{Rates, Schedule, TrainOptions};
+use super::run::{check_room, disk_bytes};
 use super::selection::Selection;
-use super::step::Step;
 use super::{Counts, Plan, Ranks, Request};
-use crate::backend::Memory;
-use crate::data::{Batches, Fingerprint, Masks, Order, Window};
-use crate::error::{ensure, error};
-use crate::generate::Decoder;
+use crate::data::{Fingerprint, Masks, Order, Window};
+use crate::error::ensure;
+use crate::files::check_apart;
+use crate::formats::run_folder::RunFolder;
 use crate::model::load::FoundModel;
-use crate::model::{Architecture, Capacity, Cost, Keep, Purpose};
+use crate::model::{Architecture, Cost};
 use crate::{Dataset, Device, Progress, Result, mix};
-use indicatif::HumanBytes;
+use std::path::{Path, PathBuf};
 
 /// Tokens in a sample made during training.
 pub(super) const SAMPLE_TOKENS: usize = 64;
@@ -24,12 +24,14 @@ pub(crate) struct Host {
     pub device: Device,
     pub progress: Progress,
     pub ranks: Ranks,
+    /// Whether the process does nothing else, so that all its memory is the run's.
+    pub owns_process: bool,
 }
 
 impl Host {
     /// With no other ranks.
     pub fn alone(device: Device, progress: Progress) -> Self {
-        Self { device, progress, ranks: Ranks::default() }
+        Self { device, progress, ranks: Ranks::default(), owns_process: false }
     }
 }
 
@@ -45,14 +47,18 @@ pub(crate) struct Planned {
     order: Order,
     pub(super) data: Dataset,
     pub(super) validation: Option<Dataset>,
+    /// The files and folders of the model and the data.
+    inputs: Vec<PathBuf>,
+    /// With no checkpoint before the last.
+    least_disk_bytes: u64,
 }
 
 impl Planned {
     /// Finds the request's model and reads its files.
     pub fn of(mut request: Request, host: Host) -> Result<(FoundModel, Self)> {
-        let (model, data) = request.open(&host.progress)?;
+        let (model, data, inputs) = request.open(&host.progress)?;
         let planned = Self::new(request, &model.architecture, model.is_from_scratch(), data, host)?;
-        Ok((model, planned))
+        Ok((model, Self { inputs, ..planned }))
     }
 
     /// `data` is the training data, then any separate validation data.
@@ -88,12 +94,13 @@ impl Planned {
         );
         let steps_in_epoch = order.windows as f64 / (batch_size as f64 * options.grad_accum as f64 * ranks as f64);
         let rates = settle_steps(model, from_scratch, options, steps_in_epoch)?;
-        let (precision, precision_note) = precision(&host.device, options.precision);
+        let least_disk_bytes =
+            disk_bytes(model, &TrainOptions { save_every: Some(0), ..options.clone() }, validation.is_some());
         let mut plan = Plan {
-            device: host.device.kind().to_owned(),
-            device_name: host.device.name.clone(),
-            kernel: host.device.kernel().to_owned(),
-            precision,
+            device: String::new(),
+            device_name: String::new(),
+            kernel: String::new(),
+            precision: options.precision,
             parameters: model.parameters.count(),
             trainable_parameters: trainable,
             tokens: data.len(),
@@ -109,12 +116,25 @@ impl Planned {
             ranks,
             lr: rates.peak,
             memory_bytes: 0,
+            disk_bytes: disk_bytes(model, options, validation.is_some()),
             flop_per_step: 0.0,
-            notes: fitted.notes(seq_len).chain(precision_note).collect(),
+            notes: fitted.notes(seq_len).collect(),
         };
         plan.flop_per_step = plan.tokens_per_step() as f64 * Cost::of(model).of_token(seq_len);
-        let mut planned = Self { plan, request, fingerprints, host, rates, order, data, validation };
-        planned.settle_memory(model, from_scratch)?;
+        let mut planned = Self {
+            plan,
+            request,
+            fingerprints,
+            host,
+            rates,
+            order,
+            data,
+            validation,
+            inputs: Vec::new(),
+            least_disk_bytes,
+        };
+        let (device, job) = (planned.host.device.clone(), planned.job(model));
+        device.try_for(job, |device| planned.place_on(device, model, from_scratch))?;
         Ok(planned)
     }
 
@@ -123,13 +143,24 @@ impl Planned {
     }
 
     /// Window number `index` of the step after so many updates, counted over all ranks.
-    pub(super) fn window(&self, updates: u64, index: u64) -> Window {
+    fn window(&self, updates: u64, index: u64) -> Window {
         let (plan, (windows, apart)) = (&self.plan, self.data.consecutive(self.plan.seq_len));
         let at = match self.options().overfit_batch {
             true => index % (plan.batch_size as u64 * plan.ranks as u64) % windows * apart,
             false => self.order.start(updates.wrapping_mul(plan.sequences_per_step()).wrapping_add(index)),
         };
         self.data.window(at, plan.seq_len)
+    }
+
+    /// All the windows of that step.
+    pub(super) fn windows(&self, updates: u64) -> impl Iterator<Item = Window> {
+        (0..self.plan.sequences_per_step()).map(move |index| self.window(updates, index))
+    }
+
+    /// How many windows or examples a validation takes.
+    pub(super) fn validation_windows(&self) -> u64 {
+        let all = self.validation.as_ref().map_or(0, |data| data.consecutive(self.plan.seq_len).0);
+        all.min(self.options().eval_batches.unwrap_or(u64::MAX).saturating_mul(self.plan.batch_size as u64))
     }
 
     /// One rank's windows of that step, with their masks. The ranks take `--batch-size` windows in turn.
@@ -146,105 +177,13 @@ impl Planned {
         })
     }
 
-    pub(super) fn capacity(&self) -> Capacity {
-        self.capacity_with(self.plan.pass_tokens, self.longest_window(), self.options().recompute)
-    }
-
-    fn capacity_with(&self, rows: usize, positions: usize, recompute: bool) -> Capacity {
-        let keep = match (recompute, self.plan.precision) {
-            (true, _) => Keep::Nothing,
-            (false, Precision::F32) => Keep::F32,
-            (false, Precision::Bf16) => Keep::Bf16,
-        };
-        Capacity { rows, positions, purpose: Purpose::Train(keep) }
-    }
-
-    fn longest_window(&self) -> usize {
-        let longest = |data: &Dataset| data.longest_example().unwrap_or(self.plan.seq_len);
-        self.validation.iter().map(longest).fold(longest(&self.data), usize::max)
-    }
-
-    /// The rows that the median batch of examples needs. A pass with more than a ceiling would be no faster.
-    /// Every rank goes by the first one's batches, since a run stores one figure for all.
-    fn usual_rows(&self) -> usize {
-        let ceiling = self.longest_window().max(if self.host.device.cpu.is_some() { 1024 } else { 2048 });
-        let (mut batches, size) = (Batches::new(ceiling), self.plan.batch_size.min(ceiling + 1));
-        let mut rows: [usize; 31] = std::array::from_fn(|updates| {
-            batches.start(&self.data, self.windows_of(0, updates as u64).take(size), 1.0);
-            batches.next(&self.data).filter(|&(_, is_last)| is_last).map_or(ceiling, |(batch, _)| batch.rows())
-        });
-        rows.sort_unstable();
-        rows[rows.len() / 2]
-    }
-
-    fn memory(&self, model: &Architecture, capacity: Capacity) -> Result<u64> {
-        let (plan, device) = (&self.plan, &self.host.device);
-        Memory::measure(&*device.backend, |memory| {
-            model.parameters.allocate(memory)?;
-            Step::new(memory, model, capacity)?;
-            // Ranks sum a copy of the gradients.
-            (plan.ranks > 1 && device.cpu.is_some())
-                .then(|| model.parameters.allocate_trainable(memory))
-                .transpose()?;
-            let sample =
-                || Decoder::new(memory, model, SAMPLE_TOKENS + plan.examples.map_or(1, |_| capacity.positions));
-            (self.options().sample_every != Some(0)).then(sample).transpose()
-        })
-    }
-
-    /// Settles the rows of a pass, and the run's memory. If that does not fit, the error has settings that do.
-    fn settle_memory(&mut self, model: &Architecture, from_scratch: bool) -> Result<()> {
-        let (Plan { batch_size, seq_len, grad_accum, .. }, &TrainOptions { recompute, pass_tokens, .. }) =
-            (self.plan.clone(), self.options());
-        let (longest, limit) = (self.longest_window(), self.host.device.free_memory().unwrap_or(u64::MAX));
-        ensure!(
-            pass_tokens.is_none_or(|rows| rows >= longest),
-            Usage,
-            "--pass-tokens must hold the longest sequence, which has {longest} tokens; raise it, or lower --seq-len"
-        );
-        let fits = |rows, len, recompute| {
-            self.memory(model, self.capacity_with(rows, len, recompute)).is_ok_and(|needed| needed <= limit)
-        };
-        let most = |size: usize, len: usize| size.saturating_mul(len).min(pass_tokens.unwrap_or(usize::MAX));
-        let mut rows = most(batch_size, longest);
-        let is_open = pass_tokens.is_none() && self.plan.examples.is_some();
-        if is_open {
-            rows = self.usual_rows().max(longest);
-            while rows > longest && !fits(rows, longest, recompute) {
-                rows = longest.max(rows * 7 / 8);
-            }
+    /// Fails if a run in `folder` would outgrow the disk or, in replacing another, destroy what this one reads.
+    pub fn check_folder(&self, folder: &Path, overwrite: bool) -> Result<()> {
+        let folder = RunFolder::at(folder);
+        if overwrite {
+            check_apart(&[folder.path.clone()].into_iter().chain(folder.files()).collect::<Vec<_>>(), &self.inputs)?;
         }
-
-        let problem = match self.memory(model, self.capacity_with(rows, longest, recompute)) {
-            Ok(needed) if needed <= limit => {
-                (self.plan.pass_tokens, self.plan.memory_bytes) = (rows, needed);
-                // The split changes how sums are rounded, so a resumed run must have the same.
-                self.request.options.pass_tokens = if is_open { Some(rows) } else { pass_tokens };
-                return Ok(());
-            }
-            Ok(needed) => format!("this run needs {} of memory, and {} is free", HumanBytes(needed), HumanBytes(limit)),
-            Err(beyond_the_device) => beyond_the_device.to_string(),
-        };
-        // First what leaves the result as it is, then shorter sequences.
-        let smaller = (1..=batch_size)
-            .rev()
-            .filter(|&size| batch_size.is_multiple_of(size))
-            .map(|size| (size, seq_len, recompute));
-        let shorter =
-            std::iter::successors(Some(seq_len), |&len| (len > 1).then_some(len / 2)).map(|len| (1, len, true));
-        let fitting = smaller
-            .chain(shorter)
-            .find(|&(size, len, recompute)| fits(most(size, len.min(longest)), len.min(longest), recompute));
-        let remedy = match fitting {
-            Some((size, len, recompute)) => {
-                let (accumulate, recompute) =
-                    (grad_accum * (batch_size / size), if recompute { " --recompute" } else { "" });
-                format!("it would fit with --batch-size {size} --grad-accum {accumulate} --seq-len {len}{recompute}")
-            }
-            None if from_scratch => "no batch is small enough, so choose a smaller model".to_owned(),
-            None => "no batch is small enough, so try --lora-rank 8 --weights q4, or a smaller model".to_owned(),
-        };
-        Err(error!(Memory, "{problem}; {remedy}"))
+        check_room(&folder, self.plan.disk_bytes, self.least_disk_bytes)
     }
 }
 
@@ -284,20 +223,4 @@ fn settle_steps(model: &Architecture, scratch: bool, options: &mut TrainOptions,
         eval_every
     });
     Ok(Rates { schedule, peak, least, warmup, steps })
-}
-
-/// The precision that the device will use, and what to say if it brings no gain.
-fn precision(device: &Device, wanted: Precision) -> (Precision, Option<String>) {
-    match (wanted, device.cpu) {
-        (Precision::Bf16, None) => {
-            (Precision::F32, Some("a GPU has no bf16 instructions through WebGPU, so this run is in f32".to_owned()))
-        }
-        (Precision::Bf16, Some((kernel, _))) if !tilegrad_native::internal::multiplies_bf16(kernel) => (
-            wanted,
-            Some(format!(
-                "the {kernel} kernel has no bf16 instructions here: bf16 saves memory, but is slower than f32"
-            )),
-        ),
-        _ => (wanted, None),
-    }
 }

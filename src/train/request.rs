@@ -5,7 +5,7 @@ use super::TrainOptions;
 use super::selection::USUAL_EXAMPLE_LEN;
 use crate::data::{Sources, Split, check_length};
 use crate::error::{ensure, error};
-use crate::model::load::{FoundModel, Place, is_preset, lasting_name, load_tokenizer};
+use crate::model::load::{FoundModel, Place, is_preset, lasting_name, load_tokenizer, tokenizer_paths};
 use crate::{DataOptions, Dataset, ModelOptions, Progress, Result, Tokenizer};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
@@ -26,12 +26,16 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    /// Finds the model, and reads the training data and then any separate validation data.
-    pub(super) fn open(&mut self, progress: &Progress) -> Result<(FoundModel, Vec<Dataset>)> {
+    /// Finds the model, and reads the training data and then any separate validation data. Last come the paths of all
+    /// that it has read.
+    pub(super) fn open(&mut self, progress: &Progress) -> Result<(FoundModel, Vec<Dataset>, Vec<PathBuf>)> {
         let sources = self.find_sources(progress)?;
         let model = self.find_model(self.choose_tokenizer(&sources, progress)?, progress)?;
         let data = self.read(&sources, model.tokenizer.as_ref(), model.architecture.config.context)?;
-        Ok((model, data))
+        let mut inputs = [model.paths(), self.data.clone(), self.val_data.clone()].concat();
+        inputs.extend(sources.iter().flat_map(Sources::paths));
+        inputs.extend(self.tokenizer.iter().flat_map(|name| tokenizer_paths(name)));
+        Ok((model, data, inputs))
     }
 
     pub fn read(&self, sources: &[Sources], tokenizer: Option<&Tokenizer>, context: usize) -> Result<Vec<Dataset>> {

@@ -1,8 +1,9 @@
 //! Picking a run up at its latest checkpoint.
 
-use super::run::{Run, Settings};
+use super::run::{Run, Settings, last_saved_step};
 use super::{Host, Planned, Request, Trainer};
 use crate::error::{ensure, error};
+use crate::formats::checkpoint::claimed_state;
 use crate::formats::run_folder::RunFolder;
 use crate::formats::tensor_file::TensorFile;
 use crate::model::load::{FoundModel, Place, is_preset, lasting_name};
@@ -31,10 +32,10 @@ impl Trainer {
         ensure!(data.is_some() || validation.is_none(), Usage, "give the training data beside the validation data");
         let mut stored = StoredRun::open(folder.as_ref(), Host::alone(device.clone(), progress))?;
         stored.split_batch(None, None)?;
-        let options = &mut stored.request().options;
-        options.steps = steps.or(options.steps);
+        stored.end_at(steps)?;
         let (model, planned) = stored.plan(data.map(|data| [data].into_iter().chain(validation).collect()))?;
-        stored.resume(model, planned)
+        planned.check_folder(folder.as_ref(), false)?;
+        stored.resume(&model, planned)
     }
 }
 
@@ -56,12 +57,39 @@ impl StoredRun {
             "there is no run to resume in {folder}: {} is missing",
             folder.settings().display()
         );
-        let run = host.ranks.leads().then(|| Run::lock(folder.clone())).transpose()?;
+        // The lock marks a folder as a run, so another program's must be refused before it gets one.
+        Settings::read(&folder)?;
+        let run = host.ranks.leads().then(|| Run::lock(folder.clone(), &host.progress)).transpose()?;
+        if !folder.latest().exists() {
+            if let Some(step) = last_saved_step(&folder) {
+                return Err(error!(
+                    Input,
+                    "{}, which the run saved at step {step}, is missing; put it back, or start a new run",
+                    folder.latest().display()
+                ));
+            }
+            host.progress
+                .notice(&format!("The run {folder} has saved no checkpoint, so it starts from the beginning."));
+        }
         Ok(Self { settings: Settings::read(&folder)?, folder, run, host })
     }
 
     pub fn request(&mut self) -> &mut Request {
         &mut self.settings.request
+    }
+
+    /// Sets another last step, if one is given.
+    pub fn end_at(&mut self, steps: Option<u64>) -> Result<()> {
+        let Some(steps) = steps else { return Ok(()) };
+        let done = TensorFile::open(&self.folder.latest()).ok().and_then(|file| claimed_state(&file));
+        let done = done.map_or(0, |state| state.step);
+        ensure!(
+            steps >= done,
+            Usage,
+            "--steps {steps} is below the {done} steps that the run has made; it counts from the run's start"
+        );
+        self.request().options.steps = Some(steps);
+        Ok(())
     }
 
     /// Shares the same sequences a step among the ranks that there are now, in batches of another size if one is given.
@@ -133,9 +161,9 @@ impl StoredRun {
         model.with_tokenizer(own)
     }
 
-    pub fn resume(self, model: FoundModel, planned: Planned) -> Result<Trainer> {
-        let checkpoint = self.folder.latest().exists().then(|| TensorFile::open(&self.folder.latest())).transpose()?;
-        let mut trainer = Trainer::start(model, planned, checkpoint.as_ref())?;
+    pub fn resume(self, model: &FoundModel, planned: Planned) -> Result<Trainer> {
+        let checkpoint = model.trained_file().filter(|_| self.folder.latest().exists());
+        let mut trainer = Trainer::start(model, planned, checkpoint)?;
         self.run.map_or(Ok(()), |run| trainer.keep_in(run))?;
         Ok(trainer)
     }

@@ -4,7 +4,6 @@ use super::optimizer::Optimizer;
 use super::ranks::Exchange;
 use crate::backend::{AdamW, Backend, Memory};
 use crate::data::Batches;
-use crate::error::ensure;
 use crate::model::parameters::{GradientSink, Gradients};
 use crate::model::{Architecture, Capacity, Compute, Cost, Head, Network};
 use crate::{Dataset, Model, Result};
@@ -19,6 +18,7 @@ pub(super) struct Step {
 }
 
 /// What a step found, over all ranks.
+#[derive(Clone, Copy)]
 pub(super) struct Outcome {
     pub loss: f64,
     /// Before clipping.
@@ -38,15 +38,14 @@ impl Step {
         })
     }
 
-    /// Sums the gradients of the windows that `batches` has been started on, and makes one update. The gradient is
-    /// first cut to a norm of `clip`, unless that is zero.
-    pub async fn take(
+    /// Sums the gradients of the windows that `batches` has been started on. It changes no weight, so it may be
+    /// begun again.
+    pub async fn find_gradient(
         &mut self,
         backend: &dyn Backend,
-        model: &mut Model,
+        model: &Model,
         data: &Dataset,
         mut exchange: Option<&mut Exchange>,
-        (update, clip): (AdamW, f64),
     ) -> Result<Outcome> {
         let Self { batches, network, head, gradients, optimizer, cost } = self;
         let (on, mut flop) = (Compute { backend, weights: &model.weights }, 0.0);
@@ -65,21 +64,19 @@ impl Step {
         let mut sums = [head.take_total(backend).await?, flop as f32];
         exchange.map_or(Ok(()), |exchange| exchange.finish(backend, gradients, &mut sums))?;
         let ([loss, flop], norm) = (sums.map(f64::from), optimizer.norm(backend, gradients).await?);
-        ensure!(
-            loss.is_finite() && norm.is_finite(),
-            Diverged,
-            "at step {} the loss is {loss} and the gradient's norm {norm}, so the run stopped without that update; lower --lr",
-            update.step
-        );
-
-        let gradient_scale = if clip > 0.0 { (clip / (norm + 1e-6)).min(1.0) } else { 1.0 };
-        optimizer.update(
-            backend,
-            (&model.architecture.parameters, &mut model.weights),
-            gradients,
-            &AdamW { gradient_scale, ..update },
-        )?;
-        backend.finish().await?;
         Ok(Outcome { loss, norm, flop })
+    }
+
+    /// Makes one update from that gradient, whose `norm` is first cut to `clip` unless that is zero.
+    pub fn update(
+        &mut self,
+        backend: &dyn Backend,
+        model: &mut Model,
+        update: AdamW,
+        [norm, clip]: [f64; 2],
+    ) -> Result<()> {
+        let gradient_scale = if clip > 0.0 { (clip / (norm + 1e-6)).min(1.0) } else { 1.0 };
+        let weights = (&model.architecture.parameters, &mut model.weights);
+        self.optimizer.update(backend, weights, &self.gradients, &AdamW { gradient_scale, ..update })
     }
 }

@@ -4,16 +4,16 @@ use super::planning::SAMPLE_TOKENS;
 use super::ranks::Exchange;
 use super::run::{Run, Settings, checkpoint};
 use super::step::{Outcome, Step};
-use super::{Event, Host, Plan, Planned, Precision, Request, TrainOptions};
-use crate::backend::{AdamW, Backend, Memory};
-use crate::error::error;
+use super::{Event, Host, Plan, Planned, Request, TrainOptions};
+use crate::backend::{AdamW, Backend};
+use crate::error::{ensure, error};
 use crate::evaluate::evaluate;
 use crate::files::Sink;
 use crate::formats::checkpoint::State;
 use crate::formats::run_folder::RunFolder;
 use crate::formats::tensor_file::TensorFile;
 use crate::model::load::FoundModel;
-use crate::{Dataset, GenerateOptions, Model, Progress, Result};
+use crate::{Dataset, Device, Evaluation, GenerateOptions, Model, Progress, Result};
 use serde_json::json;
 use std::collections::VecDeque;
 use std::path::Path;
@@ -24,15 +24,15 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(300);
 
 /// Trains a model. Take events from it, with [`Trainer::next_event`] or as an iterator, until there are none.
 pub struct Trainer {
-    model: Model,
-    planned: Planned,
-    step: Step,
+    pub(super) model: Model,
+    pub(super) planned: Planned,
+    pub(super) step: Step,
     /// The model's device, in the run's precision.
-    backend: Arc<dyn Backend>,
+    pub(super) backend: Arc<dyn Backend>,
     exchange: Option<Exchange>,
-    run: Option<Run>,
+    pub(super) run: Option<Run>,
     updates: u64,
-    /// What comes before the next step.
+    /// What comes next. An action stays in front until it is done, so a future that is dropped loses nothing.
     queue: VecDeque<Action>,
     stopping: bool,
     ended: bool,
@@ -45,6 +45,8 @@ pub struct Trainer {
 enum Action {
     Announce,
     Step,
+    /// The step that began at this time has changed the weights, and only its event is left.
+    ReportStep(Outcome, Instant),
     Validate,
     SaveBest(f64),
     Sample,
@@ -64,20 +66,25 @@ impl Trainer {
             request.val_data = files.get(1).map_or(Vec::new(), |(paths, _)| paths.clone());
         }
         // The plan counts the weights, which have their memory already.
-        let mut device = model.device.clone();
+        let mut device = model.device.pinned();
         device.memory_limit = device.free_memory().map(|free| free.saturating_add(model.parameters().bytes()));
-        let planned = Planned::new(
-            request,
-            &model.architecture,
-            model.from_scratch,
-            data,
-            Host::alone(device, Progress::silent()),
-        )?;
-        Self::allocate(model, planned, None)
+        let prepare = |device: Device| -> Result<_> {
+            let (host, architecture) = (Host::alone(device, Progress::silent()), &model.architecture);
+            let planned = Planned::new(request.clone(), architecture, model.from_scratch, data.clone(), host)?;
+            Ok((planned.allocate_step(architecture)?, planned))
+        };
+        match prepare(device) {
+            Ok((step, planned)) => Self::assemble(model, planned, step, None),
+            Err(error) => {
+                let cpu = model.device.cpu_instead(error)?;
+                let (step, planned) = prepare(cpu.clone())?;
+                Self::assemble(pollster::block_on(model.copied_to(&cpu))?, planned, step, None)
+            }
+        }
     }
 
     /// With a `checkpoint`, it goes on from there; `model` then stands for that checkpoint's weights.
-    pub(crate) fn start(model: FoundModel, planned: Planned, checkpoint: Option<&TensorFile>) -> Result<Self> {
+    pub(crate) fn start(model: &FoundModel, mut planned: Planned, checkpoint: Option<&TensorFile>) -> Result<Self> {
         let mut shared = json!(planned.options());
         (shared["data"], shared["version"]) = (json!(planned.fingerprints), json!(env!("CARGO_PKG_VERSION")));
         (shared["model"], shared["checkpoint"]) =
@@ -85,22 +92,27 @@ impl Trainer {
         // A rank with less memory may take more passes.
         shared["pass_tokens"] = json!(null);
         planned.host.ranks.agree(shared)?;
-        Self::allocate(model.build(&planned.host.device)?, planned, checkpoint)
+        let allocate = |planned: &Planned| -> Result<_> {
+            Ok((model.build(&planned.host.device)?, planned.allocate_step(&model.architecture)?))
+        };
+        let (model, step) = allocate(&planned).or_else(|error| {
+            planned.place_on(&planned.host.device.cpu_instead(error)?, &model.architecture, model.is_from_scratch())?;
+            allocate(&planned)
+        })?;
+        Self::assemble(model, planned, step, checkpoint)
     }
 
-    fn allocate(mut model: Model, planned: Planned, checkpoint: Option<&TensorFile>) -> Result<Self> {
+    fn assemble(mut model: Model, planned: Planned, mut step: Step, checkpoint: Option<&TensorFile>) -> Result<Self> {
         model
             .tokenizer
             .iter_mut()
             .zip(&planned.data.origin.layout)
             .for_each(|(tokenizer, layout)| tokenizer.adopt(layout));
-        let mut step = Step::new(&mut Memory::allocating(model.backend()), &model.architecture, planned.capacity())?;
         let updates = checkpoint.map_or(Ok(0), |file| checkpoint::restore(&mut step.optimizer, &model, file))?;
         let validate =
             (updates == 0 && planned.host.ranks.leads() && planned.validation.is_some()).then_some(Action::Validate);
-        let in_bf16 = model.backend().in_bf16().filter(|_| planned.plan.precision == Precision::Bf16);
         Ok(Self {
-            backend: in_bf16.unwrap_or_else(|| model.device.backend.clone()),
+            backend: planned.backend(),
             exchange: Exchange::new(&planned.host.ranks),
             model,
             planned,
@@ -127,24 +139,53 @@ impl Trainer {
 
     /// As `save`. If the run is new, these lines start its metrics.
     pub(crate) async fn save_after(&mut self, folder: &Path, metrics: &str) -> Result<()> {
-        let is_own = |run: &Run| {
-            run.folder.path.canonicalize().is_ok_and(|own| folder.canonicalize().is_ok_and(|given| given == own))
-        };
-        if !self.run.as_ref().is_some_and(is_own) {
+        if !self.run.as_ref().is_some_and(|run| run.is_in(&RunFolder::at(folder))) {
+            self.planned.check_folder(folder, false)?;
             self.begin_run(folder, metrics, false)?;
         }
-        self.checkpoint(None).await.map(drop)
+        self.save_latest().await
+    }
+
+    /// A checkpoint that is not among the events.
+    pub(super) async fn save_latest(&mut self) -> Result<()> {
+        let event = self.checkpoint(None).await?;
+        self.record(&event)
     }
 
     /// Makes `folder` this trainer's run.
     pub(crate) fn begin_run(&mut self, folder: &Path, metrics: &str, overwrite: bool) -> Result<()> {
-        self.keep_in(Run::begin(RunFolder::at(folder), &self.model, &self.settings(), metrics, overwrite)?)
+        self.keep_in(Run::begin(RunFolder::at(folder), &self.model, metrics, overwrite, &self.planned.host.progress)?)
     }
 
     pub(super) fn keep_in(&mut self, mut run: Run) -> Result<()> {
+        if let Some((file, state)) = run.best().filter(|_| self.planned.validation.is_some()) {
+            run.best_loss = match state.validation_loss {
+                Some(loss) if state.validation_windows == Some(self.planned.validation_windows()) => loss,
+                // Losses on other windows cannot be compared.
+                _ => self.validation_loss_of(&file).unwrap_or(f64::INFINITY),
+            };
+        }
         run.continue_at(self.updates, &self.settings())?;
         self.run = Some(run);
         Ok(())
+    }
+
+    /// Of a checkpoint's weights, before the first step. They borrow the gradients' memory.
+    fn validation_loss_of(&mut self, file: &TensorFile) -> Result<f64> {
+        let exchange = |Self { model, step, .. }: &mut Self| {
+            let pairs = model.weights.0.iter_mut().zip(&mut step.gradients.tensors);
+            pairs.for_each(|(own, other)| other.iter_mut().for_each(|other| std::mem::swap(own, other)));
+        };
+        checkpoint::read_weights(&mut self.step.gradients.tensors, &self.model, file)?;
+        exchange(self);
+        let result = pollster::block_on(self.evaluate());
+        exchange(self);
+        Ok(result?.loss)
+    }
+
+    /// Where its run is now.
+    pub(crate) fn folder(&self) -> Option<&Path> {
+        self.run.as_ref().map(|run| &*run.folder.path)
     }
 
     /// What else decided its data's tokens, beside the options.
@@ -164,8 +205,7 @@ impl Trainer {
         sink: &mut (dyn Sink + Send),
         files: Vec<(&str, String)>,
     ) -> Result<()> {
-        let state = State { step: self.updates, validation_loss: None };
-        checkpoint::write(sink, &self.model, Some(&self.step.optimizer), state, files).await
+        checkpoint::write(sink, &self.model, Some(&self.step.optimizer), State::after(self.updates), files).await
     }
 
     /// Sends the operations of every later step through a wrapper, which may time or count them.
@@ -206,68 +246,100 @@ impl Trainer {
         self.model.parameters()[index].read_as_in_file(self.model.backend(), gradient).await
     }
 
-    /// Does the next piece of work. `None` follows [`Event::Done`], or an error.
+    /// Does the next piece of work. `None` follows [`Event::Done`], or an error. Before an error, a run saves the steps
+    /// that it has made, if it can. If the future is dropped, the next call takes the same work up again.
     pub async fn next_event(&mut self) -> Result<Option<Event>> {
-        if std::mem::replace(&mut self.ended, true) {
-            return Ok(None);
+        while !self.ended {
+            let error = match self.advance().await {
+                Ok(event) => return Ok(Some(event)),
+                // An update that is half made must be neither saved nor repeated.
+                Err(error) if self.ended => return Err(error),
+                Err(error) => error,
+            };
+            if let Err(error) = self.go_on_with_cpu(error).await {
+                let may_save = self.is_unsaved() && !matches!(self.queue.front(), Some(Action::Save));
+                let error = self.save_despite(error, may_save).await;
+                self.ended = true;
+                return Err(error);
+            }
         }
-        let is_over = self.stopping || self.updates >= self.plan().steps;
-        let unsaved = self.run.is_some() && self.saved.0 != self.updates;
-        let otherwise = if !is_over {
-            Action::Step
-        } else if unsaved {
-            Action::Save
-        } else {
-            Action::Finish
-        };
+        Ok(None)
+    }
+
+    fn is_unsaved(&self) -> bool {
+        self.run.is_some() && self.saved.0 != self.updates
+    }
+
+    async fn advance(&mut self) -> Result<Event> {
         if self.stopping {
-            self.queue.retain(|action| !matches!(action, Action::Validate | Action::Sample));
+            self.queue.retain(|action| !matches!(action, Action::Step | Action::Validate | Action::Sample));
         }
-        let (action, step) = (self.queue.pop_front().unwrap_or(otherwise), self.updates);
-        let event = match action {
+        if self.queue.is_empty() {
+            self.queue.push_back(match self.stopping || self.updates >= self.plan().steps {
+                false => Action::Step,
+                true if self.is_unsaved() => Action::Save,
+                true => Action::Finish,
+            });
+        }
+        let event = match self.queue[0] {
             Action::Announce => Event::Plan(self.plan().clone()),
             Action::Step => self.step().await?,
+            Action::ReportStep(outcome, start) => self.report_step(outcome, start).await?,
             Action::Validate => self.validate().await?,
             Action::Sample => self.sample().await?,
             Action::SaveBest(loss) => self.checkpoint(Some(loss)).await?,
             Action::Save => self.checkpoint(None).await?,
             Action::Finish => Event::Done {
-                step,
+                step: self.updates,
                 seconds: self.started.elapsed().as_secs_f64(),
-                interrupted: step < self.plan().steps,
+                interrupted: self.updates < self.plan().steps,
             },
         };
-        if let Some(run) = &mut self.run {
-            run.record(&event)?;
-        }
-        self.ended = matches!(action, Action::Finish);
-        Ok(Some(event))
+        self.ended = matches!(self.queue.pop_front(), Some(Action::Finish));
+        self.record(&event).map(|()| event)
+    }
+
+    fn record(&mut self, event: &Event) -> Result<()> {
+        self.run.as_mut().map_or(Ok(()), |run| run.record(event))
     }
 
     async fn step(&mut self) -> Result<Event> {
         let (start, planned, step) = (Instant::now(), &self.planned, self.updates + 1);
-        let windows = (0..planned.plan.sequences_per_step()).map(|index| planned.window(self.updates, index));
-        let (targets, inputs) = windows
-            .fold((0, 0), |(targets, inputs), window| (targets + window.targets, inputs + window.inputs() as u64));
+        let targets: u64 = planned.windows(self.updates).map(|window| window.targets).sum();
         // Each target weighs one over the whole step's targets, so neither passes nor ranks change a gradient.
         self.step.batches.start(
             &planned.data,
             planned.windows_of(planned.host.ranks.rank(), self.updates),
             (1.0 / targets as f64) as f32,
         );
+        let outcome =
+            self.step.find_gradient(&*self.backend, &self.model, &planned.data, self.exchange.as_mut()).await?;
+        let Outcome { loss, norm, .. } = outcome;
+        ensure!(
+            loss.is_finite() && norm.is_finite(),
+            Diverged,
+            "at step {step} the loss is {loss} and the gradient's norm {norm}, so the run stopped without that update; lower --lr"
+        );
 
-        let (&TrainOptions { beta1, beta2, weight_decay, grad_clip, .. }, lr) =
+        let (&TrainOptions { beta1, beta2, weight_decay, grad_clip, .. }, learning_rate) =
             (planned.options(), planned.rates.at(step));
-        let update = AdamW { step, learning_rate: lr, beta1, beta2, epsilon: 1e-8, weight_decay, gradient_scale: 1.0 };
-        let taken =
-            self.step.take(&*self.backend, &mut self.model, &planned.data, self.exchange.as_mut(), (update, grad_clip));
-        let Outcome { loss, norm: grad_norm, flop } = taken.await?;
+        let update = AdamW { step, learning_rate, beta1, beta2, epsilon: 1e-8, weight_decay, gradient_scale: 1.0 };
+        self.step
+            .update(&*self.backend, &mut self.model, update, [norm, grad_clip])
+            .inspect_err(|_| self.ended = true)?;
 
         self.stopping |= self.exchange.as_ref().is_some_and(|exchange| exchange.stopping);
-        self.updates = step;
+        (self.updates, self.queue[0]) = (step, Action::ReportStep(outcome, start));
         self.queue_what_is_due();
-        let seconds = start.elapsed().as_secs_f64().max(1e-9);
-        let (tokens_per_second, gflops) = (inputs as f64 / seconds, flop / seconds / 1e9);
+        self.report_step(outcome, start).await
+    }
+
+    async fn report_step(&self, Outcome { loss, norm: grad_norm, flop }: Outcome, start: Instant) -> Result<Event> {
+        self.backend.finish().await?;
+        let (step, seconds) = (self.updates, start.elapsed().as_secs_f64().max(1e-9));
+        let inputs: u64 = self.planned.windows(step - 1).map(|window| window.inputs() as u64).sum();
+        let (lr, tokens_per_second, gflops) =
+            (self.planned.rates.at(step), inputs as f64 / seconds, flop / seconds / 1e9);
         Ok(Event::Step { step, loss, grad_norm, lr, step_ms: seconds * 1e3, tokens_per_second, gflops })
     }
 
@@ -287,15 +359,16 @@ impl Trainer {
         self.queue.extend(actions.into_iter().filter_map(|(due, action)| due.then_some(action)));
     }
 
-    async fn validate(&mut self) -> Result<Event> {
+    async fn evaluate(&mut self) -> Result<Evaluation> {
         let (Planned { plan, validation, .. }, Step { network, head, batches, .. }) = (&self.planned, &mut self.step);
-        let data = validation.as_ref().expect("queued only with data");
-        let windows = self.planned.options().eval_batches.unwrap_or(u64::MAX).saturating_mul(plan.batch_size as u64);
-        let result =
-            evaluate(&self.model, (&mut **network, head, batches), data, plan.seq_len, windows, &Progress::silent())
-                .await?;
+        let (data, windows) = (validation.as_ref().expect("asked only with data"), self.planned.validation_windows());
+        evaluate(&self.model, (&mut **network, head, batches), data, plan.seq_len, windows, &Progress::silent()).await
+    }
+
+    async fn validate(&mut self) -> Result<Event> {
+        let result = self.evaluate().await?;
         if self.updates > 0 && self.run.as_ref().is_some_and(|run| result.loss < run.best_loss) {
-            self.queue.push_front(Action::SaveBest(result.loss));
+            self.queue.insert(1, Action::SaveBest(result.loss));
         }
         Ok(Event::Eval { step: self.updates, loss: result.loss, tokens: result.tokens })
     }
@@ -322,9 +395,9 @@ impl Trainer {
     /// Saves the best weights, given their validation loss, or else the latest state.
     async fn checkpoint(&mut self, validation_loss: Option<f64>) -> Result<Event> {
         let (run, best) = (self.run.as_mut().expect("queued only with a run"), validation_loss.is_some());
-        let path = run
-            .save(&self.model, (!best).then_some(&self.step.optimizer), State { step: self.updates, validation_loss })
-            .await?;
+        let validation_windows = best.then(|| self.planned.validation_windows());
+        let state = State { step: self.updates, validation_loss, validation_windows };
+        let path = run.save(&self.model, (!best).then_some(&self.step.optimizer), state).await?;
         if !best {
             self.saved = (self.updates, Instant::now());
         }

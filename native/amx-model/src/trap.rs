@@ -4,7 +4,7 @@
 use crate::{Chip, INSTRUCTIONS, Memory, SET_OR_CLR, Unit};
 use std::cell::RefCell;
 use std::sync::OnceLock;
-use tilegrad_native::internal::{Sysctl, pretend_chip};
+use tilegrad_native::internal::{CoreLevel, Sysctl, pretend_chip};
 
 static CHIP: OnceLock<Chip> = OnceLock::new();
 thread_local!(static UNIT: RefCell<Unit> = const { RefCell::new(Unit::new(Chip::M1)) });
@@ -26,7 +26,8 @@ extern "C" fn install() {
         "older" => (0xda33_d83d, Some(Chip::M1)),
         _ => panic!("TILEGRAD_AMX_MODEL is `{name}`, not M1, M2, M3, M4, absent or older"),
     };
-    pretend_chip(Sysctl { family, fast_cores: 8, cores_per_cluster: 4, ..Sysctl::default() });
+    let levels = vec![CoreLevel { name: "Performance".to_owned(), cores: 8, cores_per_cluster: 4 }];
+    pretend_chip(Sysctl { family, levels, ..Sysctl::default() });
     let Some(chip) = chip else { return };
     CHIP.get_or_init(|| chip);
     // SAFETY: the action is zeroed but for a handler of the three-argument kind.

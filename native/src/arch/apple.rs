@@ -11,9 +11,18 @@ pub struct Sysctl {
     pub guest: u32,
     /// `hw.optional.arm.FEAT_SME`.
     pub sme: u32,
-    /// `hw.perflevel0.physicalcpu`.
-    pub fast_cores: u32,
-    /// `hw.perflevel0.cpusperl2`.
+    /// `hw.perflevel0` and on: each kind of core, fastest first.
+    pub levels: Vec<CoreLevel>,
+}
+
+/// One kind of core.
+#[derive(Clone, Debug)]
+pub struct CoreLevel {
+    /// `name`: Super, Performance or Efficiency.
+    pub name: String,
+    /// `physicalcpu`.
+    pub cores: u32,
+    /// `cpusperl2`.
     pub cores_per_cluster: u32,
 }
 
@@ -47,27 +56,40 @@ impl Sysctl {
             _ => None,
         };
         let guest = self.guest != 0 || self.brand.contains("(Virtual)");
-        let clusters =
-            if self.cores_per_cluster == 0 { 1 } else { self.fast_cores.div_ceil(self.cores_per_cluster).max(1) };
+        // The M5 Pro and Max have two kinds of fast core. Of a lower level with no name, nothing is assumed.
+        let fast = self.levels.iter().enumerate().filter(|(index, level)| *index == 0 || level.name == "Performance");
+        let clusters = fast
+            .filter(|(_, level)| level.cores_per_cluster > 0)
+            .map(|(_, level)| level.cores.div_ceil(level.cores_per_cluster))
+            .sum::<u32>()
+            .max(1);
         Units { amx: amx.filter(|_| !guest), sme: self.sme != 0, clusters: clusters as usize }
     }
 
     #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
     pub(super) fn read() -> Self {
-        let bytes = |name: &std::ffi::CStr| {
-            let (mut value, mut len) = ([0u8; 128], 127);
-            // SAFETY: `len` bytes of `value` are writable, and nothing is set. A missing key leaves zeros.
-            unsafe { libc::sysctlbyname(name.as_ptr(), value.as_mut_ptr().cast(), &mut len, std::ptr::null_mut(), 0) };
+        let bytes = |name: &str| {
+            let (name, mut value, mut len) = (format!("{name}\0"), [0u8; 128], 127);
+            // SAFETY: the name ends in a zero, `len` bytes of `value` are writable, and nothing is set.
+            // A missing key leaves zeros.
+            unsafe {
+                libc::sysctlbyname(name.as_ptr().cast(), value.as_mut_ptr().cast(), &mut len, std::ptr::null_mut(), 0)
+            };
             value
         };
-        let number = |name| bytes(name).first_chunk().copied().map_or(0, u32::from_le_bytes);
+        let number = |name: &str| bytes(name).first_chunk().copied().map_or(0, u32::from_le_bytes);
+        let text = |name: &str| String::from_utf8_lossy(&bytes(name)).trim_end_matches('\0').to_owned();
+        let level = |index| CoreLevel {
+            name: text(&format!("hw.perflevel{index}.name")),
+            cores: number(&format!("hw.perflevel{index}.physicalcpu")),
+            cores_per_cluster: number(&format!("hw.perflevel{index}.cpusperl2")),
+        };
         Self {
-            brand: String::from_utf8_lossy(&bytes(c"machdep.cpu.brand_string")).trim_end_matches('\0').to_owned(),
-            family: number(c"hw.cpufamily"),
-            guest: number(c"kern.hv_vmm_present"),
-            sme: number(c"hw.optional.arm.FEAT_SME"),
-            fast_cores: number(c"hw.perflevel0.physicalcpu"),
-            cores_per_cluster: number(c"hw.perflevel0.cpusperl2"),
+            brand: text("machdep.cpu.brand_string"),
+            family: number("hw.cpufamily"),
+            guest: number("kern.hv_vmm_present"),
+            sme: number("hw.optional.arm.FEAT_SME"),
+            levels: (0..number("hw.nperflevels")).map(level).collect(),
         }
     }
 }

@@ -11,8 +11,9 @@ use crate::view::{MatRef, pieces};
 use half::{bf16, f16};
 
 /// The f32 slots that one panel takes, rounded so that the next starts on a 128-byte boundary.
+/// With a stride of zero a view may claim any depth, so this saturates, at more than can be allocated.
 pub(super) fn panel_len(micro: &Micro, depth: usize, width: usize) -> usize {
-    (depth.div_ceil(micro.group) * width * micro.item_bytes()).next_multiple_of(128) / 4
+    depth.div_ceil(micro.group).saturating_mul(width * micro.item_bytes()).div_ceil(128) * 32
 }
 
 /// Packs any floats into f32 panels of `len` slots.
@@ -65,7 +66,8 @@ widen_halves!(f16: read_f16, bf16: read_bf16);
 #[inline(always)]
 fn widen<S: Simd, T: Widen>(s: S, to: &mut [f32], len: usize, source: MatRef, width: usize) {
     let (depth, cols) = (source.rows(), source.cols());
-    assert!(width.is_multiple_of(S::LANES) && len >= depth * width && to.len() == len * cols.div_ceil(width));
+    assert!(width.is_multiple_of(S::LANES) && len >= depth.saturating_mul(width));
+    assert!(to.len() == len.saturating_mul(cols.div_ceil(width)));
     if !cols.is_multiple_of(width) {
         to[cols / width * len..].fill(0.0);
     }
@@ -141,7 +143,8 @@ unsafe fn transpose_strip<S: Simd, T: Widen>(s: S, to: *mut f32, stride: usize, 
 /// Packs one panel for a micro-kernel that takes the source's own 16-bit type.
 pub(super) fn pack_halves(kernel: Kernel, group: usize, panel: &mut [f32], source: MatRef, width: usize) {
     let (depth, cols) = (source.rows(), source.cols());
-    assert!(source.number.bytes() == 2 && cols <= width && panel.len() * 2 >= depth.next_multiple_of(group) * width);
+    assert!(source.number.bytes() == 2 && cols <= width);
+    assert!(panel.len() * 2 >= depth.div_ceil(group).saturating_mul(group * width));
     if cols < width || !depth.is_multiple_of(group) {
         panel.fill(0.0);
     }

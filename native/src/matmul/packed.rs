@@ -61,7 +61,7 @@ impl PackedMatrix {
     /// Replaces the columns from `first` on. Unless they fill whole panels or end the matrix, it must be f32.
     #[doc(hidden)]
     pub fn write_columns(&mut self, first: usize, b: MatRef) -> Result<()> {
-        let (nr, end) = (self.micro.nr, first + b.cols());
+        let (nr, end) = (self.micro.nr, first.saturating_add(b.cols()));
         same("the number of rows to pack", b.rows(), self.rows)?;
         same("the last column to pack", end, end.min(self.cols))?;
         let panels = self.panels.par_chunks_mut(self.panel_len).enumerate().take(end.div_ceil(nr)).skip(first / nr);

@@ -1,6 +1,7 @@
 //! Finding GPUs, and opening one.
 
 use super::design::Design;
+use super::memory::Pool;
 use super::queue::Queue;
 use super::{Gpu, Limits, PARTIAL_SUMS};
 use crate::error::{ensure, error};
@@ -30,8 +31,7 @@ impl Adapter {
         }
         let mut settings = wgpu::InstanceDescriptor::new_without_display_handle();
         (settings.backends, settings.flags) = (wgpu::Backends::PRIMARY, wgpu::InstanceFlags::empty());
-        // Fail when a buffer is made, which can be reported, rather than later, which loses the device.
-        settings.memory_budget_thresholds.for_resource_creation = Some(95);
+        // No `memory_budget_thresholds`: they would forbid a small heap to overflow. Plans go by `memory::Pool`.
         let instance = wgpu::Instance::new(settings.with_env());
         let found = if cfg!(target_arch = "wasm32") {
             let fastest = wgpu::RequestAdapterOptions {
@@ -53,14 +53,19 @@ impl Adapter {
 
     /// The one that `wanted` names, by number or part of its name; or else the first.
     pub async fn find(wanted: Option<&str>) -> Result<Self> {
-        let adapters = Self::all().await;
+        let mut adapters = Self::all().await;
+        Ok(adapters.swap_remove(Self::choose(&adapters, wanted)?))
+    }
+
+    /// Its place among `adapters`.
+    pub fn choose(adapters: &[Self], wanted: Option<&str>) -> Result<usize> {
         ensure!(!adapters.is_empty(), Device, "no GPU was found (Vulkan, Metal, DX12 or WebGPU)");
         let found = match wanted.map(|wanted| (wanted.parse::<usize>(), wanted.to_lowercase())) {
-            None => adapters.first(),
-            Some((Ok(number), _)) if number < adapters.len() => adapters.get(number),
-            Some((_, part)) => adapters.iter().find(|adapter| adapter.name().to_lowercase().contains(&part)),
+            None => Some(0),
+            Some((Ok(number), _)) if number < adapters.len() => Some(number),
+            Some((_, part)) => adapters.iter().position(|adapter| adapter.name().to_lowercase().contains(&part)),
         };
-        found.cloned().ok_or_else(|| {
+        found.ok_or_else(|| {
             let known: Vec<_> =
                 adapters.iter().enumerate().map(|(number, adapter)| format!("{number}: {}", adapter.name())).collect();
             error!(Usage, "--adapter {} names no GPU; there are {}", wanted.unwrap_or_default(), known.join("; "))
@@ -154,14 +159,14 @@ impl Adapter {
         // f16 would flush small gradients to zero, so it serves forward products alone.
         let forward = named.unwrap_or(Design::TILED[0]);
         let backward = if forward.is_half() { Design::TILED[0] } else { forward };
-        let shares_memory = matches!(self.info.device_type, DeviceType::Cpu | DeviceType::IntegratedGpu)
-            && !cfg!(target_arch = "wasm32");
         #[allow(unused_mut)]
         let mut gpu = Gpu {
-            partial_sums: queue.buffer(PARTIAL_SUMS)?,
+            partial_sums: queue.buffer(PARTIAL_SUMS)?.into(),
             queue,
+            driver: self.driver(),
             choices: [[forward; 2], [backward; 2], [backward; 2]],
-            shares_memory,
+            has_vector_kernel: true,
+            memory: Pool::of(&self.inner),
         };
         #[cfg(not(target_arch = "wasm32"))]
         match named {
@@ -196,6 +201,7 @@ impl Adapter {
             iterations: if self.is_software() { 60_000 } else { usize::MAX },
             // A tenth of a second on a slow integrated GPU. Tuning raises it on faster ones.
             submission_cost: 1e10,
+            heap_bytes: u64::MAX,
         };
         match preset {
             None | Some("default") => Ok(limits),
@@ -207,7 +213,8 @@ impl Adapter {
                 submission_cost: 2e5,
                 ..limits
             }),
-            Some(other) => Err(error!(Usage, "--gpu-limits is default or tiny, not {other}")),
+            Some("small-heap") => Ok(Limits { heap_bytes: 128 << 20, ..limits }),
+            Some(other) => Err(error!(Usage, "--gpu-limits is default, tiny or small-heap, not {other}")),
         }
     }
 }

@@ -62,7 +62,7 @@ impl<'a> Multiply<'a> {
             let (of_b, rows) = (first_of_b..first_of_b + b.rows, first_row..first_row + out.rows);
             let (cols, depths) = if form == Form::Forward { (of_b, 0..k) } else { (0..out.cols, of_b) };
             let tuned = gpu.choices[form as usize][usize::from(is_large(rows.len(), cols.len()))];
-            let decoding = form == Form::Forward && rows.len() <= 4 && tuned != Design::Naive;
+            let decoding = form == Form::Forward && rows.len() <= 4 && tuned != Design::Naive && gpu.has_vector_kernel;
             let design = self.design.unwrap_or(if decoding { Design::Vector } else { tuned });
             for depth in pieces(depths, limits.depth) {
                 let cost =

@@ -1,10 +1,11 @@
-//! The GPU back end. `adapter` opens a device, `queue` submits to it, `storage` places tensors,
+//! The GPU back end. `adapter` opens a device, `queue` submits to it, `storage` places tensors in its `memory`,
 //! `operations`, `matmul` and `attention` dispatch the kernels that `shaders` makes, and `tuning` picks among them.
 
 mod adapter;
 mod attention;
 mod design;
 mod matmul;
+mod memory;
 mod operations;
 pub(crate) mod queue;
 pub(crate) mod shaders;
@@ -22,10 +23,14 @@ const PARTIAL_SUMS: usize = 1 << 16;
 
 pub(crate) struct Gpu {
     pub queue: queue::Queue,
+    #[cfg_attr(target_arch = "wasm32", allow(dead_code))]
+    pub driver: String,
     choices: matmul::Choices,
-    partial_sums: queue::Buffer,
-    /// Whether its memory is the system's. wgpu cannot tell how much a card of its own has free.
-    shares_memory: bool,
+    /// Unless it has failed its check, `Design::Vector` takes the products of decoding.
+    has_vector_kernel: bool,
+    /// Held from the first round of a norm to the second, since other threads may share the device.
+    partial_sums: std::sync::Mutex<queue::Buffer>,
+    memory: memory::Pool,
 }
 
 /// The sizes at which work is cut up. Words are 32 bits.
@@ -45,4 +50,6 @@ pub(crate) struct Limits {
     pub iterations: usize,
     /// The work in one submission. Systems kill those that take more than a fraction of a second.
     pub submission_cost: f64,
+    /// For tests: buffers fail beyond this, with no warning to the plan, as in the small heap of some drivers.
+    pub heap_bytes: u64,
 }

@@ -2,7 +2,7 @@
 
 use super::design::Epilogue;
 use super::matmul::{Finish, Multiply, pieces};
-use super::queue::{Buffer, Dispatch, words};
+use super::queue::{Buffer, Dispatch, lock, words};
 use super::shaders::Shader;
 use super::storage::{self, Run, View};
 use super::{Gpu, PARTIAL_SUMS};
@@ -86,7 +86,7 @@ impl Backend for Gpu {
     }
 
     fn free_memory(&self) -> Option<u64> {
-        self.shares_memory.then(crate::backend::free_system_memory).flatten()
+        Some(self.memory.free()?.saturating_add(self.queue.bytes_to_free()))
     }
 
     fn loss_chunk(&self, tokens: usize, vocabulary: usize, budget: usize, _: Role) -> Shape {
@@ -347,17 +347,18 @@ impl Backend for Gpu {
         let all: u64 = runs.iter().map(|run| run.words as u64).sum();
         ensure!(runs.len() <= PARTIAL_SUMS / 2, Device, "the model has too many tensors for this GPU's limits");
         let (span, mut sums) = (all.div_ceil(PARTIAL_SUMS as u64 / 2).max(1 << 14) as usize, 0);
+        let partial_sums = lock(&self.partial_sums);
         for Run { starts: [start], words, .. } in runs {
             self.run(
                 ("sum", ""),
-                [&[&self.partial_sums], &[start.buffer]],
+                [&[&partial_sums], &[start.buffer]],
                 words![words, span, start.at, sums, true, false],
                 words.div_ceil(span),
                 words,
             )?;
             sums += words.div_ceil(span);
         }
-        self.total(Output::overwrite(out), &self.partial_sums, sums)
+        self.total(Output::overwrite(out), &partial_sums, sums)
     }
 
     fn adamw(&self, parameters: &mut dyn Iterator<Item = Trained>, update: &AdamW) -> Result<()> {

@@ -15,7 +15,7 @@ const MAX_BINDINGS: usize = 8;
 /// A read-back buffer starts with the count of completed submissions.
 const COUNTER_BYTES: u64 = 8;
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -97,6 +97,10 @@ fn create_buffer(device: &wgpu::Device, size: u64, usage: Usage) -> wgpu::Buffer
     device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
 }
 
+fn out_of_memory() -> Error {
+    error!(Memory, "the GPU is out of memory; lower --batch-size or --seq-len, add --recompute, or use --device cpu")
+}
+
 fn lost(why: impl std::fmt::Display) -> Error {
     error!(
         Device,
@@ -110,10 +114,7 @@ impl Queue {
         let (on_error, on_loss) = (failure.clone(), failure.clone());
         device.on_uncaptured_error(Arc::new(move |cause| {
             lock(&on_error).get_or_insert_with(|| match cause {
-                wgpu::Error::OutOfMemory { .. } => error!(
-                    Memory,
-                    "the GPU is out of memory; lower --batch-size or --seq-len, add --recompute, or use --device cpu"
-                ),
+                wgpu::Error::OutOfMemory { .. } => out_of_memory(),
                 other => lost(other),
             });
         }));
@@ -133,6 +134,11 @@ impl Queue {
         lock(&self.state).counts
     }
 
+    /// In buffers that have been dropped, which the next one makes way for.
+    pub fn bytes_to_free(&self) -> u64 {
+        lock(&self.counter.dropped).iter().map(|(_, buffer)| buffer.size()).sum()
+    }
+
     fn check(&self) -> Result<()> {
         let mut failure = lock(&self.failure);
         failure.take_if(|error| error.kind() == ErrorKind::Memory).or_else(|| failure.clone()).map_or(Ok(()), Err)
@@ -150,11 +156,12 @@ impl Queue {
                 buffer.destroy();
             }
         }
-        let inner = create_buffer(
-            &self.device,
-            4 * words.max(1).next_multiple_of(4) as u64,
-            Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST | Usage::INDIRECT,
-        );
+        let bytes = 4 * words.max(1).next_multiple_of(4) as u64;
+        if state.counts.bytes_held + bytes > self.limits.heap_bytes {
+            return Err(out_of_memory());
+        }
+        let inner =
+            create_buffer(&self.device, bytes, Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST | Usage::INDIRECT);
         self.check()?;
         state.counts.objects += 1;
         state.counts.bytes_held += inner.size();

@@ -118,7 +118,7 @@ impl Shader {
         let numbers = [Number::F32, Number::Bf16, Number::Q8, Number::Q4];
         variants.extend(numbers.map(Self::Embedding));
         let mut numbers = numbers.into_iter().chain([Number::F32]).cycle();
-        for (head, tile) in [(11, 16), (64, 12), (256, 2)] {
+        for (head, tile) in [(11, 16), (64, 12), (160, 4), (256, 2)] {
             variants.extend(["forward", "queries", "keys"].map(|pass| Self::Attention { pass, head, tile }));
         }
         let cooperative = [(8, false), (8, true), (16, false), (16, true)].map(|(side, half)| Design::Cooperative {

@@ -24,9 +24,24 @@ fn every_variant_validates_and_translates_to_metal_spirv_and_hlsl() {
         // DX12 has no cooperative matrices, and only that kernel may depend on subgroups.
         if !source.contains("enable wgpu_cooperative_matrix") {
             assert!(!source.contains("subgroup_"), "{shader:?}");
-            let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_2, ..Default::default() };
-            hlsl::Writer::new(&mut String::new(), &options, &Default::default()).write(&module, &info, None).unwrap();
+            // Without dxcompiler.dll there is only FXC, which has 5.1 and no f16.
+            let for_fxc = (!source.contains("enable f16")).then_some(hlsl::ShaderModel::V5_1);
+            for shader_model in [hlsl::ShaderModel::V6_2].into_iter().chain(for_fxc) {
+                let (mut text, options) = (String::new(), hlsl::Options { shader_model, ..Default::default() });
+                hlsl::Writer::new(&mut text, &options, &Default::default()).write(&module, &info, None).unwrap();
+            }
         }
+
+        // Metal can drop the read of a value that one invocation stores for all.
+        let mut shared = module.global_variables.iter().filter(|(_, it)| it.space == naga::AddressSpace::WorkGroup);
+        assert!(shared.all(|(_, it)| matches!(module.types[it.ty].inner, naga::TypeInner::Array { .. })), "{shader:?}");
+        assert!(!source.contains("workgroupUniformLoad"), "{shader:?}");
+        // It has also lost a barrier's ordering among 32 invocations.
+        let invocations: u32 = module.entry_points[0].workgroup_size.iter().product();
+        assert!(invocations > 32 || !metal.contains("threadgroup_barrier"), "{shader:?}");
+        // DX12 gives an indirect dispatch a size of zero.
+        let is_indirect = matches!(shader, Shader::Plain("bfs", "expand" | "gather"));
+        assert!(!is_indirect || !source.contains("num_workgroups"), "{shader:?}");
     }
 }
 
@@ -70,4 +85,37 @@ fn dropped_tensors_give_their_memory_back() {
     assert_eq!(held(), before + (4 << 20));
     drop(tensor);
     assert_eq!(held(), before);
+}
+
+#[test]
+#[ignore = "needs a GPU; a software one will do"]
+fn threads_that_share_a_device_keep_their_norms_apart() {
+    let device = gpu();
+    let take_norms = |value: f32| {
+        let (backend, memory) = (&*device.backend, &mut Memory::allocating(&*device.backend));
+        let (mut tensors, mut sum) = (memory.tensors(1, [8; 40]).unwrap(), memory.tensor(1, 1).unwrap());
+        tensors.iter_mut().for_each(|tensor| backend.write(tensor, 0, &[value; 8]).unwrap());
+        for _ in 0..200 {
+            backend.sum_of_squares(&mut sum, &mut tensors.iter()).unwrap();
+            assert_eq!(block_on(backend.read_one(&sum)).unwrap(), 320.0 * value * value);
+        }
+    };
+    std::thread::scope(|scope| [1.0, 2.0, 3.0].map(|value| drop(scope.spawn(move || take_norms(value)))));
+}
+
+#[test]
+fn a_plan_counts_on_what_each_kind_of_gpu_can_hold() {
+    use wgpu::{Backend, DeviceType};
+    let (system, heap) = (Some(30_000), Some(200));
+    let cases = [
+        (Backend::Metal, DeviceType::IntegratedGpu, None, Some(20_000)),
+        (Backend::Vulkan, DeviceType::IntegratedGpu, heap, system),
+        (Backend::Vulkan, DeviceType::DiscreteGpu, heap, Some(190)),
+        (Backend::Dx12, DeviceType::DiscreteGpu, heap, Some(190)),
+        (Backend::Vulkan, DeviceType::DiscreteGpu, None, None),
+        (Backend::BrowserWebGpu, DeviceType::Cpu, None, None),
+    ];
+    for (backend, kind, heap, expected) in cases {
+        assert_eq!(super::memory::budget((backend, kind), system, heap), expected, "{backend:?} {kind:?}");
+    }
 }

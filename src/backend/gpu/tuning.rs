@@ -3,9 +3,9 @@
 use super::Gpu;
 use super::design::Design;
 use super::matmul::Multiply;
+use crate::backend::measurements::remembered;
 use crate::backend::{Backend, Form, Memory, Tensor};
 use crate::error::ensure;
-use crate::files::{read_json, write_json};
 use crate::{Progress, Result};
 use std::time::Instant;
 use tilegrad_native::plain;
@@ -14,13 +14,14 @@ use tilegrad_native::plain;
 const CLASSES: [[usize; 3]; 2] = [[256, 768, 256], [512, 2048, 128]];
 /// Ragged in every direction, yet aligned, so that the very pipeline that is timed is the one checked.
 const CHECKED: [usize; 3] = [68, 132, 44];
+/// For the kernel of decoding: deep enough that every invocation sums a part.
+const CHECKED_VECTOR: [usize; 3] = [3, 132, 300];
 
 #[derive(serde::Serialize, serde::Deserialize)]
 struct Tuning {
-    /// The adapter, its driver and our version.
-    key: Vec<String>,
     /// By form, then class.
     designs: [[String; 2]; 3],
+    has_vector_kernel: bool,
     gflops: f64,
 }
 
@@ -65,8 +66,9 @@ impl Problem {
 
 /// Whether `design` compiles, and gives what the naive kernel gives.
 async fn agrees(gpu: &Gpu, form: Form, design: Design) -> Result<bool> {
+    let sizes = if design == Design::Vector { CHECKED_VECTOR } else { CHECKED };
     let (ours, naive, backend) =
-        (Problem::new(gpu, form, CHECKED)?, Problem::new(gpu, form, CHECKED)?, gpu as &dyn Backend);
+        (Problem::new(gpu, form, sizes)?, Problem::new(gpu, form, sizes)?, gpu as &dyn Backend);
     naive.multiply(gpu, Design::Naive)?;
     let ran = ours.multiply(gpu, design).is_ok();
     Ok(plain::error(&backend.read_all(&ours.out).await?, &plain::widen(&backend.read_all(&naive.out).await?)) < 1e-5
@@ -86,8 +88,16 @@ pub(super) async fn verify(gpu: &Gpu, design: Design) -> Result<()> {
     Ok(())
 }
 
-async fn measure(gpu: &Gpu, key: Vec<String>, designs: &[Design], progress: &Progress) -> Result<Tuning> {
-    let mut tuning = Tuning { key, designs: Default::default(), gflops: f64::INFINITY };
+async fn measure(gpu: &Gpu, designs: &[Design], progress: &Progress) -> Result<Tuning> {
+    let passes = async |form, design: Design| -> Result<bool> {
+        let passes = agrees(gpu, form, design).await?;
+        if !passes {
+            progress.notice(&format!("The {} kernel fails on this GPU, and will not be used.", design.name()));
+        }
+        Ok(passes)
+    };
+    let has_vector_kernel = passes(Form::Forward, Design::Vector).await?;
+    let mut tuning = Tuning { designs: Default::default(), has_vector_kernel, gflops: f64::INFINITY };
     let report = |done: usize| {
         progress.task("Tuning the matmul for this GPU, once", done as u64, 3 * designs.len() as u64, false)
     };
@@ -101,8 +111,7 @@ async fn measure(gpu: &Gpu, key: Vec<String>, designs: &[Design], progress: &Pro
         let mut best = [(Design::Naive, f64::INFINITY); 2];
         for (index, &design) in designs.iter().enumerate() {
             report(form as usize * designs.len() + index);
-            if !agrees(gpu, form, design).await? {
-                progress.notice(&format!("The {} kernel fails on this GPU, and will not be used.", design.name()));
+            if !passes(form, design).await? {
                 continue;
             }
             for (problem, best) in problems.iter().zip(&mut best) {
@@ -120,24 +129,12 @@ async fn measure(gpu: &Gpu, key: Vec<String>, designs: &[Design], progress: &Pro
 
 /// Sets the GPU's choices from the cache or, if that is missing, stale or damaged, by measuring.
 pub(super) async fn tune(gpu: &mut Gpu, identity: [String; 2], designs: &[Design], progress: &Progress) -> Result<()> {
-    let key = [&identity[..], &[env!("CARGO_PKG_VERSION").to_owned()]].concat();
-    let file = format!("tilegrad/tuning-{:08x}.json", crc32fast::hash(identity[0].as_bytes()));
-    let path = crate::files::user_cache().map(|cache| cache.join(file));
     let find = |name: &String| designs.iter().copied().find(|design| design.name() == *name && !design.is_half());
-    let is_usable =
-        |tuning: &Tuning| tuning.key == key && tuning.designs.as_flattened().iter().all(|name| find(name).is_some());
-    let tuning = match path.as_ref().and_then(|path| read_json(path).ok()).filter(is_usable) {
-        Some(tuning) => tuning,
-        None => {
-            let candidates: Vec<_> =
-                designs.iter().copied().filter(|&design| design != Design::Naive && !design.is_half()).collect();
-            let tuning = measure(gpu, key.clone(), &candidates, progress).await?;
-            if let Some(Err(error)) = path.map(|path| write_json(&path, &tuning)) {
-                progress.notice(&format!("The tuning will be repeated next time: {error}."));
-            }
-            tuning
-        }
-    };
+    let is_usable = |tuning: &Tuning| tuning.designs.as_flattened().iter().all(|name| find(name).is_some());
+    let candidates: Vec<_> =
+        designs.iter().copied().filter(|&design| design != Design::Naive && !design.is_half()).collect();
+    let tuning = remembered("tuning", identity, is_usable, measure(gpu, &candidates, progress), progress).await?;
+    gpu.has_vector_kernel = tuning.has_vector_kernel;
     gpu.choices = tuning.designs.map(|names| names.map(|name| find(&name).unwrap_or(Design::Naive)));
     // A thirtieth of a second at the slowest form's speed.
     gpu.queue.limits.submission_cost = (tuning.gflops * 1e9 / 30.0).clamp(gpu.queue.limits.submission_cost, 1e12);

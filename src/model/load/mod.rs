@@ -9,13 +9,13 @@ pub use export::ExportFormat;
 pub(crate) use export::write_texts;
 #[cfg(feature = "gui")]
 pub(crate) use place::holds_model;
-pub(crate) use place::{Place, is_preset, lasting_name};
-pub(crate) use stored::read_into;
+pub(crate) use place::{Place, is_preset, lasting_name, tokenizer_paths};
+pub(crate) use stored::{read_in_parts, read_into, staging_bytes, write_from};
 
 use super::architecture::HEAD;
 use super::parameters::WeightType;
-use super::{Architecture, Model};
-use crate::backend::Memory;
+use super::{Architecture, Cost, Model};
+use crate::backend::{Job, Memory};
 use crate::error::{ensure, error};
 use crate::formats::config::Config;
 use crate::formats::llmc;
@@ -25,7 +25,7 @@ use crate::formats::tensor_file::TensorFile;
 use crate::{Device, Progress, Result, Tokenizer};
 use indicatif::HumanBytes;
 use place::{WEIGHTS, preset};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use stored::Stored;
 
 /// How to load a model. Start from the default and set what you need.
@@ -70,7 +70,7 @@ impl Model {
 
     /// As [`Model::load`], with options.
     pub fn load_with(name: &str, device: &Device, options: &ModelOptions) -> Result<Self> {
-        FoundModel::find(name, options)?.build(device)
+        FoundModel::find(name, options)?.build_for(device, Cost::of_usual_step)
     }
 }
 
@@ -79,12 +79,12 @@ pub(crate) fn load_tokenizer(name: &str, progress: &Progress) -> Result<Tokenize
     if is_preset(name) {
         return if name == "d12" { load_tokenizer("gpt2", progress) } else { Ok(Tokenizer::bytes()) };
     }
-    let tokenizer = match Place::locate(name, progress)? {
+    let tokenizer = match Place::locate(name, None, progress)? {
         (place, None) => place.tokenizer()?,
         (_, Some(file)) if file.extension().is_some_and(|extension| extension == "json") => {
             Some(Tokenizer::read(&file)?)
         }
-        (_, Some(_)) => FoundModel::stored(name, progress, true)?.tokenizer,
+        (_, Some(_)) => FoundModel::stored(name, None, progress)?.tokenizer,
     };
     tokenizer.ok_or_else(|| error!(Input, "{name} has no tokenizer: there is no tokenizer.json or vocab.json"))
 }
@@ -127,7 +127,7 @@ impl FoundModel {
                 Usage,
                 "{name} has its own size and tokenizer; those settings apply to the presets tiny, mini and d12"
             );
-            return Self::stored(name, &options.progress, true)?.adjusted(name, options);
+            return Self::stored(name, None, &options.progress)?.adjusted(name, options);
         };
         ensure!(
             options.lora_rank.is_none(),
@@ -186,6 +186,7 @@ impl FoundModel {
                 saved: Vec::new(),
                 keeps_ties: false,
                 base: lasting_name(name),
+                base_revision: None,
                 base_checksum: self.base_checksum()?,
             };
             lora.check()?;
@@ -217,8 +218,9 @@ impl FoundModel {
             .transpose()
     }
 
-    fn stored(name: &str, progress: &Progress, may_be_adapter: bool) -> Result<Self> {
-        let (place, file) = Place::locate(name, progress)?;
+    /// With `adapters`, the model is their base.
+    fn stored(name: &str, adapters: Option<&Lora>, progress: &Progress) -> Result<Self> {
+        let (place, file) = Place::locate(name, adapters.and_then(|lora| lora.base_revision.as_deref()), progress)?;
         if let Some(file) =
             file.as_ref().filter(|file| file.extension().is_none_or(|extension| extension != "safetensors"))
         {
@@ -250,11 +252,11 @@ impl FoundModel {
             return Self::from_files(&place, files);
         }
 
-        ensure!(may_be_adapter, Input, "{name} is itself an adapter; merge it first with export --format hf");
+        ensure!(adapters.is_none(), Input, "{name} is itself an adapter; merge it first with export --format hf");
         let mut lora = place
             .parse(peft::CONFIG, |text| Lora::from_json(text, &tensors))?
             .ok_or_else(|| error!(Input, "{name} has adapters, but no {}", peft::CONFIG))?;
-        let base = Self::stored(&lora.base, progress, false)
+        let base = Self::stored(&lora.base, Some(&lora), progress)
             .map_err(|error| error.within(format_args!("the base model that {} of {name} names", peft::CONFIG)))?;
         let checksum = base.base_checksum()?;
         ensure!(
@@ -298,7 +300,8 @@ impl FoundModel {
             .config
             .clone()
             .ending_with(tokenizer.as_ref().map_or(file.config.start_token, |tokenizer| tokenizer.end_token));
-        Self { base: Some(Stored::Llmc(Box::new(file))), ..Self::random(config) }.with_tokenizer(tokenizer)
+        Self { base: Some(Stored::Llmc(Box::new(file), path.to_owned())), ..Self::random(config) }
+            .with_tokenizer(tokenizer)
     }
 
     pub fn with_tokenizer(self, mut tokenizer: Option<Tokenizer>) -> Result<Self> {
@@ -338,8 +341,24 @@ impl FoundModel {
         self.base.is_none()
     }
 
+    /// Its files and folders, and those of any base.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        self.base.iter().chain(&self.adapters).flat_map(Stored::paths).collect()
+    }
+
+    /// The file that the weights which training changes come from.
+    pub fn trained_file(&self) -> Option<&TensorFile> {
+        let Stored::Safetensors(files, _) = self.adapters.as_ref().or(self.base.as_ref())? else { return None };
+        files.first()
+    }
+
+    /// As [`FoundModel::build`], on the device that suits the `job` if `auto` has left that open.
+    pub fn build_for(&self, device: &Device, job: impl FnOnce(&Architecture) -> Job) -> Result<Model> {
+        device.try_for(job(&self.architecture), |device| self.build(device))
+    }
+
     /// Allocates the weights and fills them.
-    pub fn build(self, device: &Device) -> Result<Model> {
+    pub fn build(&self, device: &Device) -> Result<Model> {
         let (backend, from_scratch) = (&*device.backend, self.is_from_scratch());
         let (needed, free) = (self.architecture.parameters.bytes(), device.free_memory().unwrap_or(u64::MAX));
         ensure!(
@@ -357,7 +376,7 @@ impl FoundModel {
                 None => backend.write(tensor, 0, &parameter.initial_values(crate::mix(&[self.seed, index as u64])))?,
             }
         }
-        let Self { architecture, tokenizer, .. } = self;
+        let (architecture, tokenizer) = (self.architecture.clone(), self.tokenizer.clone());
         Ok(Model { device: device.clone(), architecture, weights, tokenizer, from_scratch })
     }
 }

@@ -19,6 +19,24 @@ pub(crate) fn holds_model(name: &str) -> bool {
         || [WEIGHTS[0], WEIGHTS[1], peft::WEIGHTS].iter().any(|file| Path::new(name).join(file).is_file())
 }
 
+/// A model's folder, and the small files that it may have there.
+pub(super) fn model_paths(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let settings = ["config.json", peft::CONFIG, WEIGHTS[1], "generation_config.json", TEMPLATE];
+    let tokenizer = ["tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"];
+    [folder.to_owned()].into_iter().chain(settings.into_iter().chain(tokenizer).map(|name| folder.join(name)))
+}
+
+/// What is read for the tokenizer that `name` stands for, if that is a file or a folder.
+pub(crate) fn tokenizer_paths(name: &str) -> Vec<PathBuf> {
+    match Place::locate(name, None, &Progress::silent()) {
+        Ok((_, Some(file))) => vec![file],
+        Ok((Place::Folder(folder), _)) if !is_preset(name) => {
+            model_paths(&folder).chain([WEIGHTS[0], peft::WEIGHTS].map(|file| folder.join(file))).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
 /// Name, then context, layers, heads and width.
 const PRESETS: [(&str, [usize; 4]); 3] =
     [("tiny", [64, 4, 4, 128]), ("mini", [256, 6, 6, 384]), ("d12", [1024, 12, 12, 768])];
@@ -52,8 +70,8 @@ pub(crate) enum Place {
 }
 
 impl Place {
-    /// The place that `name` means, and the file if it names one.
-    pub(super) fn locate(name: &str, progress: &Progress) -> Result<(Self, Option<PathBuf>)> {
+    /// The place that `name` means, and the file if it names one. Only the hub has revisions.
+    pub(super) fn locate(name: &str, revision: Option<&str>, progress: &Progress) -> Result<(Self, Option<PathBuf>)> {
         let (path, is_alias) = (Path::new(name), is_alias(name));
         match hub::repository_id(name) {
             _ if path.is_dir() && !is_alias => Ok((Self::Folder(path.to_owned()), None)),
@@ -62,7 +80,7 @@ impl Place {
             }
             // `runs/typo` is a missing folder, not a repository, where `runs` exists.
             Some(id) if is_alias || !path.parent().is_some_and(Path::is_dir) => {
-                Ok((Self::Hub(Repository::new(id, progress)?), None))
+                Ok((Self::Hub(Repository::new(id, progress)?.at(revision)?), None))
             }
             _ => Err(error!(
                 Input,
@@ -73,7 +91,7 @@ impl Place {
 
     /// The configuration of a model on the hub, without its weights.
     pub fn config_on_hub(name: &str, progress: &Progress) -> Result<Option<crate::formats::config::Config>> {
-        let (place @ Self::Hub(_), _) = Self::locate(name, progress)? else { return Ok(None) };
+        let (place @ Self::Hub(_), _) = Self::locate(name, None, progress)? else { return Ok(None) };
         place.parse("config.json", crate::formats::config::Config::from_json)
     }
 
@@ -100,10 +118,12 @@ impl Place {
             .transpose()
     }
 
-    /// A file that a model can do without. Another program may have filled the cache and left it out.
+    /// A file that a model can do without.
     fn optional(&self, name: &str) -> Result<Option<String>> {
-        self.parse(name, |text| Ok(text.to_owned()))
-            .or_else(|error| if error.kind() == crate::ErrorKind::Offline { Ok(None) } else { Err(error) })
+        match self {
+            Self::Hub(repository) => repository.optional(name)?.map(|path| read_small_text(&path)).transpose(),
+            _ => self.parse(name, |text| Ok(text.to_owned())),
+        }
     }
 
     pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {

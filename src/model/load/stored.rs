@@ -1,13 +1,17 @@
 //! Weights in files: matched against the parameter list before any memory is given to them.
 
+use super::place::{Place, model_paths};
 use crate::Result;
-use crate::backend::{Backend, Tensor};
+use crate::backend::{Backend, Shape, Tensor};
 use crate::error::{ensure, error};
+use crate::files::folder_of;
 use crate::formats::tensor_file::TensorFile;
 use crate::formats::{checkpoint, llmc, peft};
 use crate::model::architecture::HEAD;
 use crate::model::parameters::{Layout, Parameter, ParameterList, transpose};
 use std::collections::HashMap;
+use std::ops::Range;
+use std::path::PathBuf;
 
 /// Values read at a time, where a tensor can be read in parts.
 const PART: usize = 1 << 20;
@@ -18,7 +22,7 @@ pub(crate) type Staging = [Vec<f32>; 2];
 pub(super) enum Stored {
     /// For each parameter, its file and its name there.
     Safetensors(Vec<TensorFile>, HashMap<String, (usize, String)>),
-    Llmc(Box<llmc::ModelFile>),
+    Llmc(Box<llmc::ModelFile>, PathBuf),
 }
 
 /// Older files store masks and tables of angles beside the weights. The dot matters: `c_attn.bias` is a weight.
@@ -84,6 +88,17 @@ impl Stored {
         }
     }
 
+    /// The files that hold the weights and describe them, and any folder that is the model's own.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        match self {
+            Self::Safetensors(files, _) => {
+                let beside = Place::inside(&files[0]).is_none().then(|| model_paths(folder_of(&files[0].path)));
+                files.iter().map(|file| file.path.clone()).chain(beside.into_iter().flatten()).collect()
+            }
+            Self::Llmc(_, path) => vec![path.clone(), path.with_extension("tokenizer.json")],
+        }
+    }
+
     pub fn load(
         &self,
         backend: &dyn Backend,
@@ -96,7 +111,7 @@ impl Stored {
                 let (file, name) = &places[&parameter.name];
                 read_into(backend, to, parameter, (&files[*file], name), staging)
             }
-            Self::Llmc(file) => {
+            Self::Llmc(file, _) => {
                 load_in_parts(backend, to, &mut staging[0], |first, values| file.read(&parameter.name, first, values))
             }
         }
@@ -111,7 +126,7 @@ impl Stored {
                 Self::Safetensors(files, places) => {
                     files[places[&parameter.name].0].read(&places[&parameter.name].1, 0, &mut values)
                 }
-                Self::Llmc(file) => file.read(&parameter.name, 0, &mut values),
+                Self::Llmc(file, _) => file.read(&parameter.name, 0, &mut values),
             }?;
             checksum.update(bytemuck::cast_slice(&values));
         }
@@ -156,8 +171,17 @@ pub(crate) fn read_into(
 }
 
 fn room(values: &mut Vec<f32>, len: usize) -> &mut [f32] {
-    values.resize(values.len().max(len), 0.0);
+    if values.len() < len {
+        *values = Vec::new(); // the old room goes before the new is taken
+        *values = vec![0.0; len];
+    }
     &mut values[..len]
+}
+
+/// The rows of each part. They are whole panels, for a device that packs them.
+fn parts((rows, cols): Shape) -> impl Iterator<Item = Range<usize>> {
+    let part_rows = (PART / cols / 64 * 64).max((PART / cols).min(64)).clamp(1, rows);
+    (0..rows).step_by(part_rows).map(move |first| first..rows.min(first + part_rows))
 }
 
 fn load_in_parts(
@@ -166,13 +190,52 @@ fn load_in_parts(
     values: &mut Vec<f32>,
     read: impl Fn(usize, &mut [f32]) -> Result<()>,
 ) -> Result<()> {
-    let (rows, cols) = (to.rows(), to.cols());
-    // Whole panels, for a device that packs them.
-    let part_rows = (PART / cols / 64 * 64).max((PART / cols).min(64)).clamp(1, rows);
-    for first in (0..rows).step_by(part_rows) {
-        let values = room(values, part_rows.min(rows - first) * cols);
-        read(first * cols, values)?;
-        backend.write(to, first, values)?;
+    let cols = to.cols();
+    for rows in parts((to.rows(), cols)) {
+        let values = room(values, rows.len() * cols);
+        read(rows.start * cols, values)?;
+        backend.write(to, rows.start, values)?;
     }
     Ok(())
+}
+
+/// Hands `take` the tensor's values a part at a time, each with the number of its first row.
+pub(crate) async fn read_in_parts(
+    backend: &dyn Backend,
+    from: &Tensor,
+    values: &mut Vec<f32>,
+    mut take: impl FnMut(usize, &[f32]) -> Result<()>,
+) -> Result<()> {
+    for rows in parts((from.rows(), from.cols())) {
+        let values = room(values, rows.len() * from.cols());
+        backend.read(values, from, rows.start).await?;
+        take(rows.start, values)?;
+    }
+    Ok(())
+}
+
+/// The reverse of [`read_into`]: hands `write` the values, in the order of a Hugging Face file.
+pub(crate) async fn write_from(
+    backend: &dyn Backend,
+    from: &Tensor,
+    parameter: &Parameter,
+    [values, turned]: &mut Staging,
+    mut write: impl FnMut(&[f32]) -> Result<()>,
+) -> Result<()> {
+    if parameter.layout != Layout::Transposed {
+        return read_in_parts(backend, from, values, |_, values| write(values)).await;
+    }
+    let (values, turned) = (room(values, from.len()), room(turned, from.len()));
+    backend.read(values, from, 0).await?;
+    transpose(turned, values, parameter.shape)?;
+    write(turned)
+}
+
+/// The most that a [`Staging`] holds for these parameters.
+pub(crate) fn staging_bytes<'a>(parameters: impl Iterator<Item = &'a Parameter>) -> u64 {
+    let lens = parameters.map(|parameter| match parameter.layout {
+        Layout::Transposed => [parameter.count(); 2],
+        _ => [parameter.count().min(PART.max(parameter.shape.1) as u64), 0],
+    });
+    4 * lens.fold([0; 2], |most, lens| [most[0].max(lens[0]), most[1].max(lens[1])]).iter().sum::<u64>()
 }

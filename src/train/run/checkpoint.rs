@@ -1,10 +1,11 @@
 //! How trained weights and the optimiser's state go into a checkpoint, and back.
 
+use crate::backend::Tensor;
 use crate::error::{ensure, error};
 use crate::files::Sink;
 use crate::formats::checkpoint::{self, State};
 use crate::formats::tensor_file::TensorFile;
-use crate::model::load::read_into;
+use crate::model::load::{read_into, write_from};
 use crate::train::optimizer::Optimizer;
 use crate::{Model, Result};
 
@@ -15,7 +16,7 @@ fn moment_name(moment: &str, parameter: &str) -> String {
 }
 
 /// The state of a checkpoint that is intact.
-pub(super) fn state_of(file: &TensorFile) -> Result<State> {
+pub(in crate::train) fn state_of(file: &TensorFile) -> Result<State> {
     checkpoint::verify(file)?.ok_or_else(|| error!(Input, "{} is not a tilegrad checkpoint", file.path.display()))
 }
 
@@ -29,6 +30,16 @@ pub(in crate::train) fn restore(optimizer: &mut Optimizer, model: &Model, file: 
         }
     }
     Ok(state.step)
+}
+
+/// Fills `tensors`, which are shaped as the parameters that train, with a checkpoint's weights.
+pub(in crate::train) fn read_weights(tensors: &mut [Option<Tensor>], model: &Model, file: &TensorFile) -> Result<()> {
+    let (adapters, mut staging) = (model.parameters().lora.is_some(), Default::default());
+    for (parameter, tensor) in model.parameters().iter().zip(tensors) {
+        let Some(tensor) = tensor else { continue };
+        read_into(model.backend(), tensor, parameter, (file, &parameter.name_in_file(adapters)), &mut staging)?;
+    }
+    Ok(())
 }
 
 /// Writes the weights that training changes, which are the adapters if there are any, and the optimiser's state if
@@ -52,16 +63,18 @@ pub(in crate::train) async fn write(
     }
     let shapes = tensors.iter().map(|(name, parameter, _)| (name.clone(), parameter.file_shape()));
     let mut file = checkpoint::Writer::new(sink, state, files, shapes)?;
+    let mut staging = Default::default();
     for (name, parameter, tensor) in tensors {
-        let values = parameter.read_as_in_file(model.backend(), tensor).await?;
-        let is_finite = values.iter().fold(true, |finite, value| finite & value.is_finite());
-        ensure!(
-            is_finite,
-            Diverged,
-            "`{name}` is not finite after step {}, so the last checkpoint was kept; lower --lr",
-            state.step
-        );
-        file.write(bytemuck::cast_slice(&values))?;
+        let write = |values: &[f32]| {
+            ensure!(
+                values.iter().fold(true, |finite, value| finite & value.is_finite()),
+                Diverged,
+                "`{name}` is not finite after step {}, so the last checkpoint was kept; lower --lr",
+                state.step
+            );
+            file.write(bytemuck::cast_slice(values))
+        };
+        write_from(model.backend(), tensor, parameter, &mut staging, write).await?;
     }
     file.finish()
 }

@@ -1,28 +1,33 @@
 //! A run on disk: its lock, its settings, its checkpoints and its metrics. Only this module writes to one.
 
 pub(super) mod checkpoint;
+mod metrics;
+mod room;
 mod settings;
 
+pub(super) use room::{check_room, disk_bytes};
 pub(super) use settings::Settings;
 
 use super::Event;
 use super::optimizer::Optimizer;
 use crate::error::{IoContext, ensure, error};
-use crate::files::{AtomicFile, LockFile, write_whole};
+use crate::files::{AtomicFile, LockFile, is_at, path_of, write_whole};
 use crate::formats::checkpoint::State;
 use crate::formats::run_folder::RunFolder;
 use crate::formats::tensor_file::TensorFile;
 use crate::model::load::write_texts;
-use crate::{Model, Result};
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use crate::{Model, Progress, Result};
+use metrics::Metrics;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 pub(super) struct Run {
     pub folder: RunFolder,
-    _lock: LockFile,
-    metrics: Option<File>,
+    /// A path may come to name another folder. This file, while it is open, tells ours from any other.
+    lock: LockFile,
+    metrics: Option<Metrics>,
     pub best_loss: f64,
+    progress: Progress,
 }
 
 impl Run {
@@ -30,96 +35,110 @@ impl Run {
     pub fn begin(
         folder: RunFolder,
         model: &Model,
-        settings: &Settings,
         metrics: &str,
         overwrite: bool,
+        progress: &Progress,
     ) -> Result<Self> {
-        if let Some(target) = folder.path.canonicalize().ok().filter(|_| overwrite) {
-            let is_there = |name: &String| {
-                Path::new(name).canonicalize().is_ok_and(|path| path == target || path.parent() == Some(&target))
-            };
-            let base = model.parameters().lora.as_ref().map(|lora| &lora.base);
-            ensure!(
-                !is_there(&settings.request.model) && !base.is_some_and(is_there),
-                Usage,
-                "--out would replace the very model that the run starts from; choose another"
-            );
-        }
         folder.check_free(overwrite)?;
-        let run = Self::lock(folder)?;
+        let run = Self::lock(folder, progress)?;
         run.folder.check_free(overwrite)?; // another process may have begun and ended meanwhile
         run.folder.clear()?;
         write_texts(&run.folder.path, model.description(true, true)?)?;
         write_whole(&run.folder.metrics(), metrics.as_bytes()).map(|()| run)
     }
 
+    /// For a run whose folder is gone: a new one with its metrics, beside where it was or else among temporary files.
+    pub fn begin_elsewhere(&mut self, model: &Model) -> Result<Self> {
+        let (was, metrics) = (&self.folder.path, self.metrics.as_mut().map(Metrics::text).unwrap_or_default());
+        let name = was.file_name().map_or("run".into(), |name| name.to_string_lossy());
+        let begin_in = |parent: &Path| {
+            let mut names = (1..).map(|number| parent.join(format!("{name}-rescued-{number}")));
+            let unused = names.find(|path| !path.exists()).expect("the numbers never end");
+            Self::begin(RunFolder::at(unused), model, &metrics, false, &self.progress)
+        };
+        begin_in(was.parent().unwrap_or(was)).or_else(|_| begin_in(&std::env::temp_dir()))
+    }
+
     /// Takes the folder for this process, creating it if need be.
-    pub fn lock(folder: RunFolder) -> Result<Self> {
-        fs::create_dir_all(&folder.path).or_cannot("create", &folder.path)?;
-        let path = folder.lock();
-        let lock = File::options().append(true).create(true).open(&path).or_cannot("write", &path)?;
-        match lock.try_lock() {
+    pub fn lock(folder: RunFolder, progress: &Progress) -> Result<Self> {
+        let lock = LockFile::open(&folder.lock())?;
+        match lock.0.try_lock() {
+            Ok(()) => {}
             Err(fs::TryLockError::WouldBlock) => {
-                Err(error!(Io, "another process is writing to the run {folder}; wait for it, or stop it"))
+                return Err(error!(Io, "another process is writing to the run {folder}; wait for it, or stop it"));
             }
             // Some network file systems have no locks; that is no reason not to train.
-            Ok(()) | Err(fs::TryLockError::Error(_)) => {
-                Ok(Self { folder, _lock: LockFile(lock), metrics: None, best_loss: f64::INFINITY })
+            Err(fs::TryLockError::Error(cause)) => {
+                progress.notice(&format!("{folder} cannot be locked ({cause}), so let no other process write to it."));
             }
         }
+        Ok(Self { folder, lock, metrics: None, best_loss: f64::INFINITY, progress: progress.clone() })
+    }
+
+    /// Whether this run is what `folder` holds now.
+    pub fn is_in(&self, folder: &RunFolder) -> bool {
+        is_at(&self.lock.0, &folder.lock()) && folder.settings().is_file()
+    }
+
+    /// Follows the folder if it has been moved. Fails if it is gone, whatever has its name now.
+    pub fn find_folder(&mut self) -> Result<()> {
+        if !self.is_in(&self.folder) {
+            let moved = path_of(&self.lock.0).and_then(|lock| lock.parent().map(RunFolder::at));
+            let moved = moved.filter(|moved| self.is_in(moved)).ok_or_else(|| self.gone())?;
+            self.progress.notice(&format!("The run {} has been moved, and goes on in {moved}.", self.folder));
+            self.folder = moved;
+        }
+        Ok(())
+    }
+
+    fn gone(&self) -> crate::Error {
+        error!(Io, "the run {} was deleted or replaced while it trained", self.folder)
     }
 
     /// Gets ready to go on after `step`, with these settings.
     pub fn continue_at(&mut self, step: u64, settings: &Settings) -> Result<()> {
+        ensure!(is_at(&self.lock.0, &self.folder.lock()), Io, "{} was moved or deleted just now", self.folder);
         self.folder.clear_partial_files()?;
         settings.write(&self.folder)?;
-        // A damaged best checkpoint is simply replaced at the next validation.
-        let best = TensorFile::open(&self.folder.best()).and_then(|file| checkpoint::state_of(&file));
-        self.best_loss = best.ok().and_then(|state| state.validation_loss).unwrap_or(f64::INFINITY);
         let path = self.folder.metrics();
-        self.metrics = Some(open_metrics(&path, step).or_cannot("write", &path)?);
+        self.metrics = Some(Metrics::open(&path, step).or_cannot("write", &path)?);
         Ok(())
     }
 
+    /// The best checkpoint and its state. A damaged one counts for none, and is replaced at the next validation.
+    pub fn best(&self) -> Option<(TensorFile, State)> {
+        let file = TensorFile::open(&self.folder.best()).ok()?;
+        checkpoint::state_of(&file).ok().map(|state| (file, state))
+    }
+
     pub fn record(&mut self, event: &Event) -> Result<()> {
-        let Some(metrics) = &mut self.metrics else { return Ok(()) };
-        // One write a line, so that a reader never sees half of one.
-        let line = serde_json::to_string(event).map_err(std::io::Error::other);
-        line.and_then(|line| metrics.write_all((line + "\n").as_bytes())).map_err(|cause| {
-            error!(
-                Io,
-                "cannot write {}: {cause}; the run resumes from its last checkpoint",
-                self.folder.metrics().display()
-            )
-        })
+        let recorded = self.metrics.as_mut().map_or(Ok(()), |metrics| metrics.record(event));
+        recorded.or_cannot("write", &self.folder.metrics())
     }
 
     /// With `optimizer`, writes the latest checkpoint; without, the best.
     pub async fn save(&mut self, model: &Model, optimizer: Option<&Optimizer>, state: State) -> Result<PathBuf> {
+        loop {
+            self.find_folder()?;
+            let written = self.write_checkpoint(model, optimizer, state).await;
+            // Otherwise the folder was moved in the middle of it.
+            if written.is_ok() || self.is_in(&self.folder) {
+                return written.inspect(|_| self.best_loss = state.validation_loss.unwrap_or(self.best_loss));
+            }
+        }
+    }
+
+    async fn write_checkpoint(&self, model: &Model, optimizer: Option<&Optimizer>, state: State) -> Result<PathBuf> {
         let path = if optimizer.is_some() { self.folder.latest() } else { self.folder.best() };
         // The metrics reach the disk first, so that they are never behind a checkpoint.
-        self.metrics.as_ref().map_or(Ok(()), File::sync_data).or_cannot("write", &self.folder.metrics())?;
+        self.metrics.as_ref().map_or(Ok(()), Metrics::sync).or_cannot("write", &self.folder.metrics())?;
         let mut file = AtomicFile::create(&path)?;
         checkpoint::write(&mut file, model, optimizer, state, Vec::new()).await?;
-        file.commit()?;
-        self.best_loss = state.validation_loss.unwrap_or(self.best_loss);
-        Ok(path)
+        if self.is_in(&self.folder) { file.commit().map(|()| path) } else { Err(self.gone()) }
     }
 }
 
-/// Opens the metrics for appending, without the lines that come after `step` and will be written again.
-fn open_metrics(path: &Path, step: u64) -> std::io::Result<File> {
-    File::options().append(true).create(true).open(path)?;
-    let file = File::options().read(true).write(true).open(path)?;
-    let (mut reader, mut line, mut kept) = (BufReader::new(&file), Vec::new(), 0);
-    while step > 0 && reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-        let event: serde_json::Value = serde_json::from_slice(&line).unwrap_or_default();
-        if event["step"].as_u64().is_some_and(|at| at > step) {
-            break;
-        }
-        kept += line.len() as u64;
-        line.clear();
-    }
-    file.set_len(kept)?;
-    File::options().append(true).open(path)
+/// The step of the latest checkpoint that the run's metrics record.
+pub(super) fn last_saved_step(folder: &RunFolder) -> Option<u64> {
+    metrics::last_saved_step(&folder.metrics())
 }

@@ -1,0 +1,181 @@
+//! The part of a plan that depends on the device: its precision, the rows of a pass, and the memory.
+
+use super::planning::SAMPLE_TOKENS;
+use super::step::Step;
+use super::{Plan, Planned, Precision, TrainOptions};
+use crate::backend::{Backend, Job, Memory, resident_memory};
+use crate::data::Batches;
+use crate::error::{ensure, error};
+use crate::generate::Decoder;
+use crate::model::load::staging_bytes;
+use crate::model::{Architecture, Capacity, Cost, Keep, Purpose};
+use crate::{Dataset, Device, Result};
+use indicatif::HumanBytes;
+use std::sync::Arc;
+
+/// The allocator's rounding, for a parameter and the buffers that come with it.
+const BYTES_FOR_A_TENSOR: u64 = 0;
+/// Its scratch for packing, and its stack.
+const BYTES_FOR_A_THREAD: u64 = 0;
+/// Code that has not run yet, and small allocations.
+const BYTES_STILL_UNTOUCHED: u64 = 0;
+
+impl Planned {
+    /// One rank's part of a step.
+    pub(super) fn job(&self, model: &Architecture) -> Job {
+        let Plan { batch_size, seq_len, grad_accum, tokens, examples, .. } = self.plan;
+        let len = examples.map_or(seq_len, |examples| (tokens / examples.max(1)) as usize);
+        Cost::of_step(model, (batch_size as u64 * grad_accum as u64).saturating_mul(len as u64), len, grad_accum)
+    }
+
+    /// Makes `device` the run's. It may be called again, for another.
+    pub(super) fn place_on(&mut self, device: &Device, model: &Architecture, from_scratch: bool) -> Result<()> {
+        let ((_, old_note), (precision, note)) =
+            (precision(&self.host.device, self.options().precision), precision(device, self.options().precision));
+        let plan = &mut self.plan;
+        plan.notes.retain(|note| Some(note) != old_note.as_ref());
+        plan.notes.extend(note);
+        (plan.device, plan.device_name, plan.kernel, plan.precision) =
+            (device.kind().to_owned(), device.name.clone(), device.kernel().to_owned(), precision);
+        self.host.device = device.clone();
+        self.settle_memory(model, from_scratch)
+    }
+
+    /// The device, in the run's precision.
+    pub(super) fn backend(&self) -> Arc<dyn Backend> {
+        let backend = &self.host.device.backend;
+        backend.in_bf16().filter(|_| self.plan.precision == Precision::Bf16).unwrap_or_else(|| backend.clone())
+    }
+
+    pub(super) fn allocate_step(&self, model: &Architecture) -> Result<Step> {
+        let capacity = self.capacity_with(self.plan.pass_tokens, self.longest_window(), self.options().recompute);
+        Step::new(&mut Memory::allocating(&*self.host.device.backend), model, capacity)
+    }
+
+    fn capacity_with(&self, rows: usize, positions: usize, recompute: bool) -> Capacity {
+        let keep = match (recompute, self.plan.precision) {
+            (true, _) => Keep::Nothing,
+            (false, Precision::F32) => Keep::F32,
+            (false, Precision::Bf16) => Keep::Bf16,
+        };
+        Capacity { rows, positions, purpose: Purpose::Train(keep) }
+    }
+
+    fn longest_window(&self) -> usize {
+        let longest = |data: &Dataset| data.longest_example().unwrap_or(self.plan.seq_len);
+        self.validation.iter().map(longest).fold(longest(&self.data), usize::max)
+    }
+
+    /// The rows that the median batch of examples needs. A pass with more than a ceiling would be no faster.
+    /// Every rank goes by the first one's batches, since a run stores one figure for all.
+    fn usual_rows(&self) -> usize {
+        let ceiling = self.longest_window().max(if self.host.device.cpu.is_some() { 1024 } else { 2048 });
+        let (mut batches, size) = (Batches::new(ceiling), self.plan.batch_size.min(ceiling + 1));
+        let mut rows: [usize; 31] = std::array::from_fn(|updates| {
+            batches.start(&self.data, self.windows_of(0, updates as u64).take(size), 1.0);
+            batches.next(&self.data).filter(|&(_, is_last)| is_last).map_or(ceiling, |(batch, _)| batch.rows())
+        });
+        rows.sort_unstable();
+        rows[rows.len() / 2]
+    }
+
+    fn buffer_bytes(&self, model: &Architecture, capacity: Capacity) -> Result<u64> {
+        let (plan, device) = (&self.plan, &self.host.device);
+        Memory::measure(&*device.backend, |memory| {
+            model.parameters.allocate(memory)?;
+            Step::new(memory, model, capacity)?;
+            // Ranks sum a copy of the gradients.
+            (plan.ranks > 1 && device.cpu.is_some())
+                .then(|| model.parameters.allocate_trainable(memory))
+                .transpose()?;
+            let sample =
+                || Decoder::new(memory, model, SAMPLE_TOKENS + plan.examples.map_or(1, |_| capacity.positions));
+            (self.options().sample_every != Some(0)).then(sample).transpose()
+        })
+    }
+
+    /// Beside the buffers of a run on the CPU that has the process to itself: what that holds now, what it has held at
+    /// most, and what it will still take.
+    fn process_memory(&self, model: &Architecture) -> [u64; 3] {
+        let threads = self.host.device.cpu.filter(|_| self.host.owns_process).map(|(_, threads)| threads as u64);
+        let Some((threads, [held, peak])) = threads.zip(resident_memory()) else { return [0; 3] };
+        let staging = staging_bytes(model.parameters.iter().filter(|parameter| parameter.trainable));
+        let tensors = BYTES_FOR_A_TENSOR * model.parameters.len() as u64;
+        [held, peak, staging + tensors + threads * BYTES_FOR_A_THREAD + BYTES_STILL_UNTOUCHED]
+    }
+
+    /// Settles the rows of a pass, and the run's memory. If that does not fit, the error has settings that do.
+    fn settle_memory(&mut self, model: &Architecture, from_scratch: bool) -> Result<()> {
+        let (Plan { batch_size, seq_len, grad_accum, .. }, &TrainOptions { recompute, pass_tokens, .. }) =
+            (self.plan.clone(), self.options());
+        let (longest, device, [held, peak, to_come]) =
+            (self.longest_window(), &self.host.device, self.process_memory(model));
+        let limit = device.memory_limit.or_else(|| device.free_memory()?.checked_add(held)).unwrap_or(u64::MAX);
+        let memory = |rows, len, recompute| {
+            let buffers = self.buffer_bytes(model, self.capacity_with(rows, len, recompute))?;
+            Ok::<_, crate::Error>(buffers.saturating_add(held + to_come))
+        };
+        ensure!(
+            pass_tokens.is_none_or(|rows| rows >= longest),
+            Usage,
+            "--pass-tokens must hold the longest sequence, which has {longest} tokens; raise it, or lower --seq-len"
+        );
+        let fits = |rows, len, recompute| memory(rows, len, recompute).is_ok_and(|needed| needed <= limit);
+        let most = |size: usize, len: usize| size.saturating_mul(len).min(pass_tokens.unwrap_or(usize::MAX));
+        let mut rows = most(batch_size, longest);
+        let is_open = pass_tokens.is_none() && self.plan.examples.is_some();
+        if is_open {
+            rows = self.usual_rows().max(longest);
+            while rows > longest && !fits(rows, longest, recompute) {
+                rows = longest.max(rows * 7 / 8);
+            }
+        }
+
+        let problem = match memory(rows, longest, recompute) {
+            Ok(needed) if needed <= limit => {
+                (self.plan.pass_tokens, self.plan.memory_bytes) = (rows, needed.max(peak));
+                // The split changes how sums are rounded, so a resumed run must have the same.
+                self.request.options.pass_tokens = if is_open { Some(rows) } else { pass_tokens };
+                return Ok(());
+            }
+            Ok(needed) => format!("this run needs {} of memory, and {} is free", HumanBytes(needed), HumanBytes(limit)),
+            Err(beyond_the_device) => beyond_the_device.to_string(),
+        };
+        // First what leaves the result as it is, then shorter sequences.
+        let smaller = (1..=batch_size)
+            .rev()
+            .filter(|&size| batch_size.is_multiple_of(size))
+            .map(|size| (size, seq_len, recompute));
+        let shorter =
+            std::iter::successors(Some(seq_len), |&len| (len > 1).then_some(len / 2)).map(|len| (1, len, true));
+        let fitting = smaller
+            .chain(shorter)
+            .find(|&(size, len, recompute)| fits(most(size, len.min(longest)), len.min(longest), recompute));
+        let remedy = match fitting {
+            Some((size, len, recompute)) => {
+                let (accumulate, recompute) =
+                    (grad_accum * (batch_size / size), if recompute { " --recompute" } else { "" });
+                format!("it would fit with --batch-size {size} --grad-accum {accumulate} --seq-len {len}{recompute}")
+            }
+            None if from_scratch => "no batch is small enough, so choose a smaller model".to_owned(),
+            None => "no batch is small enough, so try --lora-rank 8 --weights q4, or a smaller model".to_owned(),
+        };
+        Err(error!(Memory, "{problem}; {remedy}"))
+    }
+}
+
+/// The precision that the device will use, and what to say if it brings no gain.
+fn precision(device: &Device, wanted: Precision) -> (Precision, Option<String>) {
+    match (wanted, device.cpu) {
+        (Precision::Bf16, None) => {
+            (Precision::F32, Some("a GPU has no bf16 instructions through WebGPU, so this run is in f32".to_owned()))
+        }
+        (Precision::Bf16, Some((kernel, _))) if !tilegrad_native::internal::multiplies_bf16(kernel) => (
+            wanted,
+            Some(format!(
+                "the {kernel} kernel has no bf16 instructions here: bf16 saves memory, but is slower than f32"
+            )),
+        ),
+        _ => (wanted, None),
+    }
+}
