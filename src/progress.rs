@@ -78,6 +78,19 @@ pub(crate) fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
 }
 
+/// A line of JSON that a terminal may be shown. JSON must escape only the controls below a space, but a terminal obeys
+/// those from 0x7f to 0x9f too.
+pub(crate) fn json_line(value: &impl serde::Serialize) -> serde_json::Result<String> {
+    let mut line = String::new();
+    for character in serde_json::to_string(value)?.chars() {
+        match character.is_control() {
+            true => line += &format!("\\u{:04x}", u32::from(character)),
+            false => line.push(character),
+        }
+    }
+    Ok(line + "\n")
+}
+
 /// Names for a message: the first few, and how many more there are.
 pub(crate) fn listed(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let mut names = names.into_iter();

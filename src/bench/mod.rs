@@ -1,6 +1,8 @@
 //! What `tilegrad bench`, `tilegrad doctor` and the window's comparison measure.
 
 pub(crate) mod conformance;
+#[cfg(test)]
+mod faults;
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) mod generate;
 pub(crate) mod ladder;

@@ -25,6 +25,11 @@ pub(crate) struct Operation {
 pub(crate) trait Observer: Send + Sync + 'static {
     /// Calls `enqueue`, which gives the operation to `backend`.
     fn observe(&self, backend: &dyn Backend, operation: Operation, enqueue: impl FnOnce() -> Result<()>) -> Result<()>;
+
+    /// Passes on a wait for the device.
+    fn wait<'a>(&self, pending: Pending<'a>) -> Pending<'a> {
+        pending
+    }
 }
 
 pub(crate) struct Observed<O> {
@@ -76,10 +81,10 @@ impl<O: Observer> Backend for Observed<O> {
         self.report(UPLOAD, 0.0, size_of_val(values) as u64, |inner| inner.write(to, first_row, values))
     }
     fn read<'a>(&'a self, to: &'a mut [f32], from: &'a Tensor, first_row: usize) -> Pending<'a> {
-        self.inner.read(to, from, first_row)
+        self.observer.wait(self.inner.read(to, from, first_row))
     }
     fn finish(&self) -> Pending<'_> {
-        self.inner.finish()
+        self.observer.wait(self.inner.finish())
     }
     fn when_finished(&self, then: Box<dyn FnOnce() + Send>) -> Result<()> {
         self.inner.when_finished(then)

@@ -95,7 +95,7 @@ pub(crate) async fn run(
 
     let (mut times, mut peaks) = (Vec::new(), Vec::new());
     #[allow(unused_mut)]
-    let (mut gpu, mut memory_bytes) = (None, trainer.plan().memory_bytes);
+    let (mut gpu, mut memory_bytes) = (None, trainer.plan().buffer_bytes);
     loop {
         #[cfg(feature = "gpu")]
         let before = device.gpu.as_ref().map(|gpu| gpu.queue.counts());

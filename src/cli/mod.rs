@@ -11,7 +11,7 @@ mod signals;
 mod train;
 
 use crate::error::error;
-use crate::progress::{printable, to_stderr};
+use crate::progress::{json_line, printable, to_stderr};
 use crate::{ErrorKind, Result};
 use clap::{CommandFactory, FromArgMatches};
 use std::io::Write;
@@ -100,13 +100,7 @@ impl Out {
         if !self.json {
             return self.text(line);
         }
-        let json = serde_json::to_string(value).map_err(|cause| error!(Io, "cannot write JSON: {cause}"))?;
-        // JSON must escape only the controls below a space. A terminal obeys those from 0x7f to 0x9f too.
-        let escaped = json.split_inclusive(char::is_control).map(|part| match part.char_indices().next_back() {
-            Some((at, last)) if last.is_control() => format!("{}\\u{:04x}", &part[..at], u32::from(last)),
-            _ => part.to_owned(),
-        });
-        self.write(escaped.collect::<String>() + "\n")
+        self.write(json_line(value).map_err(|cause| error!(Io, "cannot write JSON: {cause}"))?)
     }
 }
 

@@ -122,11 +122,11 @@ pub(super) struct Tokenize {
 impl Tokenize {
     pub fn run(self, out: Out) -> Result<()> {
         limit_threads(self.threads)?;
-        let (outputs, sources) =
-            ([self.out.clone()], Sources::find(&self.data, Split::Training, &self.text.options())?);
-        check_apart(&outputs, &sources.paths().chain(tokenizer_paths(&self.model)).collect::<Vec<_>>())?;
         // An earlier token file is cheap to make again; anything else may be the user's text.
-        check_replaceable(&outputs, self.overwrite || llmc::is_token_file(&self.out))?;
+        let outputs = std::slice::from_ref(&self.out);
+        check_replaceable(outputs, self.overwrite || llmc::is_token_file(&self.out))?;
+        let sources = Sources::find(&self.data, Split::Training, &self.text.options())?;
+        check_apart(outputs, &sources.paths().chain(tokenizer_paths(&self.model)).collect::<Vec<_>>())?;
         let tokenizer = load_tokenizer(&self.model, &Progress::default())?;
         let data = Dataset::read(&sources, Some(&tokenizer))?;
         ensure!(!data.is_empty(), Input, "the data holds no text");

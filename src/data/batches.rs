@@ -48,6 +48,7 @@ impl Batches {
             for ((token, _), (next, is_target)) in data.marked(window).zip(data.marked(window).skip(1)).skip(shared) {
                 batch.push(token, is_target.then_some((next, self.loss_weight)));
             }
+            data.release(&window.tokens);
             (previous, self.taken) = (Some(window), self.taken + 1);
         }
         Some((batch, self.taken == self.windows.len()))

@@ -276,10 +276,21 @@ impl Dataset {
         if self.examples.is_some() { (token & !PROMPT, token & PROMPT == 0) } else { (token, true) }
     }
 
+    /// Whether some tokens lie in a file.
+    pub(crate) fn is_mapped(&self) -> bool {
+        self.shards.iter().any(|shard| matches!(shard.bytes, Bytes::Mapped(_)))
+    }
+
+    /// Gives back the pages of the files that hold these tokens, so that memory does not grow as a run goes on.
+    pub(super) fn release(&self, tokens: &Range<u64>) {
+        let from = self.shards.partition_point(|shard| shard.first <= tokens.start).saturating_sub(1);
+        self.shards[from..].iter().take_while(|shard| shard.first < tokens.end).for_each(|shard| shard.bytes.release());
+    }
+
     /// Writes the tokens in llm.c's format.
     pub(crate) fn write_token_file(&self, path: &Path, vocabulary: usize) -> Result<()> {
         let tokens = (0..self.len()).step_by(1 << 22).flat_map(|first| {
-            self.shards.iter().for_each(|shard| shard.bytes.release());
+            self.release(&self.range);
             self.tokens(first..first + (1 << 22))
         });
         llmc::write_tokens(path, tokens, self.len(), vocabulary)

@@ -86,6 +86,7 @@ impl Dataset {
             report.dropped_rows += u64::from(!is_kept);
             report.has_later_replies |= is_row_cut;
         }
+        self.release(&self.range);
         self.examples = Some(kept.into());
     }
 

@@ -14,11 +14,13 @@ use indicatif::HumanBytes;
 use std::sync::Arc;
 
 /// The allocator's rounding, for a parameter and the buffers that come with it.
-const BYTES_FOR_A_TENSOR: u64 = 0;
+const BYTES_FOR_A_TENSOR: u64 = 16 << 10;
 /// Its scratch for packing, and its stack.
-const BYTES_FOR_A_THREAD: u64 = 0;
+const BYTES_FOR_A_THREAD: u64 = 2200 << 10;
 /// Code that has not run yet, and small allocations.
-const BYTES_STILL_UNTOUCHED: u64 = 0;
+const BYTES_STILL_UNTOUCHED: u64 = if cfg!(debug_assertions) { 5 << 20 } else { 2 << 20 };
+/// The pages around one window: a huge one at each end.
+const BYTES_OF_MAPPED_TOKENS: u64 = 4 << 20;
 
 impl Planned {
     /// One rank's part of a step.
@@ -101,7 +103,9 @@ impl Planned {
         let Some((threads, [held, peak])) = threads.zip(resident_memory()) else { return [0; 3] };
         let staging = staging_bytes(model.parameters.iter().filter(|parameter| parameter.trainable));
         let tensors = BYTES_FOR_A_TENSOR * model.parameters.len() as u64;
-        [held, peak, staging + tensors + threads * BYTES_FOR_A_THREAD + BYTES_STILL_UNTOUCHED]
+        let is_mapped = self.validation.iter().chain([&self.data]).any(Dataset::is_mapped);
+        let pages = if is_mapped { BYTES_OF_MAPPED_TOKENS } else { 0 };
+        [held, peak, staging + tensors + pages + threads * BYTES_FOR_A_THREAD + BYTES_STILL_UNTOUCHED]
     }
 
     /// Settles the rows of a pass, and the run's memory. If that does not fit, the error has settings that do.
@@ -111,16 +115,14 @@ impl Planned {
         let (longest, device, [held, peak, to_come]) =
             (self.longest_window(), &self.host.device, self.process_memory(model));
         let limit = device.memory_limit.or_else(|| device.free_memory()?.checked_add(held)).unwrap_or(u64::MAX);
-        let memory = |rows, len, recompute| {
-            let buffers = self.buffer_bytes(model, self.capacity_with(rows, len, recompute))?;
-            Ok::<_, crate::Error>(buffers.saturating_add(held + to_come))
-        };
+        let buffers = |rows, len, recompute| self.buffer_bytes(model, self.capacity_with(rows, len, recompute));
+        let with_process = |buffers: u64| buffers.saturating_add(held + to_come);
         ensure!(
             pass_tokens.is_none_or(|rows| rows >= longest),
             Usage,
             "--pass-tokens must hold the longest sequence, which has {longest} tokens; raise it, or lower --seq-len"
         );
-        let fits = |rows, len, recompute| memory(rows, len, recompute).is_ok_and(|needed| needed <= limit);
+        let fits = |rows, len, recompute| buffers(rows, len, recompute).is_ok_and(|bytes| with_process(bytes) <= limit);
         let most = |size: usize, len: usize| size.saturating_mul(len).min(pass_tokens.unwrap_or(usize::MAX));
         let mut rows = most(batch_size, longest);
         let is_open = pass_tokens.is_none() && self.plan.examples.is_some();
@@ -131,14 +133,17 @@ impl Planned {
             }
         }
 
-        let problem = match memory(rows, longest, recompute) {
-            Ok(needed) if needed <= limit => {
-                (self.plan.pass_tokens, self.plan.memory_bytes) = (rows, needed.max(peak));
+        let problem = match buffers(rows, longest, recompute).map(|bytes| (bytes, with_process(bytes))) {
+            Ok((buffer_bytes, needed)) if needed <= limit => {
+                (self.plan.pass_tokens, self.plan.buffer_bytes) = (rows, buffer_bytes);
+                self.plan.memory_bytes = needed.max(peak);
                 // The split changes how sums are rounded, so a resumed run must have the same.
                 self.request.options.pass_tokens = if is_open { Some(rows) } else { pass_tokens };
                 return Ok(());
             }
-            Ok(needed) => format!("this run needs {} of memory, and {} is free", HumanBytes(needed), HumanBytes(limit)),
+            Ok((_, needed)) => {
+                format!("this run needs {} of memory, and {} is free", HumanBytes(needed), HumanBytes(limit))
+            }
             Err(beyond_the_device) => beyond_the_device.to_string(),
         };
         // First what leaves the result as it is, then shorter sequences.

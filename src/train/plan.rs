@@ -45,9 +45,12 @@ pub struct Plan {
     pub ranks: usize,
     /// The peak learning rate.
     pub lr: f64,
-    /// Every buffer on one rank's device: weights, gradients, the optimiser's state and activations. For
-    /// `tilegrad train` on the CPU, an upper bound on the whole process.
+    /// What the run takes on one rank's device: its buffers or, for `tilegrad train` on the CPU, at most what the whole
+    /// process does.
     pub memory_bytes: u64,
+    /// The buffers alone: weights, gradients, the optimiser's state and activations.
+    #[serde(default)]
+    pub buffer_bytes: u64,
     /// The most that the run's folder holds, if it has one.
     #[serde(default)]
     pub disk_bytes: u64,

@@ -116,6 +116,7 @@ impl Planned {
             ranks,
             lr: rates.peak,
             memory_bytes: 0,
+            buffer_bytes: 0,
             disk_bytes: disk_bytes(model, options, validation.is_some()),
             flop_per_step: 0.0,
             notes: fitted.notes(seq_len).collect(),

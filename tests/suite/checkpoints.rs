@@ -4,7 +4,7 @@ use crate::common::{Folder, Outcome, SMALL, read_tensors};
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 
-const RUN: &str =
+pub const RUN: &str =
     "--data tales --dropout 0.1 --grad-accum 2 --weight-decay 0.1 --eval-every 10 --eval-batches 1 --json";
 
 /// The step and loss of each `step` line in the metrics.
@@ -15,7 +15,7 @@ fn recorded(folder: &Folder, run: &str) -> Vec<(f64, f64)> {
 }
 
 #[track_caller]
-fn assert_same_run(folder: &Folder, run: &str, other: &str) {
+pub fn assert_same_run(folder: &Folder, run: &str, other: &str) {
     let state = |run: &str| {
         let mut tensors = read_tensors(folder.path(run).join("latest.safetensors"));
         tensors.remove("tilegrad.crc32");
@@ -26,7 +26,7 @@ fn assert_same_run(folder: &Folder, run: &str, other: &str) {
 }
 
 /// Starts the binary, and returns once it has printed `lines` lines.
-fn start(folder: &Folder, arguments: &str, lines: usize) -> Child {
+pub fn start(folder: &Folder, arguments: &str, lines: usize) -> Child {
     let mut child = folder.command(arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     assert_eq!(BufReader::with_capacity(1, child.stdout.as_mut().unwrap()).lines().take(lines).count(), lines);
     child
@@ -39,16 +39,9 @@ fn a_signal_saves_and_the_resumed_run_is_the_same_bit_for_bit() {
     // The pipe holds fewer lines than these steps print, so the run cannot end before the signal.
     let train = |run| format!("train {SMALL} {RUN} --steps 900 --out {run}");
     folder.run(&train("whole")).succeeds();
-    for signal in ["INT", "TERM"] {
+    for signal in ["INT", "TERM", "HUP"] {
         let child = start(&folder, &train(signal), 9);
-        folder.run(&format!("train --resume {signal} --device cpu")).fails(1, &["another process"]);
-        assert!(
-            std::process::Command::new("sh")
-                .args(["-c", &format!("kill -{signal} {}", child.id())])
-                .status()
-                .unwrap()
-                .success()
-        );
+        folder.shell(&format!("kill -{signal} {}", child.id())).succeeds();
         Outcome::from(child.wait_with_output().unwrap()).fails(130, &[&format!("tilegrad train --resume {signal}")]);
         let saved = recorded(&folder, signal).len() as f64;
         let resumed = folder.run(&format!("train --resume {signal} --threads 3 --device cpu --json")).succeeds();
@@ -57,29 +50,97 @@ fn a_signal_saves_and_the_resumed_run_is_the_same_bit_for_bit() {
     }
 }
 
+#[cfg(unix)]
 #[test]
-fn fifty_kills_at_seeded_moments_lose_nothing() {
-    let (folder, mut mid_save) = (Folder::new(), 0);
-    let train = |run, every| format!("train {SMALL} {RUN} --steps 1500 --save-every {every} --out {run}");
-    folder.run(&train("whole", 0)).succeeds();
-    for (kill, moment) in tilegrad_native::plain::noise(50, 7).into_iter().enumerate() {
-        // It saves after every step, which is most of its time.
-        let mut child = start(
-            &folder,
-            &if kill == 0 { train("killed", 1) } else { "train --resume killed --json --device cpu".into() },
-            1 + kill % 7,
-        );
-        std::thread::sleep(std::time::Duration::from_secs_f32(moment.abs() * 0.004));
-        child.kill().unwrap();
-        assert!(!child.wait().unwrap().success());
-        mid_save += usize::from(folder.path("killed/latest.safetensors.partial").exists());
-    }
-    assert!(mid_save > 0, "no kill came during a save");
-    assert!(
-        folder.run("train --resume killed --save-every 0 --json --device cpu").succeeds().series("step", "step")[0]
-            > 25.0
+fn under_nohup_a_closed_terminal_stops_nothing() {
+    let folder = Folder::new();
+    let script = format!(
+        "mkfifo events; nohup \"$TILEGRAD\" train {SMALL} {RUN} --steps 600 > events &
+         {{ head -n 3; kill -HUP $!; cat; }} < events > printed; wait $!"
     );
-    assert_same_run(&folder, "killed", "whole");
+    folder.shell(&script).succeeds();
+}
+
+/// As on SMB and exFAT under macOS, by a library that replaces the C library's calls.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_disk_that_cannot_sync_fully_is_used_and_one_that_fails_is_not() {
+    let folder = Folder::new();
+    folder.write(
+        "sync.c",
+        "#include <errno.h>\nint fsync(int f) { errno = E; return -1; }\nint fdatasync(int f) { return fsync(f); }",
+    );
+    let train = |error| {
+        let build = format!("cc -shared -fPIC -DE={error} sync.c -o sync.so");
+        folder.shell(&format!(
+            "{build} && LD_PRELOAD=./sync.so \"$TILEGRAD\" train {SMALL} --data tales --steps 1 --out {error}"
+        ))
+    };
+    for error in ["ENOTSUP", "ENOTTY", "EINVAL"] {
+        train(error).succeeds();
+        assert!(folder.path(error).join("latest.safetensors").is_file());
+    }
+    train("EIO").fails(1, &["cannot write", "Input/output error"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn metrics_that_cannot_be_written_do_not_cost_the_steps_made() {
+    let folder = Folder::new();
+    let train = |run| format!("train {SMALL} {RUN} --steps 1500 --save-every 0 --out {run}");
+    folder
+        .shell(&format!("ulimit -f 256; exec \"$TILEGRAD\" {}", train("run")))
+        .fails(1, &["metrics.jsonl", "is saved in run"]);
+    assert!(folder.run("train --resume run --json --device cpu").succeeds().series("step", "step")[0] > 300.0);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_resume_reads_its_checkpoint_once_to_check_it_and_once_to_load_it() {
+    let folder = Folder::new();
+    folder
+        .run("train --model tiny --batch-size 1 --data tales --val-fraction 0 --steps 1 --device cpu --out run")
+        .succeeds();
+    let io =
+        folder.shell("\"$TILEGRAD\" train --resume run --device cpu > events && cat /proc/$$/io").succeeds().stdout;
+    let read: f64 = io.split_whitespace().nth(1).unwrap().parse().unwrap();
+    assert!((2.0..2.5).contains(&(read / folder.read("run/latest.safetensors").len() as f64)), "{io}");
+}
+
+#[test]
+fn a_resume_that_validates_on_other_windows_still_keeps_the_best() {
+    // One batch meets only the start of the held-out text, which is far easier than the rest, or far harder.
+    let (letters, tales) = ("ab".repeat(400), &tilegrad::TALES[..800]);
+    let cases =
+        [(letters.clone() + tales, "ab".repeat(9) + tales, true), (letters.clone(), "zz".repeat(30) + &letters, false)];
+    for (train, val, improves) in cases {
+        let folder = Folder::new();
+        folder.write("train", train);
+        folder.write("val", val);
+        let train =
+            SMALL.replace("--batch-size 2", "--batch-size 1 --data train --val-data val --schedule constant --lr 1e-2");
+        folder.run(&format!("train {train} --steps 20 --eval-batches 1 --out run")).succeeds();
+        // A first resume that saves nothing must not make the old loss count again.
+        folder.run("train --resume run --eval-batches 99 --device cpu").succeeds();
+        let loss = |model| {
+            folder.run(&format!("eval --model {model} --data val --json --device cpu")).json()["loss"].as_f64().unwrap()
+        };
+        let before = loss("run/best.safetensors");
+        let resumed = folder.run("train --resume run --steps 60 --eval-every 60 --json --device cpu").succeeds();
+        let now = resumed.series("eval", "loss")[0];
+        assert_eq!(now < before, improves);
+        crate::common::assert_within(&[loss("run/best.safetensors")], &[now.min(before)], 1e-5);
+    }
+}
+
+#[test]
+fn a_run_that_one_process_writes_is_refused_to_another() {
+    let folder = Folder::new();
+    let train = format!("train {SMALL} {RUN} --steps 900 --out run");
+    let mut child = start(&folder, &train, 2);
+    folder.run("train --resume run --device cpu").fails(1, &["another process"]);
+    folder.run(&format!("{train} --overwrite")).fails(1, &["another process"]);
+    child.kill().and_then(|()| child.wait()).unwrap();
 }
 
 #[cfg(unix)]
@@ -90,13 +151,9 @@ fn a_full_disk_leaves_the_last_checkpoint_whole() {
     folder.run(&train("whole", 9)).succeeds();
     folder.run(&train("run", 4)).succeeds();
     // Writes fail past 32 KiB or less, which is within the checkpoint.
-    let mut limited = std::process::Command::new("sh");
-    limited.args([
-        "-c",
-        "ulimit -f 32; exec \"$0\" train --resume run --steps 9 --device cpu",
-        env!("CARGO_BIN_EXE_tilegrad"),
-    ]);
-    Outcome::of(limited.current_dir(folder.path(""))).fails(1, &["cannot write", ".safetensors"]);
+    folder
+        .shell("ulimit -f 32; exec \"$TILEGRAD\" train --resume run --steps 9 --device cpu")
+        .fails(1, &["cannot write", ".safetensors"]);
     assert_eq!(folder.run("train --resume run --json --device cpu").succeeds().series("step", "step")[0], 5.0);
     assert_same_run(&folder, "run", "whole");
 }

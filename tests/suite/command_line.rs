@@ -96,13 +96,6 @@ fn benchmarks_report_their_figures() {
 }
 
 #[test]
-fn doctor_checks_every_cpu_kernel() {
-    let lines = Folder::new().run("doctor --device cpu --no-timing --json").succeeds().lines();
-    assert_eq!(lines.len(), 1 + tilegrad_native::Kernel::available().len());
-    assert!(lines[1..].iter().all(|line| line["passed"] == true && line["checks"].as_array().unwrap().len() > 15));
-}
-
-#[test]
 fn completions_are_generated() {
     for shell in ["bash", "zsh", "fish", "powershell"] {
         assert_contains(&Folder::new().run(&format!("completions {shell}")).succeeds().stdout, &["grad-accum"]);

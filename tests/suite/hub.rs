@@ -74,15 +74,146 @@ fn hub(storage: &Server) -> Server {
 }
 
 fn evaluate(folder: &Folder, hub: &Server, model: &str, offline: &str) -> Outcome {
+    Outcome::of(&mut evaluation(folder, &hub.address, model, offline))
+}
+
+fn evaluation(folder: &Folder, endpoint: &str, model: &str, offline: &str) -> std::process::Command {
     folder.write("tokens.bin", token_file(&[1, 2, 3]));
     let mut command = folder.command(&format!("eval --model {model} --data tokens.bin --json --device cpu"));
-    Outcome::of(
-        command
-            .env("HF_HUB_OFFLINE", offline)
-            .env("HF_ENDPOINT", &hub.address)
-            .env("HF_TOKEN", "secret")
-            .env("NO_PROXY", "127.0.0.1"),
-    )
+    command
+        .env("HF_HUB_OFFLINE", offline)
+        .env("HF_ENDPOINT", endpoint)
+        .env("HF_TOKEN", "secret")
+        .env("NO_PROXY", "127.0.0.1");
+    command
+}
+
+/// Serves a folder's files at one `revision`, and `COMMIT`, unless `first` has an answer.
+fn plain_hub(
+    files: std::path::PathBuf,
+    revision: &'static str,
+    first: impl Fn(&str, usize) -> Option<Vec<u8>> + Send + 'static,
+) -> Server {
+    serve(move |head, earlier| {
+        let (_, path) = head.split(' ').nth(1).unwrap().split_once("/resolve/").unwrap();
+        let (asked, name) = path.split_once('/').unwrap();
+        first(head, earlier).unwrap_or_else(|| match std::fs::read(files.join(name)) {
+            _ if asked != revision && asked != COMMIT => response(404, "x-error-code: RevisionNotFound\r\n", b""),
+            Ok(bytes) => {
+                response(200, &format!("x-repo-commit: {COMMIT}\r\netag: {:x}\r\n", Sha256::digest(&bytes)), &bytes)
+            }
+            Err(_) => response(404, "x-error-code: EntryNotFound\r\n", b""),
+        })
+    })
+}
+
+#[test]
+fn a_template_that_the_hub_fails_to_give_is_not_taken_for_none() {
+    let model = crate::common::chat_model();
+    let is_template = |head: &str| head.contains("chat_template.jinja");
+    for failure in [response(429, "", b""), Vec::new()] {
+        let hub = plain_hub(model.path("model"), "main", move |head, _| is_template(head).then(|| failure.clone()));
+        let folder = Folder::new();
+        evaluate(&folder, &hub, "team/model", "0").fails(1, &["chat_template.jinja"]);
+    }
+    // With no network at all, what another program has cached still loads.
+    let (hub, folder) = (plain_hub(model.path("model"), "main", |_, _| None), Folder::new());
+    evaluate(&folder, &hub, "team/model", "0").succeeds();
+    std::fs::remove_dir_all(folder.path(".hf/hub/models--team--model/.no_exist")).unwrap();
+    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let cut_off = Outcome::of(&mut evaluation(&folder, &format!("http://{closed}"), "team/model", "0")).succeeds();
+    assert_contains(&cut_off.stderr, &["Going on without", "tool_use.jinja"]);
+}
+
+#[test]
+fn a_stale_token_is_dropped_and_named() {
+    let refuses =
+        |head: &str, _| (head.contains("authorization") || head.contains("/private/")).then(|| response(401, "", b""));
+    let (hub, folder) = (plain_hub(fixture("gpt2"), "main", refuses), Folder::new());
+    assert_eq!(evaluate(&folder, &hub, "team/model", "0").succeeds().stderr.matches("refuses your token").count(), 1);
+    evaluate(&folder, &hub, "team/private", "0").fails(1, &["refuses your token", "HF_TOKEN"]);
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_for_as_long_as_the_hub_says() {
+    for (header, waits) in
+        [("ratelimit: \"api\";r=0;t=2", true), ("retry-after: 2", true), ("retry-after: 9999", false)]
+    {
+        let first_asked = std::sync::OnceLock::new();
+        let hub = plain_hub(fixture("gpt2"), "main", move |_, _| {
+            let is_limited = first_asked.get_or_init(std::time::Instant::now).elapsed().as_secs() < 2;
+            is_limited.then(|| response(429, &format!("{header}\r\n"), b""))
+        });
+        let outcome = evaluate(&Folder::new(), &hub, "team/model", "0");
+        assert_eq!(outcome.code == Some(0), waits, "{}", outcome.stderr);
+        assert_contains(&outcome.stderr, &["429", "asks to wait"]);
+    }
+}
+
+#[test]
+fn an_adapter_gets_the_revision_of_its_base_that_it_names() {
+    let expected = evaluate(&Folder::new(), &plain_hub(fixture("gpt2"), "main", |_, _| None), "team/model", "0").json();
+    for (revision, served) in [("v1.0", "v1.0"), ("refs/pr/3", "refs%2fpr%2f3"), (COMMIT, COMMIT)] {
+        let (hub, folder) = (plain_hub(fixture("gpt2"), served, |_, _| None), Folder::new());
+        folder.copy_fixture("gpt2-lora", "adapter");
+        let name = |revision: Option<&str>| {
+            folder.edit_json("adapter/adapter_config.json", |config| {
+                (config["base_model_name_or_path"], config["revision"]) = ("team/model".into(), revision.into());
+            });
+        };
+        name(None);
+        evaluate(&folder, &hub, "adapter", "0").fails(1, &["404"]);
+        name(Some(revision));
+        assert_ne!(evaluate(&folder, &hub, "adapter", "0").json(), expected);
+        // An export names it too, and the cache has it under that name.
+        folder.run("export --model adapter --format peft --out again").succeeds();
+        evaluate(&folder, &hub, "again", "1").succeeds();
+    }
+}
+
+/// A SOCKS5 proxy that takes every connection to `hub`, whatever was asked for.
+fn socks_proxy(hub: &Server) -> std::net::SocketAddr {
+    use std::io::Read;
+    let (listener, hub) = (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), hub.address.replace("http://", ""));
+    let address = listener.local_addr().unwrap();
+    std::thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            let take = |count: u8| {
+                let mut bytes = vec![0; count.into()];
+                (&client).read_exact(&mut bytes).map(|()| bytes).unwrap()
+            };
+            take(take(2)[1]);
+            (&client).write_all(&[5, 0]).unwrap();
+            take(2 + if take(4)[3] == 1 { 4 } else { take(1)[0] });
+            (&client).write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]).unwrap();
+            let server = std::net::TcpStream::connect(&hub).unwrap();
+            std::thread::scope(|scope| {
+                scope.spawn(|| std::io::copy(&mut &client, &mut &server));
+                let _ = std::io::copy(&mut &server, &mut &client).and(client.shutdown(std::net::Shutdown::Both));
+            });
+        }
+    });
+    address
+}
+
+#[test]
+fn a_socks_proxy_is_used_and_the_schemes_own_comes_first() {
+    let hub = plain_hub(fixture("gpt2"), "main", |_, _| None);
+    // Only the proxy leads to the hub: asked directly, this refuses everything.
+    let (proxy, wall) = (socks_proxy(&hub), serve(|_, _| response(403, "", b"")));
+    let cases = [
+        vec![("ALL_PROXY", format!("socks5://{proxy}"))],
+        vec![("ALL_PROXY", format!("socks5h://{proxy}"))],
+        vec![("ALL_PROXY", wall.address.clone()), ("HTTP_PROXY", format!("socks5://{proxy}"))],
+    ];
+    for variables in cases {
+        let folder = Folder::new();
+        let mut command = evaluation(&folder, &wall.address, "team/model", "0");
+        for name in ["no_proxy", "all_proxy", "http_proxy", "https_proxy"] {
+            command.env_remove(name).env_remove(name.to_uppercase());
+        }
+        Outcome::of(command.envs(variables)).succeeds();
+    }
 }
 
 #[test]

@@ -55,10 +55,12 @@ fn only_the_last_blocks_are_adapted_planned_for_and_exported() {
     let tune = "train --model llama --data text --lora-rank 4 --lr 1e-2 --sample-every 0 --device cpu --json";
     let plan = |flags| folder.run(&format!("{tune} --dry-run {flags}")).json();
     let [last, all] = ["--lora-layers 1", ""].map(plan);
-    assert_eq!(all, plan("--lora-layers 3"));
+    let mut every_block = plan("--lora-layers 3");
+    every_block["memory_bytes"] = all["memory_bytes"].clone(); // it counts the process, which varies
+    assert_eq!(all, every_block);
     assert_eq!(3 * last["trainable_parameters"].as_u64().unwrap(), all["trainable_parameters"]);
     assert!(
-        ["memory_bytes", "flop_per_step"]
+        ["buffer_bytes", "flop_per_step"]
             .iter()
             .all(|field| last[field].as_f64().unwrap() < 0.8 * all[field].as_f64().unwrap())
     );
@@ -95,7 +97,7 @@ fn a_lora_run_on_4_bit_weights_resumes_exactly_and_notices_a_changed_base() {
         folder.run("train --resume run --steps 6 --json --device cpu").succeeds().series("step", "loss"),
         whole[3..]
     );
-    folder.run(&format!("{TUNE} --out base --overwrite")).fails(2, &["the very model"]);
+    folder.run(&format!("{TUNE} --out base --overwrite")).fails(2, &["own input"]);
     folder.run("train --resume base --steps 401 --device cpu").succeeds();
     folder.run("generate --model run --device cpu").fails(1, &["base has changed"]);
 }
@@ -104,7 +106,7 @@ fn a_lora_run_on_4_bit_weights_resumes_exactly_and_notices_a_changed_base() {
 fn fewer_bits_take_less_memory_and_change_the_loss_little() {
     let folder = start();
     let memory =
-        |weights| folder.run(&format!("{TUNE} --weights {weights} --dry-run")).json()["memory_bytes"].as_u64().unwrap();
+        |weights| folder.run(&format!("{TUNE} --weights {weights} --dry-run")).json()["buffer_bytes"].as_u64().unwrap();
     assert!(["q4", "q8", "bf16", "f32"].map(memory).is_sorted_by(|a, b| a < b));
     for (weights, tolerance) in [("bf16", 0.005), ("q8", 0.01), ("q4", 0.1)] {
         let difference = (loss(&folder, &format!("base --weights {weights}")) - loss(&folder, "base")).abs();
@@ -128,9 +130,9 @@ fn what_an_adapter_cannot_mean_is_refused_by_name() {
         folder.edit_json("adapter/adapter_config.json", change);
         folder.run("export --model adapter --format hf --out merged").fails(1, &[]).stderr
     };
-    for (field, value) in
-        [("use_dora", true.into()), ("bias", "all".into()), ("rank_pattern", serde_json::json!({ "c_fc": 2 }))]
-    {
+    let variants = ["use_bdlora", "kasa_config", "velora_config", "monteclora_config", "arrow_config", "rank_pattern"];
+    let variants = variants.map(|field| (field, serde_json::json!({ "c_fc": 2 })));
+    for (field, value) in [("use_dora", true.into()), ("bias", "all".into())].into_iter().chain(variants) {
         assert_contains(&load(&|config| config[field] = serde_json::Value::clone(&value)), &[field]);
     }
     assert_contains(&load(&|config| config["r"] = 4.into()), &["lora_A", "[3, 44] where [4, 44]"]);

@@ -2,17 +2,22 @@
 
 mod chat;
 mod checkpoints;
+#[cfg(feature = "gpu")]
+mod choice;
 mod command_line;
 mod common;
 mod containers;
+mod crashes;
 mod damaged_files;
 mod data;
 mod decoding;
+mod doctor;
 mod examples;
 mod generation;
 mod gguf;
 #[cfg(feature = "gpu")]
 mod gpu;
+mod graph_files;
 mod graphs;
 #[cfg(feature = "hub")]
 mod hub;
@@ -27,6 +32,7 @@ mod ragged;
 mod ranks;
 mod released;
 mod shapes;
+mod slips;
 mod splits;
 mod templates;
 mod training;

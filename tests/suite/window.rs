@@ -1,7 +1,7 @@
 //! The window, driven through its real widgets.
 
 use crate::common::{Folder, Outcome, SMALL};
-use eframe::egui::{ViewportEvent, ViewportId, accesskit::Role};
+use eframe::egui::{Event, Key, Modifiers, ViewportCommand, ViewportEvent, ViewportId, accesskit::Role};
 use egui_kittest::kittest::{NodeT, Queryable};
 use serde_json::{Value, json};
 use std::path::PathBuf;
@@ -48,6 +48,16 @@ fn click(window: &mut Window, name: &str) {
     window.step();
 }
 
+/// In the question that closing asks.
+fn name_the_folder(window: &mut Window, folder: &Folder) {
+    wait_for(window, "Save this run first?");
+    window.step();
+    window.get_by_label("Folder").focus();
+    window.key_press_modifiers(Modifiers::COMMAND, Key::A);
+    window.get_by_label("Folder").type_text(folder.path("run").to_str().unwrap());
+    window.step();
+}
+
 fn step(window: &Window) -> u64 {
     texts(window).iter().find_map(|text| text.split_once(" / ")?.0.parse().ok()).unwrap_or(0)
 }
@@ -77,12 +87,7 @@ fn a_run_starts_pauses_writes_resumes_and_is_saved_on_closing() {
     wait_until(window, |window| step(window) > paused + 3);
 
     window.input_mut().viewports.entry(ViewportId::ROOT).or_default().events.push(ViewportEvent::Close);
-    wait_for(window, "Save this run first?");
-    window.step();
-    window.get_by_label("Folder").focus();
-    window.key_press_modifiers(eframe::egui::Modifiers::COMMAND, eframe::egui::Key::A);
-    window.get_by_label("Folder").type_text(folder.path("run").to_str().unwrap());
-    window.step();
+    name_the_folder(window, &folder);
     click(window, "Save it");
     wait_for(window, "is saved in");
     let saved = step(window);
@@ -91,6 +96,29 @@ fn a_run_starts_pauses_writes_resumes_and_is_saved_on_closing() {
             == saved
             && saved > paused
     );
+    folder.run("generate --model run --max-tokens 3 --device cpu").succeeds();
+}
+
+#[test]
+fn quitting_asks_first_and_saves_where_it_cannot_ask() {
+    let (folder, window) = (Folder::new(), &mut open(json!({ "steps": 1_000_000 }), &[]));
+    click(window, "Start");
+    wait_until(window, |window| step(window) > 1);
+    window.input_mut().events.push(Event::Key {
+        key: Key::Q,
+        physical_key: None,
+        pressed: true,
+        repeat: false,
+        modifiers: Modifiers::COMMAND,
+    });
+    window.step();
+    // The window system answers that command with a request to close.
+    assert!(window.output().viewport_output[&ViewportId::ROOT].commands.contains(&ViewportCommand::Close));
+    window.input_mut().viewports.entry(ViewportId::ROOT).or_default().events.push(ViewportEvent::Close);
+    name_the_folder(window, &folder);
+    click(window, "Cancel");
+
+    eframe::App::on_exit(window.state_mut());
     folder.run("generate --model run --max-tokens 3 --device cpu").succeeds();
 }
 

@@ -34,7 +34,7 @@ impl Metrics {
             return Ok(());
         }
         // One write a line, so that a reader never sees half of one.
-        let line = serde_json::to_string(event)? + "\n";
+        let line = crate::progress::json_line(event)?;
         self.file.write_all(line.as_bytes()).inspect_err(|_| self.is_broken = true)
     }
 

@@ -62,7 +62,18 @@ impl Folder {
     }
 
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = self.online(arguments);
+        self.offline(self.online(arguments))
+    }
+
+    /// Runs a script, in which `$TILEGRAD` is the binary.
+    #[cfg(unix)]
+    pub fn shell(&self, script: &str) -> Outcome {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", script]).env("TILEGRAD", env!("CARGO_BIN_EXE_tilegrad")).current_dir(self.0.path());
+        Outcome::of(&mut self.offline(shell))
+    }
+
+    fn offline(&self, mut command: Command) -> Command {
         std::env::vars_os()
             .filter(|(name, _)| name.to_string_lossy().starts_with("HF_"))
             .for_each(|(name, _)| _ = command.env_remove(name));
