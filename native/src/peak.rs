@@ -64,6 +64,8 @@ fn chains<S: Simd, const CHAINS: usize>(s: S, iterations: usize) -> f64 {
         }
     }
     // Whole vectors leave. Given sums across lanes, the compiler would regroup `portable`'s, and shuffle in the loop.
-    black_box(sums);
+    for sum in sums {
+        black_box(sum);
+    }
     2.0 * (CHAINS * S::LANES) as f64 * iterations as f64
 }

@@ -17,7 +17,7 @@ pub(crate) use device::thread_count;
 pub use device::{Device, DeviceKind, DeviceOptions};
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) use system::processor;
-pub(crate) use system::{free_system_memory, resident_memory};
+pub(crate) use system::{free_system_memory, resident_memory, return_freed_memory};
 pub(crate) use tensor::{Ids, Memory, Output, Role, Sequences, Shape, Tensor};
 pub(crate) use tilegrad_native::Activation;
 pub(crate) use tilegrad_native::internal::{AdamW, AttentionShape, BLOCK, Dropout, Number, Sequence, WeightDropout};

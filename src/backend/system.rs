@@ -21,6 +21,16 @@ pub(crate) fn free_system_memory() -> Option<u64> {
     Some(3500 << 20) // of the 4 GiB that 32 bits address; what has been freed cannot be told from what is held
 }
 
+/// glibc keeps what has been freed, such as all that parsing a tokenizer took, until it is told otherwise.
+#[allow(unsafe_code)]
+pub(crate) fn return_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it gives back only pages that no allocation uses.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// The memory that this process holds now, and the most that it has held, as far as the system tells.
 pub(crate) fn resident_memory() -> Option<[u64; 2]> {
     #[cfg(target_os = "linux")]

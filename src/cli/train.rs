@@ -128,6 +128,7 @@ impl Train {
         };
         drop(model); // its files are closed, so that a checkpoint can replace them
         new_run.map_or(Ok(()), |folder| trainer.begin_run(folder, "", overwrite))?;
+        crate::backend::return_freed_memory(); // the plan does not count what loading has left behind
         signals.hold();
         follow(&mut trainer, out, folder.as_deref(), signals).await
     }

@@ -3,22 +3,25 @@
 use super::planning::SAMPLE_TOKENS;
 use super::step::Step;
 use super::{Plan, Planned, Precision, TrainOptions};
-use crate::backend::{Backend, Job, Memory, resident_memory};
+use crate::backend::{Backend, Job, Memory, resident_memory, return_freed_memory};
 use crate::data::Batches;
 use crate::error::{ensure, error};
 use crate::generate::Decoder;
-use crate::model::load::staging_bytes;
+use crate::model::load::staging_lens;
 use crate::model::{Architecture, Capacity, Cost, Keep, Purpose};
 use crate::{Dataset, Device, Result};
 use indicatif::HumanBytes;
 use std::sync::Arc;
 
 /// The allocator's rounding, for a parameter and the buffers that come with it.
-const BYTES_FOR_A_TENSOR: u64 = 16 << 10;
+const BYTES_FOR_A_TENSOR: u64 = 8 << 10;
 /// Its scratch for packing, and its stack.
 const BYTES_FOR_A_THREAD: u64 = 2200 << 10;
 /// Code that has not run yet, and small allocations.
-const BYTES_STILL_UNTOUCHED: u64 = if cfg!(debug_assertions) { 5 << 20 } else { 2 << 20 };
+const BYTES_STILL_UNTOUCHED: u64 = if cfg!(debug_assertions) { 5 << 20 } else { 1 << 20 };
+/// For holes in the heap, which grow with the model: a sixty-fourth of its buffers, and its tokenizer's leavings.
+const MARGIN_DIVISOR: u64 = 64;
+const BYTES_FOR_A_TOKEN: u64 = 64;
 /// The pages around one window: a huge one at each end.
 const BYTES_OF_MAPPED_TOKENS: u64 = 4 << 20;
 
@@ -99,13 +102,15 @@ impl Planned {
     /// Beside the buffers of a run on the CPU that has the process to itself: what that holds now, what it has held at
     /// most, and what it will still take.
     fn process_memory(&self, model: &Architecture) -> [u64; 3] {
-        let threads = self.host.device.cpu.filter(|_| self.host.owns_process).map(|(_, threads)| threads as u64);
-        let Some((threads, [held, peak])) = threads.zip(resident_memory()) else { return [0; 3] };
-        let staging = staging_bytes(model.parameters.iter().filter(|parameter| parameter.trainable));
-        let tensors = BYTES_FOR_A_TENSOR * model.parameters.len() as u64;
+        let Some((_, threads)) = self.host.device.cpu.filter(|_| self.host.owns_process) else { return [0; 3] };
+        return_freed_memory();
+        let [held, peak] = resident_memory().unwrap_or_default();
+        let staging = 4 * staging_lens(&model.parameters).iter().sum::<u64>();
+        let tensors =
+            BYTES_FOR_A_TENSOR * model.parameters.len() as u64 + BYTES_FOR_A_TOKEN * model.config.vocabulary as u64;
         let is_mapped = self.validation.iter().chain([&self.data]).any(Dataset::is_mapped);
         let pages = if is_mapped { BYTES_OF_MAPPED_TOKENS } else { 0 };
-        [held, peak, staging + tensors + pages + threads * BYTES_FOR_A_THREAD + BYTES_STILL_UNTOUCHED]
+        [held, peak, staging + tensors + pages + threads as u64 * BYTES_FOR_A_THREAD + BYTES_STILL_UNTOUCHED]
     }
 
     /// Settles the rows of a pass, and the run's memory. If that does not fit, the error has settings that do.
@@ -116,7 +121,10 @@ impl Planned {
             (self.longest_window(), &self.host.device, self.process_memory(model));
         let limit = device.memory_limit.or_else(|| device.free_memory()?.checked_add(held)).unwrap_or(u64::MAX);
         let buffers = |rows, len, recompute| self.buffer_bytes(model, self.capacity_with(rows, len, recompute));
-        let with_process = |buffers: u64| buffers.saturating_add(held + to_come);
+        let with_process = |buffers: u64| {
+            let margin = if held > 0 { buffers / MARGIN_DIVISOR } else { 0 };
+            buffers.saturating_add(held + to_come + margin)
+        };
         ensure!(
             pass_tokens.is_none_or(|rows| rows >= longest),
             Usage,

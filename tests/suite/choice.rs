@@ -33,7 +33,7 @@ fn each_job_goes_to_the_device_that_is_faster_for_it_and_has_room() {
     };
     assert_eq!(plan("--batch-size 1", &["Using the CPU", "as fast as on the GPU"]), "cpu");
     assert_eq!(plan("--batch-size 200", &["Using the GPU", "as fast as on the CPU"]), "gpu");
-    assert_eq!(plan("--batch-size 2000", &["Using the CPU: the GPU has no room", "binds at most"]), "cpu");
+    assert_eq!(plan("--batch-size 1100", &["Using the CPU: the GPU has no room", "binds at most"]), "cpu");
     let generated = folder.run("generate --model mini --max-tokens 1 --gpu-limits default").succeeds();
     assert_contains(&generated.stderr, &["Using the CPU: a token should be"]);
 }
@@ -61,9 +61,9 @@ fn out_of_memory_on_the_gpu_it_goes_on_to_the_cpu() {
     assert_eq!(moving.json()["text"], on_cpu.json()["text"]);
 
     // Passes that fill the heap of 128 MiB so nearly that the first sample does not fit.
-    let train = format!("{} --batch-size 48 --steps 3 --sample-every 1", TINY.replace("--sample-every 0", ""));
+    let train = format!("{} --batch-size 64 --steps 3 --sample-every 1", TINY.replace("--sample-every 0", ""));
     let bytes = |rows| {
-        let plan = folder.run(&format!("{TINY} --batch-size 48 --dry-run --pass-tokens {rows} --gpu-limits default"));
+        let plan = folder.run(&format!("{TINY} --batch-size 64 --dry-run --pass-tokens {rows} --gpu-limits default"));
         plan.json()["buffer_bytes"].as_u64().unwrap()
     };
     let rows = 1000 + 1000 * ((128 << 20) - 300_000 - bytes(1000)) / (bytes(2000) - bytes(1000));

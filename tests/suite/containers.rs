@@ -1,6 +1,6 @@
 //! Any shape in any container gives the same examples, and what cannot be read is named.
 
-use crate::common::{Folder, Outcome, assert_contains, chat_model, fixture, gzip, learned_text, survey};
+use crate::common::{Folder, assert_contains, chat_model, fixture, gzip, learned_text, survey};
 use serde_json::{Value, json};
 use tilegrad::{DataOptions, Dataset, Progress, Tokenizer};
 use tilegrad_native::plain::noise;
@@ -101,7 +101,9 @@ fn parquet_is_read_as_pyarrow_writes_it() {
         assert_eq!((learned_text(&read), &read["shape"]), (expected(), &json!(shape)));
     }
     let input = std::fs::File::open(folder.write("input", gzip(&bytes("zstd")))).unwrap();
-    let piped = Outcome::of(folder.command("data --model model --data - --json --val-fraction 0").stdin(input)).json();
+    let piped =
+        crate::common::Outcome::of(folder.command("data --model model --data - --json --val-fraction 0").stdin(input))
+            .json();
     assert_eq!(learned_text(&piped), expected());
     folder
         .run("data --model model --data a.parquet --text-field body")

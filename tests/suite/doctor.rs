@@ -1,6 +1,6 @@
 //! `doctor`, and its report.
 
-use crate::common::{Folder, assert_contains};
+use crate::common::Folder;
 use serde_json::Value;
 use tilegrad_native::Kernel;
 
@@ -27,7 +27,7 @@ fn a_kernel_that_crashes_or_hangs_is_a_line_of_the_report() {
         ));
         let lines = outcome.fails(1, &["portable"]).lines();
         assert_eq!((lines.len(), &lines[1]["passed"]), (1 + Kernel::available().len(), &false.into()));
-        assert_contains(lines[1]["error"].as_str().unwrap(), &[message]);
+        crate::common::assert_contains(lines[1]["error"].as_str().unwrap(), &[message]);
         assert!(lines[2..].iter().all(|line| line["passed"] == true));
     }
 }

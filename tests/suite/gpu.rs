@@ -1,6 +1,6 @@
 //! The GPU back end, on whatever GPU there is. Mesa's software one will do.
 
-use crate::common::{Folder, Outcome, SMALL, assert_contains, assert_within};
+use crate::common::{Folder, SMALL, assert_within};
 use crate::pretrained::{LLMC_CPU_LOSSES, overfit_gpt2};
 use tilegrad::{Device, DeviceKind, DeviceOptions, block_on};
 
@@ -128,8 +128,8 @@ fn without_a_gpu_auto_says_why_and_gpu_fails() {
     let folder = Folder::new();
     let run = |device| {
         let mut command = folder.command(&format!("generate --model tiny --max-tokens 1 --device {device}"));
-        Outcome::of(command.env("VK_DRIVER_FILES", folder.path("none.json")))
+        crate::common::Outcome::of(command.env("VK_DRIVER_FILES", folder.path("none.json")))
     };
-    assert_contains(&run("auto").succeeds().stderr, &["Using the CPU: no GPU was found"]);
+    crate::common::assert_contains(&run("auto").succeeds().stderr, &["Using the CPU: no GPU was found"]);
     run("gpu").fails(1, &["no GPU was found", "--device cpu"]);
 }

@@ -1,7 +1,9 @@
 //! No slip of the user's loses work, and the plan's memory and disk hold.
 
-use crate::checkpoints::{RUN, assert_same_run, start};
-use crate::common::{Folder, Outcome, SMALL, assert_contains, token_file};
+use crate::checkpoints::{RUN, start};
+#[cfg(unix)]
+use crate::common::Outcome;
+use crate::common::{Folder, SMALL, assert_contains, token_file};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
@@ -32,7 +34,7 @@ fn a_run_that_is_moved_goes_on_where_it_is_now() {
         let folder = Folder::new();
         let outcome = replace_while_training(&folder, every, "mkdir old && mv run old/moved").succeeds();
         assert_contains(&outcome.stderr, &["has been moved", "old/moved"]);
-        assert_same_run(&folder, "old/moved", "whole");
+        crate::checkpoints::assert_same_run(&folder, "old/moved", "whole");
     }
 }
 
@@ -44,7 +46,7 @@ fn a_run_that_is_deleted_is_saved_beside_where_it_was() {
         replace_while_training(&folder, every, "until rm -rf run; do :; done")
             .fails(1, &["deleted or replaced", "--resume run-rescued-1"]);
         folder.run("train --resume run-rescued-1 --device cpu").succeeds();
-        assert_same_run(&folder, "run-rescued-1", "whole");
+        crate::checkpoints::assert_same_run(&folder, "run-rescued-1", "whole");
     }
 }
 

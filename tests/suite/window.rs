@@ -1,6 +1,6 @@
 //! The window, driven through its real widgets.
 
-use crate::common::{Folder, Outcome, SMALL};
+use crate::common::{Folder, SMALL};
 use eframe::egui::{Event, Key, Modifiers, ViewportCommand, ViewportEvent, ViewportId, accesskit::Role};
 use egui_kittest::kittest::{NodeT, Queryable};
 use serde_json::{Value, json};
@@ -172,7 +172,8 @@ fn a_run_in_a_folder_is_followed() {
 #[test]
 fn with_no_display_it_says_so() {
     let folder = Folder::new();
-    Outcome::of(folder.command("gui").env_remove("DISPLAY").env_remove("WAYLAND_DISPLAY")).fails(1, &["no display"]);
+    crate::common::Outcome::of(folder.command("gui").env_remove("DISPLAY").env_remove("WAYLAND_DISPLAY"))
+        .fails(1, &["no display"]);
     folder.run("gui nowhere").fails(1, &["nowhere is not a run"]);
 }
 
@@ -184,7 +185,7 @@ fn the_real_window_opens() {
     let script = r#""$0" gui & for try in $(seq 60); do sleep 1
         import -window root -crop 400x60+0+0 -depth 8 txt:- | grep -qi 3B82F6 && kill $! && exit 0; done; kill $!; exit 1"#;
     let mut command = std::process::Command::new("xvfb-run");
-    Outcome::of(
+    crate::common::Outcome::of(
         command
             .args(["-a", "-s", "-screen 0 1200x820x24", "sh", "-c", script, env!("CARGO_BIN_EXE_tilegrad")])
             .env_remove("WAYLAND_DISPLAY"),

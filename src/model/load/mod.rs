@@ -10,7 +10,7 @@ pub(crate) use export::write_texts;
 #[cfg(feature = "gui")]
 pub(crate) use place::holds_model;
 pub(crate) use place::{Place, is_preset, lasting_name, tokenizer_paths};
-pub(crate) use stored::{read_in_parts, read_into, staging_bytes, write_from};
+pub(crate) use stored::{read_in_parts, read_into, staging_lens, write_from};
 
 use super::architecture::HEAD;
 use super::parameters::WeightType;

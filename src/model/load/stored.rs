@@ -171,10 +171,7 @@ pub(crate) fn read_into(
 }
 
 fn room(values: &mut Vec<f32>, len: usize) -> &mut [f32] {
-    if values.len() < len {
-        *values = Vec::new(); // the old room goes before the new is taken
-        *values = vec![0.0; len];
-    }
+    values.resize(values.len().max(len), 0.0);
     &mut values[..len]
 }
 
@@ -231,11 +228,11 @@ pub(crate) async fn write_from(
     write(turned)
 }
 
-/// The most that a [`Staging`] holds for these parameters.
-pub(crate) fn staging_bytes<'a>(parameters: impl Iterator<Item = &'a Parameter>) -> u64 {
-    let lens = parameters.map(|parameter| match parameter.layout {
+/// The values that a [`Staging`] needs for any of the parameters that train.
+pub(crate) fn staging_lens(parameters: &ParameterList) -> [u64; 2] {
+    let lens = parameters.iter().filter(|parameter| parameter.trainable).map(|parameter| match parameter.layout {
         Layout::Transposed => [parameter.count(); 2],
         _ => [parameter.count().min(PART.max(parameter.shape.1) as u64), 0],
     });
-    4 * lens.fold([0; 2], |most, lens| [most[0].max(lens[0]), most[1].max(lens[1])]).iter().sum::<u64>()
+    lens.fold([0; 2], |most, lens| [most[0].max(lens[0]), most[1].max(lens[1])])
 }

@@ -5,7 +5,7 @@ use crate::error::{ensure, error};
 use crate::files::Sink;
 use crate::formats::checkpoint::{self, State};
 use crate::formats::tensor_file::TensorFile;
-use crate::model::load::{read_into, write_from};
+use crate::model::load::{read_into, staging_lens, write_from};
 use crate::train::optimizer::Optimizer;
 use crate::{Model, Result};
 
@@ -63,7 +63,8 @@ pub(in crate::train) async fn write(
     }
     let shapes = tensors.iter().map(|(name, parameter, _)| (name.clone(), parameter.file_shape()));
     let mut file = checkpoint::Writer::new(sink, state, files, shapes)?;
-    let mut staging = Default::default();
+    // Taken at once, so that it is the size that was planned.
+    let mut staging = staging_lens(model.parameters()).map(|len| Vec::with_capacity(len as usize));
     for (name, parameter, tensor) in tensors {
         let write = |values: &[f32]| {
             ensure!(
