@@ -123,7 +123,7 @@ impl AtomicFile {
     pub fn commit(mut self) -> Result<()> {
         self.writer.flush().and_then(|()| sync(self.writer.get_ref())).or_cannot("write", &self.path)?;
         ensure!(self.is_in_place(), Io, "cannot write {}: it was moved or replaced meanwhile", self.path.display());
-        fs::rename(&self.partial, &self.path).or_cannot("write", &self.path)?;
+        replace(&self.path, &self.partial).or_cannot("write", &self.path)?;
         // The rename lasts once the folder is synced. Windows and some network file systems cannot do that.
         let _ = File::open(folder_of(&self.path)).and_then(|folder| sync(&folder));
         Ok(())
@@ -138,6 +138,21 @@ impl Drop for AtomicFile {
     fn drop(&mut self) {
         let _ = self.is_in_place().then(|| fs::remove_file(&self.partial));
     }
+}
+
+/// Windows may refuse while a reader or a virus scanner has either file open, which is mostly for a moment.
+pub(crate) fn replace(path: &Path, by: &Path) -> std::io::Result<()> {
+    const SHARING_VIOLATION: i32 = 32;
+    let is_in_use = |cause: &std::io::Error| {
+        cause.kind() == std::io::ErrorKind::PermissionDenied || cause.raw_os_error() == Some(SHARING_VIOLATION)
+    };
+    for _ in (0..200).filter(|_| cfg!(windows)) {
+        match fs::rename(by, path) {
+            Err(cause) if is_in_use(&cause) => std::thread::sleep(std::time::Duration::from_millis(50)),
+            done => return done,
+        }
+    }
+    fs::rename(by, path)
 }
 
 /// Waits until the file is on the disk, as far as its file system can tell.

@@ -88,7 +88,7 @@ pub(crate) fn with_scratch_of(len: usize, f: impl FnOnce(&mut [f32])) -> Result<
     Ok(())
 }
 
-/// Allocates this thread's scratch now instead of in its first product.
+/// Takes this thread's scratch, pages and all, now instead of in its first product.
 pub fn reserve_scratch() {
-    with_scratch(|_| {});
+    with_scratch(|scratch| scratch.fill(0.0));
 }

@@ -57,6 +57,7 @@ fn follow(run: usize, path: &Path, send: impl Fn(Report) -> bool) -> std::io::Re
             offset += line.len() as u64;
             last_line = std::mem::take(&mut line);
         }
+        drop(file); // Windows may not replace a file that is open
         if events.is_empty() && !afresh {
             std::thread::sleep(2 * FRAME);
         } else if !send(Report::Followed { run, events, afresh }) {

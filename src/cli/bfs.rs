@@ -4,7 +4,7 @@ use super::Out;
 use super::flags::{DeviceFlags, limit_threads};
 use crate::bench::limits::peak_resident_mib;
 use crate::error::{ensure, error};
-use crate::files::write_whole;
+use crate::files::{check_apart, write_whole};
 use crate::graph::Graph;
 use crate::progress::to_stderr;
 use crate::{Device, DeviceKind, Result};
@@ -150,6 +150,7 @@ impl BenchBfs {
             let result = json!({ "graph": name, "vertices": vertices, "edges": edges, "load_ms": load_ms, "search_ms": search_ms, "serial_ms": serial_ms, "peak_rss_mib": peak_resident_mib(), "sources": sources });
             out.result(&result, format_args!("{name}: {vertices} vertices, {edges} arcs, ready in {load_ms:.0} ms; {search_ms:.2} ms a search, {:.1}× the serial one", serial_ms / search_ms))?;
             if let Some(path) = &self.dump {
+                check_apart(std::slice::from_ref(path), &[name.into()])?;
                 write_whole(
                     path,
                     bytemuck::cast_slice(

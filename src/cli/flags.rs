@@ -7,7 +7,8 @@ use crate::model::load::FoundModel;
 use crate::{
     DataFormat, DataOptions, Device, DeviceKind, DeviceOptions, Model, ModelOptions, Progress, Result, WeightType,
 };
-use std::path::PathBuf;
+use clap::builder::{PathBufValueParser, TypedValueParser};
+use std::path::{Component, PathBuf};
 
 pub(super) const MODEL_HELP: &str = "A hub id (gpt2 and distilgpt2 are aliases), a Hugging Face or PEFT folder, a run, an llm.c file, or a preset: tiny, mini or d12";
 pub(super) const DATA_HELP: &str = "Text, JSON, CSV, Parquet or token files, folders of them, - for standard input, hf:OWNER/NAME, tales or tinyshakespeare";
@@ -163,6 +164,24 @@ impl TextFlags {
             ..DataOptions::default()
         }
     }
+}
+
+/// Takes `new/..` out of a path. That leads nowhere while the path is checked, and back once `new` has been made.
+pub(super) fn output_path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().map(|given| {
+        let mut path = PathBuf::new();
+        for part in given.components() {
+            match part {
+                Component::ParentDir if path.file_name().is_some() && !path.exists() => _ = path.pop(),
+                _ => path.push(part),
+            }
+        }
+        match path.as_os_str().is_empty() {
+            _ if path == given => given,
+            true => ".".into(),
+            false => path,
+        }
+    })
 }
 
 /// Refuses to replace any of `files` unless asked to, and a run's even then.

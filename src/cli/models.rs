@@ -1,7 +1,9 @@
 //! The commands that use a model as it is: `eval`, `generate`, `tokenize` and `export`.
 
 use super::Out;
-use super::flags::{DATA_HELP, DeviceFlags, MODEL_HELP, ModelFlags, TextFlags, check_replaceable, limit_threads};
+use super::flags::{
+    DATA_HELP, DeviceFlags, MODEL_HELP, ModelFlags, TextFlags, check_replaceable, limit_threads, output_path,
+};
 use crate::data::{Sources, Split};
 use crate::error::ensure;
 use crate::files::check_apart;
@@ -107,7 +109,7 @@ pub(super) struct Tokenize {
     #[arg(long, required = true, num_args = 1.., value_name = "PATH", help = DATA_HELP)]
     data: Vec<PathBuf>,
     /// The token file to write
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = output_path())]
     out: PathBuf,
     /// Replace the file if it exists
     #[arg(long)]
@@ -155,7 +157,7 @@ pub(super) struct Export {
     #[arg(long, default_value = "f32")]
     weights: WeightType,
     /// The file or folder to write
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", value_parser = output_path())]
     out: PathBuf,
     /// Replace a model that is already there
     #[arg(long)]

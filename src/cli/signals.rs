@@ -10,12 +10,15 @@ pub(super) struct Signals {
     /// While this is set, Ctrl-C and SIGTERM end the process. While it is clear, they set it.
     ends_at_once: Arc<AtomicBool>,
     has_nothing_to_save: Arc<AtomicBool>,
+    is_terminal_closed: Arc<AtomicBool>,
 }
 
 impl Signals {
     /// If a handler cannot be installed, its signal keeps its default meaning.
     pub fn watch() -> Self {
-        let signals = Self { ends_at_once: Arc::new(true.into()), has_nothing_to_save: Arc::new(true.into()) };
+        let [ends_at_once, has_nothing_to_save, is_terminal_closed] =
+            [true, true, false].map(|set| Arc::new(set.into()));
+        let signals = Self { ends_at_once, has_nothing_to_save, is_terminal_closed };
         for signal in [SIGINT, SIGTERM] {
             let _ = flag::register_conditional_shutdown(signal, INTERRUPTED.into(), signals.ends_at_once.clone());
             let _ = flag::register(signal, signals.ends_at_once.clone());
@@ -35,10 +38,10 @@ impl Signals {
 
     /// Whether one has come since [`Signals::hold`].
     pub fn ask_to_stop(&self) -> bool {
-        self.ends_at_once.load(SeqCst)
+        self.ends_at_once.load(SeqCst) || self.is_terminal_closed.load(SeqCst)
     }
 
-    /// The shell and the system may each send SIGHUP, so a second one must not cut the save short.
+    /// The shell and the system may each send SIGHUP, and then SIGTERM, and none of those may cut the save short.
     #[cfg(unix)]
     #[allow(unsafe_code)]
     fn watch_terminal(&self) {
@@ -49,7 +52,7 @@ impl Signals {
         };
         if !under_nohup {
             let _ = flag::register_conditional_default(libc::SIGHUP, self.has_nothing_to_save.clone());
-            let _ = flag::register(libc::SIGHUP, self.ends_at_once.clone());
+            let _ = flag::register(libc::SIGHUP, self.is_terminal_closed.clone());
         }
     }
 
@@ -68,7 +71,7 @@ impl Signals {
             }
             0
         }
-        FLAGS.get_or_init(|| [self.ends_at_once.clone(), self.has_nothing_to_save.clone()]);
+        FLAGS.get_or_init(|| [self.is_terminal_closed.clone(), self.has_nothing_to_save.clone()]);
         // SAFETY: the handler is a plain function, which the system calls on a thread of its own.
         unsafe { SetConsoleCtrlHandler(Some(on_event), 1) };
     }

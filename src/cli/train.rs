@@ -1,7 +1,7 @@
 //! `tilegrad train`.
 
 use super::Out;
-use super::flags::{DATA_HELP, DeviceFlags, LoraFlags, MODEL_HELP, TextFlags};
+use super::flags::{DATA_HELP, DeviceFlags, LoraFlags, MODEL_HELP, TextFlags, output_path};
 use super::signals::Signals;
 use crate::error::error;
 use crate::formats::run_folder::RunFolder;
@@ -15,7 +15,7 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 /// What may change when a run is resumed. The rest would make it another run.
-const ON_RESUME: [&str; 20] = [
+const ON_RESUME: [&str; 21] = [
     "resume",
     "dry_run",
     "json",
@@ -25,6 +25,7 @@ const ON_RESUME: [&str; 20] = [
     "kernel",
     "threads",
     "max_memory",
+    "max_disk",
     "data",
     "val_data",
     "steps",
@@ -48,7 +49,7 @@ pub(super) struct Train {
     #[arg(long, num_args = 1.., value_name = "PATH", conflicts_with_all = ["val_fraction", "overfit_batch"])]
     val_data: Vec<PathBuf>,
     /// The folder for checkpoints and metrics; without it nothing is written
-    #[arg(long, value_name = "RUN")]
+    #[arg(long, value_name = "RUN", value_parser = output_path())]
     out: Option<PathBuf>,
     /// Continue this run from its latest checkpoint, with its own settings
     #[arg(long, value_name = "RUN")]
@@ -56,6 +57,9 @@ pub(super) struct Train {
     /// Replace the run that is in the folder
     #[arg(long, requires = "out")]
     overwrite: bool,
+    /// The most disk to plan for, in MiB (default: what is free)
+    #[arg(long, value_name = "MIB")]
+    max_disk: Option<u64>,
     /// Print the plan and stop
     #[arg(long)]
     dry_run: bool,
@@ -110,7 +114,15 @@ impl Train {
             (None, None) => to_stderr("There is no --out, so nothing will be saved."),
         }
         let progress = if out.muted { Progress::silent() } else { Progress::default() };
-        let host = Host { device: self.device.open_with(&progress).await?, progress, ranks, owns_process: true };
+        let disk_limit = self.max_disk.map(|mib| mib.saturating_mul(1 << 20));
+        let host = Host {
+            device: self.device.open_with(&progress).await?,
+            progress,
+            ranks,
+            owns_process: true,
+            saves: folder.is_some(),
+            disk_limit,
+        };
         let mut stored = self.resume.as_ref().map(|run| StoredRun::open(run, host.clone())).transpose()?;
         let (model, planned) = match &mut stored {
             Some(stored) => self.change(stored, flags).and_then(|()| stored.plan(None))?,

@@ -1,7 +1,7 @@
 //! Downloads that retry, resume and are checked before they get their final name.
 
 use crate::error::{IoContext, ensure, error};
-use crate::files::{LockFile, folder_of, sync};
+use crate::files::{LockFile, folder_of, replace, sync};
 use crate::{Error, ErrorKind, Progress, Result};
 use sha2::{Digest, Sha256};
 use std::fs::{self, File};
@@ -28,7 +28,7 @@ pub(crate) struct Client {
     /// Once the hub has refused it, it is not sent again.
     is_token_refused: AtomicBool,
     has_been_answered: AtomicBool,
-    /// Whether the last request found no way to the server.
+    /// Whether the last request got no answer.
     is_cut_off: AtomicBool,
     progress: Progress,
 }
@@ -111,18 +111,6 @@ fn proxy_for(uri: &Uri) -> Result<Option<Proxy>> {
     own.unwrap_or(Ok(general)).map(Some)
 }
 
-/// Whether no connection was made at all, as on a machine with no network.
-fn never_connected(cause: &ureq::Error) -> bool {
-    use std::io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof};
-    match cause {
-        ureq::Error::Io(cause) => {
-            ![BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof].contains(&cause.kind())
-        }
-        ureq::Error::Timeout(stage) => matches!(stage, ureq::Timeout::Resolve | ureq::Timeout::Connect),
-        _ => matches!(cause, ureq::Error::HostNotFound | ureq::Error::ConnectionFailed),
-    }
-}
-
 fn check_access<B>(response: &Response<B>, is_token_refused: bool) -> Result<()> {
     let (status, code) = (response.status(), header(response, "x-error-code"));
     ensure!(
@@ -181,7 +169,7 @@ impl Client {
         let through =
             proxy.as_ref().map_or(String::new(), |it| format!(" through the proxy {}:{}", it.host(), it.port()));
         let sent = self.agent.run(self.agent.configure_request(request).proxy(proxy).build());
-        self.is_cut_off.store(sent.as_ref().is_err_and(never_connected), Relaxed);
+        self.is_cut_off.store(sent.is_err(), Relaxed);
         let response =
             sent.map_err(|cause| Failure::Passing(error!(Offline, "cannot reach {host}{through} ({cause})")))?;
         self.has_been_answered.store(true, Relaxed);
@@ -294,7 +282,7 @@ impl Client {
         let result = self.retry(received, || self.continue_download(url, &partial, expected, label));
         self.progress.task(label, 0, 0, true);
         result.map_err(|error| error.within(label))?;
-        fs::rename(&partial, path).or_cannot("write", path)?;
+        replace(path, &partial).or_cannot("write", path)?;
         Ok(lock)
     }
 

@@ -174,6 +174,9 @@ impl Repository {
                 self.progress.notice(&format!("Going on without any {name}, which the cache lacks: {error}."));
                 Ok(None)
             }
+            crate::ErrorKind::Offline => {
+                Err(error!(Offline, "{name}: {error}; to go on with what the cache has, set HF_HUB_OFFLINE=1"))
+            }
             _ => Err(error.within(name)),
         })
     }

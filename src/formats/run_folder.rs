@@ -74,6 +74,11 @@ impl RunFolder {
         FILES.iter().map(|file| self.path.join(file))
     }
 
+    /// How many of the files that describe a run and its model are here.
+    pub fn count_texts(&self) -> usize {
+        FILES.iter().filter(|file| file.ends_with(".json") && self.path.join(file).is_file()).count()
+    }
+
     /// What a run takes here, with anything half written.
     pub fn bytes(&self) -> u64 {
         let paths = self.files().flat_map(|path| [AtomicFile::partial_path(&path), path]);

@@ -3,6 +3,8 @@
 use crate::Result;
 use crate::error::error;
 
+/// Any further columns are ignored.
+pub(super) const MOST_COLUMNS: usize = 4096;
 /// Beyond this, a float no longer holds every whole number.
 const EXACT_IN_A_FLOAT: u64 = 1 << 53;
 /// What spreadsheets and `%g` keep of a long number.

@@ -15,10 +15,12 @@
 
 mod cpu;
 mod csr;
+mod ends;
 mod fields;
 mod generate;
 #[cfg(feature = "gpu")]
 mod gpu;
+mod header;
 mod names;
 mod read;
 mod search;

@@ -2,10 +2,10 @@
 
 /// Of the source, then of the target.
 const ENDS: [&[&str]; 2] = [&["source", "src", "from"], &["target", "tgt", "destination", "dest", "dst", "to"]];
-/// What may stand beside such a word and add nothing.
-const FILLERS: [&str; 7] = ["nodes", "node", "vertex", "index", "ids", "id", "s"];
-/// Words of columns that describe an edge.
-const ATTRIBUTES: [&str; 30] = [
+/// What may stand beside such a word and add nothing, in the order in which it would.
+const FILLERS: [&str; 11] = ["nodes", "node", "vertex", "user", "addr", "index", "ids", "id", "no", "nr", "s"];
+/// Words of columns that measure an edge, even beside `from` or `to`.
+const MEASURES: [&str; 21] = [
     "weight",
     "weights",
     "w",
@@ -25,20 +25,16 @@ const ATTRIBUTES: [&str; 30] = [
     "ts",
     "date",
     "year",
-    "type",
-    "kind",
-    "label",
-    "name",
-    "key",
-    "port",
-    "color",
-    "colour",
     "lat",
     "lon",
-    "edge",
 ];
-/// What pandas, R and people call a column that numbers the rows, besides nothing.
-const INDICES: [&str; 9] = ["index", "idx", "row", "rowid", "rowname", "rownames", "level0", "no", "nr"];
+/// Words of columns that describe one, unless they name an end too.
+const LABELS: [&str; 9] = ["type", "kind", "label", "name", "key", "color", "colour", "edge", "data"];
+/// What may number the rows, but may be an end as well.
+const INDICES: [&str; 9] = ["id", "index", "idx", "row", "rowid", "rowname", "rownames", "no", "nr"];
+/// The last words of names that go together.
+const PAIRS: [[&str; 2]; 5] = [["u", "v"], ["i", "j"], ["row", "col"], ["start", "end"], ["parent", "child"]];
+const PAIRED_ENDINGS: [[&str; 2]; 4] = [["a", "b"], ["x", "y"], ["0", "1"], ["1", "2"]];
 
 pub(super) struct Name {
     /// In lower case: `FromNodeId` and `from_node_id` have the same.
@@ -66,15 +62,24 @@ impl Name {
 
     /// Whether it names that end among other words, as `source_user` does, but not `from_date`.
     pub fn mentions_end(&self, end: usize) -> bool {
-        self.is_end(end) || (self.has_any(ENDS[end]) && !self.is_attribute())
+        self.is_end(end) || (self.has_any(ENDS[end]) && !self.has_any(&MEASURES))
     }
 
     pub fn is_attribute(&self) -> bool {
-        self.has_any(&ATTRIBUTES)
+        self.has_any(&MEASURES) || (self.has_any(&LABELS) && !self.mentions_end(0) && !self.mentions_end(1))
     }
 
+    /// Whether it is what pandas or R calls a column that only numbers the rows.
     pub fn is_index(&self) -> bool {
-        self.words.first().is_none_or(|first| first == "unnamed") || INDICES.contains(&&*self.words.concat())
+        self.words.first().is_none_or(|first| first == "unnamed") || self.words == ["level", "0"]
+    }
+
+    pub fn may_be_index(&self) -> bool {
+        INDICES.contains(&&*self.words.concat())
+    }
+
+    pub fn is_id(&self) -> bool {
+        self.words == ["id"]
     }
 
     /// Whether the two are the usual names of an edge's ends, as `node_1` and `node_2`, or `u` and `v`.
@@ -82,9 +87,8 @@ impl Name {
         let (Some((one, stem)), Some((two, other_stem))) = (self.words.split_last(), other.words.split_last()) else {
             return false;
         };
-        let lettered = !stem.is_empty() && [["a", "b"], ["x", "y"], ["0", "1"], ["1", "2"]].contains(&[one, two]);
         stem == other_stem
-            && (lettered || [["u", "v"], ["i", "j"], ["start", "end"], ["parent", "child"]].contains(&[one, two]))
+            && (PAIRS.contains(&[one, two]) || (!stem.is_empty() && PAIRED_ENDINGS.contains(&[one, two])))
     }
 
     fn has_any(&self, words: &[&str]) -> bool {

@@ -10,6 +10,8 @@ use std::path::Path;
 /// An edge list's layout is found from so many of its first lines, or so many bytes of them.
 const SAMPLE_LINES: usize = 200;
 const SAMPLE_BYTES: usize = 1 << 20;
+/// What a spreadsheet leaves in a cell. A row that starts with one is no comment.
+const FAILED_CELLS: [&str; 7] = ["#N/A", "#DIV/0!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!"];
 
 #[derive(Default)]
 struct Reader<'a> {
@@ -25,6 +27,8 @@ struct Reader<'a> {
     /// From a header: the vertices, counted from 1, and the entries to come.
     promised: Option<(u64, u64)>,
     undirected: bool,
+    is_bipartite: bool,
+    may_comment_sizes: bool,
 }
 
 #[derive(Default)]
@@ -36,6 +40,12 @@ enum Format {
     EdgeList(Table),
     MatrixMarket,
     Dimacs,
+}
+
+/// Whether it is the rows, columns and entries of a square matrix.
+fn is_sizes(text: &str) -> bool {
+    let numbers: Option<Vec<u64>> = text.split_whitespace().take(4).map(|word| word.parse().ok()).collect();
+    matches!(numbers.as_deref(), Some([rows, cols, _]) if rows == cols)
 }
 
 impl Reader<'_> {
@@ -51,7 +61,12 @@ impl Reader<'_> {
         let (text, is_new) = (line.trim(), matches!(self.format, Format::Unknown));
         let mut words = text.split_whitespace();
         let keyword = words.next().unwrap_or_default();
-        if text.starts_with(['#', '%']) || text.starts_with("//") {
+        // The Network Repository's banners lack a `%`, and its sizes may have one.
+        if let Some(sizes) = text.strip_prefix('%').filter(|rest| self.may_comment_sizes && is_sizes(rest)) {
+            return self.parse(sizes);
+        }
+        let is_failed_cell = || FAILED_CELLS.iter().any(|cell| text.starts_with(cell));
+        if (text.starts_with(['#', '%']) && !is_failed_cell()) || text.starts_with("//") {
             return if is_new { self.opening_comment(text) } else { Ok(()) };
         }
         if (is_new && text.starts_with("sep="))
@@ -78,7 +93,8 @@ impl Reader<'_> {
                 let (rows, cols) =
                     (number(Some(keyword), "the number of rows")?, number(words.next(), "the number of columns")?);
                 ensure!(rows == cols, Input, "a {rows} × {cols} matrix is not square, so is not a graph");
-                self.promised = Some((rows, number(words.next(), "the number of entries")?));
+                (self.promised, self.may_comment_sizes) =
+                    (Some((rows, number(words.next(), "the number of entries")?)), false);
             }
             (Format::MatrixMarket, _) => self.add(Some(keyword), words.next())?,
             (Format::Dimacs, _) if keyword == "a" || keyword == "e" => self.add(words.next(), words.next())?,
@@ -100,18 +116,15 @@ impl Reader<'_> {
         match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
             ["matrixmarket", "matrix", "coordinate", _, symmetry] => {
                 (self.format, self.undirected) = (Format::MatrixMarket, self.undirected || symmetry != "general");
+                self.may_comment_sizes = !text.starts_with("%%");
             }
-            ["matrixmarket", ..] => {
+            ["matrixmarket", "matrix" | "vector", ..] | ["matrixmarket"] => {
                 return Err(error!(Input, "only Matrix Market's `matrix coordinate` files are graphs"));
             }
-            ["undirected", "graph" | "graph:", ..] | ["sym"] => self.undirected = true,
+            ["undirected", graph, ..] if graph.starts_with("graph") => self.undirected = true,
+            ["sym"] => self.undirected = true,
             ["sym", weighting] if is_weighting(weighting) => self.undirected = true,
-            ["bip", weighting] if is_weighting(weighting) && self.chosen_columns.is_none() => {
-                return Err(error!(
-                    Input,
-                    "the graph is bipartite, and numbers each side from 1; renumber one side, or take equal ids for one vertex with --columns 1,2"
-                ));
-            }
+            ["bip", weighting] if is_weighting(weighting) => self.is_bipartite = true,
             _ => {}
         }
         comment.clone_into(&mut self.comment);
@@ -175,6 +188,10 @@ impl Reader<'_> {
             self.edges.extend(reversed.filter(|(from, to)| from != to).collect::<Vec<_>>());
         }
         let names = match &self.format {
+            Format::EdgeList(table) if self.is_bipartite => {
+                let doubt = "the graph is bipartite, and equal ids on its two sides are taken for one vertex; renumber one side";
+                return Ok(Columns { doubt: Some(doubt.to_owned()), ..table.columns.clone() });
+            }
             Format::EdgeList(table) => return Ok(table.columns.clone()),
             Format::Dimacs => ["2", "3"],
             _ => ["1", "2"],

@@ -15,8 +15,8 @@ use std::sync::Arc;
 
 /// The allocator's rounding, for a parameter and the buffers that come with it.
 const BYTES_FOR_A_TENSOR: u64 = 8 << 10;
-/// Its scratch for packing, and its stack.
-const BYTES_FOR_A_THREAD: u64 = 2200 << 10;
+/// Its stack. It has its scratch for packing already.
+const BYTES_FOR_A_THREAD: u64 = 96 << 10;
 /// Code that has not run yet, and small allocations.
 const BYTES_STILL_UNTOUCHED: u64 = if cfg!(debug_assertions) { 5 << 20 } else { 1 << 20 };
 /// For holes in the heap, which grow with the model: a sixty-fourth of its buffers, and its tokenizer's leavings.
@@ -105,7 +105,7 @@ impl Planned {
         let Some((_, threads)) = self.host.device.cpu.filter(|_| self.host.owns_process) else { return [0; 3] };
         return_freed_memory();
         let [held, peak] = resident_memory().unwrap_or_default();
-        let staging = 4 * staging_lens(&model.parameters).iter().sum::<u64>();
+        let staging = if self.host.saves { 4 * staging_lens(&model.parameters).iter().sum::<u64>() } else { 0 };
         let tensors =
             BYTES_FOR_A_TENSOR * model.parameters.len() as u64 + BYTES_FOR_A_TOKEN * model.config.vocabulary as u64;
         let is_mapped = self.validation.iter().chain([&self.data]).any(Dataset::is_mapped);

@@ -26,12 +26,16 @@ pub(crate) struct Host {
     pub ranks: Ranks,
     /// Whether the process does nothing else, so that all its memory is the run's.
     pub owns_process: bool,
+    /// Whether the run is going to be saved, as far as is known.
+    pub saves: bool,
+    /// The bytes that a run's folder may take, instead of what is free.
+    pub disk_limit: Option<u64>,
 }
 
 impl Host {
     /// With no other ranks.
     pub fn alone(device: Device, progress: Progress) -> Self {
-        Self { device, progress, ranks: Ranks::default(), owns_process: false }
+        Self { device, progress, ranks: Ranks::default(), owns_process: false, saves: true, disk_limit: None }
     }
 }
 
@@ -49,8 +53,8 @@ pub(crate) struct Planned {
     pub(super) validation: Option<Dataset>,
     /// The files and folders of the model and the data.
     inputs: Vec<PathBuf>,
-    /// With no checkpoint before the last.
-    least_disk_bytes: u64,
+    /// If it saves once, and if again.
+    disk_bytes: [u64; 2],
 }
 
 impl Planned {
@@ -94,8 +98,8 @@ impl Planned {
         );
         let steps_in_epoch = order.windows as f64 / (batch_size as f64 * options.grad_accum as f64 * ranks as f64);
         let rates = settle_steps(model, from_scratch, options, steps_in_epoch)?;
-        let least_disk_bytes =
-            disk_bytes(model, &TrainOptions { save_every: Some(0), ..options.clone() }, validation.is_some());
+        let disk_bytes = disk_bytes(model, rates.steps, validation.is_some());
+        let saves_again = rates.steps > 1 && options.save_every.is_none_or(|every| (1..rates.steps).contains(&every));
         let mut plan = Plan {
             device: String::new(),
             device_name: String::new(),
@@ -117,23 +121,13 @@ impl Planned {
             lr: rates.peak,
             memory_bytes: 0,
             buffer_bytes: 0,
-            disk_bytes: disk_bytes(model, options, validation.is_some()),
+            disk_bytes: disk_bytes[usize::from(saves_again)],
             flop_per_step: 0.0,
             notes: fitted.notes(seq_len).collect(),
         };
         plan.flop_per_step = plan.tokens_per_step() as f64 * Cost::of(model).of_token(seq_len);
-        let mut planned = Self {
-            plan,
-            request,
-            fingerprints,
-            host,
-            rates,
-            order,
-            data,
-            validation,
-            inputs: Vec::new(),
-            least_disk_bytes,
-        };
+        let mut planned =
+            Self { plan, request, fingerprints, host, rates, order, data, validation, inputs: Vec::new(), disk_bytes };
         let (device, job) = (planned.host.device.clone(), planned.job(model));
         device.try_for(job, |device| planned.place_on(device, model, from_scratch))?;
         Ok(planned)
@@ -184,7 +178,17 @@ impl Planned {
         if overwrite {
             check_apart(&[folder.path.clone()].into_iter().chain(folder.files()).collect::<Vec<_>>(), &self.inputs)?;
         }
-        check_room(&folder, self.plan.disk_bytes, self.least_disk_bytes)
+        check_room(&folder, [self.plan.disk_bytes, self.disk_bytes[0]], self.host.disk_limit)
+    }
+
+    pub(super) fn check_room_for_one_save(&self, folder: &Path) -> Result<()> {
+        check_room(&RunFolder::at(folder), [self.disk_bytes[0]; 2], None)
+    }
+
+    /// For a run that has a checkpoint already.
+    pub(super) fn saving_again(mut self) -> Self {
+        (self.plan.disk_bytes, self.disk_bytes[0]) = (self.disk_bytes[1], self.disk_bytes[1]);
+        self
     }
 }
 

@@ -1,6 +1,7 @@
 //! What a trainer does after an error, so that no step is lost.
 
 use super::Trainer;
+use super::run::Run;
 use crate::{Error, ErrorKind, Result};
 
 impl Trainer {
@@ -15,21 +16,38 @@ impl Trainer {
         Ok(())
     }
 
-    /// Saves in the run's folder if `may_save`, or in a new one if that is gone. Returns `error`, with where the run is.
-    pub(super) async fn save_despite(&mut self, error: Error, may_save: bool) -> Error {
+    /// Returns `error`, with where the steps made so far have been saved.
+    pub(super) async fn save_despite(&mut self, error: Error) -> Error {
+        let is_safe = !self.is_unsaved() && self.run.as_mut().is_none_or(|run| run.find_folder().is_ok());
         // Weights on the brink of diverging must not replace a checkpoint from before.
-        let Some(run) = self.run.as_mut().filter(|_| error.kind() != ErrorKind::Diverged) else { return error };
-        let found = match run.find_folder() {
-            Ok(()) if !may_save => return error,
-            Ok(()) => Ok(()),
-            Err(_) => run.begin_elsewhere(&self.model).and_then(|run| self.keep_in(run)),
+        if is_safe || error.kind() == ErrorKind::Diverged {
+            return error;
+        }
+        let saved = match self.save_latest().await {
+            Err(again) if again.kind() == ErrorKind::Io => self.save_elsewhere().await.ok_or(again),
+            saved => saved,
         };
-        let (saved, step) = (async { found.map(|()| self.save_latest())?.await }.await, self.steps_done());
-        let outcome = match saved.map(|()| self.folder().unwrap_or("".as_ref()).display()) {
-            Ok(folder) => format!("step {step} is saved in {folder}; continue with: tilegrad train --resume {folder}"),
+        let (step, folder) = (self.steps_done(), self.folder().unwrap_or("".as_ref()).display());
+        let outcome = match saved {
+            Ok(()) => format!("step {step} is saved in {folder}; continue with: tilegrad train --resume {folder}"),
             Err(again) if again.to_string() == error.to_string() => return error,
             Err(again) => format!("step {step} could not be saved either: {again}"),
         };
         Error::new(error.kind(), format!("{error}; {outcome}"))
+    }
+
+    /// In a new run with the old one's metrics.
+    async fn save_elsewhere(&mut self) -> Option<()> {
+        let mut old = self.run.take()?;
+        let metrics = old.metrics_text();
+        for folder in old.refuges() {
+            let has_room = self.planned.check_room_for_one_save(&folder).is_ok();
+            if has_room && self.begin_run(&folder, &metrics, false).is_ok() && self.save_latest().await.is_ok() {
+                return Some(());
+            }
+            self.run.take().into_iter().for_each(Run::discard);
+        }
+        self.run = Some(old);
+        None
     }
 }

@@ -68,6 +68,12 @@ impl StoredRun {
                     folder.latest().display()
                 ));
             }
+            ensure!(
+                folder.metrics().exists(),
+                Input,
+                "{} is missing, and so are the run's metrics; put them back, or start a new run",
+                folder.latest().display()
+            );
             host.progress
                 .notice(&format!("The run {folder} has saved no checkpoint, so it starts from the beginning."));
         }
@@ -132,7 +138,7 @@ impl StoredRun {
         )?;
         let planned = Planned::new(request.clone(), &model.architecture, model.is_from_scratch(), data, host.clone())?;
         if planned.fingerprints == *fingerprints {
-            return Ok((model, planned));
+            return Ok((model, if folder.latest().exists() { planned.saving_again() } else { planned }));
         }
         let [then, now] = [fingerprints, &planned.fingerprints]
             .map(|all| all.iter().map(|fingerprint| fingerprint.tokens).fold(0, u64::saturating_add));

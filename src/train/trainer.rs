@@ -149,7 +149,8 @@ impl Trainer {
     /// A checkpoint that is not among the events.
     pub(super) async fn save_latest(&mut self) -> Result<()> {
         let event = self.checkpoint(None).await?;
-        self.record(&event)
+        let _ = self.record(&event); // the checkpoint is whole even if its line cannot be written
+        Ok(())
     }
 
     /// Makes `folder` this trainer's run.
@@ -257,8 +258,7 @@ impl Trainer {
                 Err(error) => error,
             };
             if let Err(error) = self.go_on_with_cpu(error).await {
-                let may_save = self.is_unsaved() && !matches!(self.queue.front(), Some(Action::Save));
-                let error = self.save_despite(error, may_save).await;
+                let error = self.save_despite(error).await;
                 self.ended = true;
                 return Err(error);
             }
@@ -266,7 +266,7 @@ impl Trainer {
         Ok(None)
     }
 
-    fn is_unsaved(&self) -> bool {
+    pub(super) fn is_unsaved(&self) -> bool {
         self.run.is_some() && self.saved.0 != self.updates
     }
 

@@ -154,6 +154,7 @@ fn a_full_disk_leaves_the_last_checkpoint_whole() {
     folder
         .shell("ulimit -f 32; exec \"$TILEGRAD\" train --resume run --steps 9 --device cpu")
         .fails(1, &["cannot write", ".safetensors"]);
+    assert!(!folder.path("run-rescued-1").exists(), "a rescue that fails leaves nothing behind");
     assert_eq!(folder.run("train --resume run --json --device cpu").succeeds().series("step", "step")[0], 5.0);
     assert_same_run(&folder, "run", "whole");
 }

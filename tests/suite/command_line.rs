@@ -45,8 +45,8 @@ fn off_a_terminal_the_lines_are_plain_and_without_out_nothing_is_written() {
 #[test]
 fn a_run_that_does_not_fit_is_refused_with_settings_that_do() {
     let folder = Folder::new();
-    let train = "train --model mini --data tales --max-memory 300 --dry-run --device cpu";
-    let refusal = folder.run(&format!("{train} --batch-size 64")).fails(1, &["this run needs", "300.00 MiB is free"]);
+    let train = "train --model mini --data tales --max-memory 500 --dry-run --device cpu";
+    let refusal = folder.run(&format!("{train} --batch-size 64")).fails(1, &["this run needs", "500.00 MiB is free"]);
     let plan =
         folder.run(&format!("{train} --json {}", refusal.stderr.split_once("it would fit with").unwrap().1)).json();
     assert_eq!(plan["batch_size"].as_u64().unwrap() * plan["grad_accum"].as_u64().unwrap(), 64);

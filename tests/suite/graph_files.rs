@@ -46,10 +46,20 @@ fn the_ends_are_found_wherever_they_are() {
         ("# weight source target\n9 1 2\n9 2 3\n9 3 4\n", ["source", "target"]),
         ("# Edges from one town to another\n1 2\n2 3\n3 4\n", ["1", "2"]),
         ("1.000000000000000000e+00 2.000000000000000000e+00\n2.00 3.\n30e-1 0.4E1\n", ["1", "2"]),
+        ("row,col,weight\n2,3,9\n1,2,9\n3,4,9\n", ["row", "col"]),
+        ("from_port,to_port,ships,tonnes\n1,2,8,9\n2,3,8,9\n3,4,8,9\n", ["from_port", "to_port"]),
+        ("OBJECTID,FROMNODENO,TONODENO\n7,1,2\n8,2,3\n9,3,4\n", ["FROMNODENO", "TONODENO"]),
+        ("\"from\",\"to\"\n\"1\",\"2\",0.5\n\"2\",\"3\",0.5\n\"3\",\"4\",0.5\n", ["from", "to"]),
+        ("\"from\" \"to\"\n\"3\" \"1\" \"2\"\n\"5\" \"2\" \"3\"\n\"8\" \"3\" \"4\"\n", ["from", "to"]),
+        ("# Format: source target\n2 3 9\n1 2 9\n3 4 9\n", ["1", "2"]),
+        ("# weight,u,v\n9,1,2\n9,2,3\n9,3,4\n", ["u", "v"]),
+        ("% MatrixMarket file, converted\nEdge list of my graph\n1 2\n2 3\n3 4\n", ["1", "2"]),
+        ("from\tto\n1\t\t2\n2\t\t3\n3\t\t4\n", ["from", "to"]),
         ("1 2 {}\n2 3 {'weight': 4}\n3 4 {}\n", ["1", "2"]),
         ("Source,Target,Type,Id\n2,1,Undirected,0\n3,2,Undirected,1\n4,3,Undirected,2\n", ["Source", "Target"]),
         ("Source,Target,Type\n1,2,Directed\n3,2,undirected\n3,4,Directed\n", ["Source", "Target"]),
         ("%MatrixMarket matrix coordinate pattern symmetric\n4 4 3\n2 1\n3 2\n4 3\n", ["1", "2"]),
+        ("%MatrixMarket matrix coordinate pattern symmetric\n% 4 4 3\n2 1\n3 2\n4 3\n", ["1", "2"]),
         ("% sym unweighted\n% 3 4 4\n2 1\n3 2\n4 3\n", ["1", "2"]),
         ("# undirected graph: roads\n2 1\n3 2\n4 3\n", ["1", "2"]),
     ];
@@ -70,19 +80,25 @@ fn a_direction_that_the_file_gives_is_kept() {
 #[test]
 fn ambiguous_columns_are_reported_and_can_be_chosen() {
     let folder = Folder::new();
-    let refused = [
+    let others_meant = [
         ("a,b,c\n0,1,2\n1,2,3\n2,3,4\n", "b,c", ["b", "c"]),
         ("to,x\n2,1\n3,2\n4,3\n", "X,1", ["x", "to"]),
         ("x,y,from\n9,2,1\n7,3,2\n9,4,3\n", "3,2", ["from", "y"]),
         ("from,src,to,dst\n5,1,6,2\n5,2,6,3\n5,3,6,4\n", "src,dst", ["src", "dst"]),
         ("town,p,q\nRome,1,2\nOslo,2,3\nBern,3,4\n", "p,q", ["p", "q"]),
+        ("0,1,2\n1,2,3\n2,3,4\n", "2,3", ["2", "3"]),
     ];
-    for (text, chosen, columns) in refused {
-        search(&folder, text, "").fails(1, &["ambiguous", "--columns A,B"]);
+    for (text, chosen, columns) in others_meant {
+        assert_contains(&search(&folder, text, "").stderr, &["ambiguous", "--columns A,B"]);
         assert_eq!(assert_is_the_path(text, &format!("--columns {chosen}"), columns), "");
     }
+    assert_contains(&search(&folder, "% bip unweighted\n1 4\n", "").succeeds().stderr, &["bipartite"]);
+    assert_contains(&search(&folder, "0,1\n1,4\n", "").succeeds().stderr, &["pandas"]);
     let doubted = [
         ("a,b,c\n2,3,7\n1,2,7\n3,4,7\n", ["a", "b"]),
+        ("id,parent,depth\n1,2,7\n2,3,7\n3,4,7\n", ["id", "parent"]),
+        ("index,p,q\n0,1,2\n1,2,3\n2,3,4\n", ["p", "q"]),
+        ("from,to\n1,2,7\n2,3,7\n3,4,7\n", ["from", "to"]),
         ("1 2 5\n2 3 5\n3 4 5\n", ["1", "2"]),
         (" p q\n0 1 2\n1 2 3\n2 3 4\n", ["p", "q"]),
         ("from to\n1 1 2\n2 2 3\n3 3 4\n", ["from", "to"]),
@@ -112,7 +128,8 @@ fn what_cannot_be_read_rightly_is_refused() {
         ("1 2.5e0\n", "`2.5e0`"),
         ("1 1e99\n", "1e99"),
         ("1 nan\n", "line 1"),
-        ("% bip unweighted\n1 1\n", "bipartite"),
+        ("from,to\n1,2\n#N/A,3\n", "`#N/A`"),
+        ("Source,Target,Type\n1,2,Undirected\n2,3,Undirected.\n", "neither"),
         ("ann,bob\nbob,cy\n", "line 2"),
         ("a,b\nx,y\n1,2\n", "line 2"),
         ("from,to,weight,year\nann,bob,1,2\n", "`ann`"),

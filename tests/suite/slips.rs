@@ -50,6 +50,18 @@ fn a_run_that_is_deleted_is_saved_beside_where_it_was() {
     }
 }
 
+#[cfg(unix)]
+#[test]
+fn a_run_that_its_folder_can_no_longer_hold_is_saved_beside_it() {
+    for slip in ["rm run/config.json", "mkdir run/latest.safetensors"] {
+        let folder = Folder::new();
+        let child = start(&folder, &format!("train {SMALL} {RUN} --steps 900 --out run"), 9);
+        folder.shell(&format!("{slip}; kill -HUP {0}; kill -TERM {0}", child.id())).succeeds();
+        Outcome::from(child.wait_with_output().unwrap()).fails(1, &["--resume run-rescued-1"]);
+        folder.run("generate --model run-rescued-1 --max-tokens 1 --device cpu").succeeds();
+    }
+}
+
 #[test]
 fn no_output_replaces_an_input_or_part_of_a_run() {
     let folder = Folder::new();
@@ -77,6 +89,8 @@ fn no_output_replaces_an_input_or_part_of_a_run() {
         (format!("train --model tiny {tune} --val-data run/metrics.jsonl --text-field event --out run"), own),
         (format!("train --model lora {tune} --out base"), (1, "not from a run")),
         (format!("train --model tiny {tune} --out foreign"), (1, "not from a run")),
+        (format!("train --model run {tune} --out new/../run"), own),
+        ("export --model base --format hf --out new/deep/../../base".into(), own),
         ("export --model base --format hf --weights bf16 --out base".into(), own),
         ("export --model lora --format hf --out base".into(), own),
         ("export --model lora --format peft --out base".into(), own),
@@ -152,6 +166,11 @@ fn the_plan_states_the_disk_and_refuses_one_that_is_too_small() {
     folder.run(&format!("{vast} --out deep/run")).fails(1, &["needs 1.28 PiB of disk", "deep/run"]);
     assert!(!folder.path("deep").exists());
 
+    let train = "train --model tiny --batch-size 1 --data tales --steps 2 --device cpu --out small --max-disk 15";
+    folder.run(train).fails(1, &["room for 15.00 MiB", "--save-every 0"]);
+    folder.run(&format!("{train} --save-every 0")).succeeds();
+    folder.run("train --resume small --steps 3 --max-disk 15 --device cpu").fails(1, &["of disk"]);
+
     for (every, while_saving) in [(0, 0), (1, 1)] {
         let train =
             "train --model tiny --batch-size 1 --data tales --steps 2 --json --device cpu --out run --overwrite";
@@ -194,6 +213,7 @@ fn the_planned_memory_is_an_upper_bound_within_a_tenth() {
         "--model mini --layers 2 --batch-size 2 --data tales --recompute --precision bf16 --out wide",
         "--model tiny --tokenizer byte --batch-size 24 --data tokens.bin --out mapped",
         "--resume whole",
+        "--layers 1 --heads 8 --width 512 --seq-len 16 --batch-size 1 --data tales --threads 32",
     ] {
         let steps = if flags.contains("--resume") { 4 } else { 2 };
         assert_memory_is_bounded(

@@ -82,7 +82,9 @@ fn what_lies_beside_packed_data_is_not_taken_for_it() {
         folder.write(name, binary);
         write_records(&folder, beside, &pairs(&["1"]));
         for data in [name, name.split('/').next().unwrap()] {
-            folder.run(&format!("data --model model --data {data}")).fails(1, &[name, remedy]);
+            folder
+                .run(&format!("data --model model --data {data}"))
+                .fails(1, &[name.rsplit('/').next().unwrap(), remedy]);
         }
     }
     write_records(&folder, "packed/train.jsonl", &pairs(&["2", "3"]));

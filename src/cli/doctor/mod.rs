@@ -4,7 +4,7 @@ mod child;
 mod probes;
 
 use super::Out;
-use super::flags::{DeviceFlags, check_replaceable};
+use super::flags::{DeviceFlags, check_replaceable, output_path};
 use crate::error::{ensure, error};
 use crate::files::{read_json, write_json};
 use crate::{DeviceKind, Result};
@@ -29,7 +29,7 @@ pub(super) struct Doctor {
     #[arg(long)]
     no_timing: bool,
     /// Also time the ladder and a training step on each device, and write it all to a file to send us
-    #[arg(long, value_name = "FILE", conflicts_with = "no_timing")]
+    #[arg(long, value_name = "FILE", conflicts_with = "no_timing", value_parser = output_path())]
     report: Option<PathBuf>,
     /// Replace that file, even if it is not an earlier report
     #[arg(long, requires = "report")]

@@ -19,13 +19,15 @@ use crate::model::load::write_texts;
 use crate::{Model, Progress, Result};
 use metrics::Metrics;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 pub(super) struct Run {
     pub folder: RunFolder,
     /// A path may come to name another folder. This file, while it is open, tells ours from any other.
     lock: LockFile,
     metrics: Option<Metrics>,
+    /// The number of small files that describe it.
+    texts: usize,
     pub best_loss: f64,
     progress: Progress,
 }
@@ -43,20 +45,34 @@ impl Run {
         let run = Self::lock(folder, progress)?;
         run.folder.check_free(overwrite)?; // another process may have begun and ended meanwhile
         run.folder.clear()?;
-        write_texts(&run.folder.path, model.description(true, true)?)?;
-        write_whole(&run.folder.metrics(), metrics.as_bytes()).map(|()| run)
+        let written = model.description(true, true).and_then(|texts| write_texts(&run.folder.path, texts));
+        match written.and_then(|()| write_whole(&run.folder.metrics(), metrics.as_bytes())) {
+            Ok(()) => Ok(run),
+            Err(error) => {
+                run.discard();
+                Err(error)
+            }
+        }
     }
 
-    /// For a run whose folder is gone: a new one with its metrics, beside where it was or else among temporary files.
-    pub fn begin_elsewhere(&mut self, model: &Model) -> Result<Self> {
-        let (was, metrics) = (&self.folder.path, self.metrics.as_mut().map(Metrics::text).unwrap_or_default());
-        let name = was.file_name().map_or("run".into(), |name| name.to_string_lossy());
-        let begin_in = |parent: &Path| {
+    /// Unused names for a run that cannot be saved in its folder: beside that, and among temporary files.
+    pub fn refuges(&self) -> [PathBuf; 2] {
+        let name = self.folder.path.file_name().map_or("run".into(), |name| name.to_string_lossy());
+        [self.folder.path.parent().unwrap_or(&self.folder.path), &std::env::temp_dir()].map(|parent| {
             let mut names = (1..).map(|number| parent.join(format!("{name}-rescued-{number}")));
-            let unused = names.find(|path| !path.exists()).expect("the numbers never end");
-            Self::begin(RunFolder::at(unused), model, &metrics, false, &self.progress)
-        };
-        begin_in(was.parent().unwrap_or(was)).or_else(|_| begin_in(&std::env::temp_dir()))
+            names.find(|path| !path.exists()).expect("the numbers never end")
+        })
+    }
+
+    pub fn metrics_text(&mut self) -> String {
+        self.metrics.as_mut().map(Metrics::text).unwrap_or_default()
+    }
+
+    /// Removes a run that was just begun, and could not be saved in.
+    pub fn discard(self) {
+        let folder = self.folder.clone();
+        drop(self);
+        let _ = folder.clear().map(|()| fs::remove_file(folder.lock()).and_then(|()| fs::remove_dir(&folder.path)));
     }
 
     /// Takes the folder for this process, creating it if need be.
@@ -72,12 +88,12 @@ impl Run {
                 progress.notice(&format!("{folder} cannot be locked ({cause}), so let no other process write to it."));
             }
         }
-        Ok(Self { folder, lock, metrics: None, best_loss: f64::INFINITY, progress: progress.clone() })
+        Ok(Self { folder, lock, metrics: None, texts: 0, best_loss: f64::INFINITY, progress: progress.clone() })
     }
 
     /// Whether this run is what `folder` holds now.
     pub fn is_in(&self, folder: &RunFolder) -> bool {
-        is_at(&self.lock.0, &folder.lock()) && folder.settings().is_file()
+        is_at(&self.lock.0, &folder.lock()) && folder.count_texts() >= self.texts
     }
 
     /// Follows the folder if it has been moved. Fails if it is gone, whatever has its name now.
@@ -100,6 +116,7 @@ impl Run {
         ensure!(is_at(&self.lock.0, &self.folder.lock()), Io, "{} was moved or deleted just now", self.folder);
         self.folder.clear_partial_files()?;
         settings.write(&self.folder)?;
+        self.texts = self.folder.count_texts();
         let path = self.folder.metrics();
         self.metrics = Some(Metrics::open(&path, step).or_cannot("write", &path)?);
         Ok(())

@@ -1,9 +1,9 @@
 //! The disk that a run takes, and whether there is that much.
 
-use crate::error::error;
+use crate::Result;
+use crate::error::ensure;
 use crate::formats::run_folder::RunFolder;
 use crate::model::Architecture;
-use crate::{Result, TrainOptions};
 use indicatif::HumanBytes;
 
 /// In `tokenizer.json`, with its merges; and in a checkpoint's header.
@@ -14,32 +14,30 @@ const BYTES_FOR_A_STEP: u64 = 512;
 /// More steps than this often mean "until I stop it".
 const COUNTED_STEPS: u64 = 100_000;
 
-/// The most that a run's folder holds. A checkpoint's successor is whole before that one goes.
-pub(in crate::train) fn disk_bytes(model: &Architecture, options: &TrainOptions, validates: bool) -> u64 {
-    let (steps, trained) =
-        (options.steps.unwrap_or(1), model.parameters.iter().filter(|parameter| parameter.trainable));
+/// The most that a run's folder holds if it saves only once, and if it saves again: a checkpoint's successor is whole
+/// before that one goes.
+pub(in crate::train) fn disk_bytes(model: &Architecture, steps: u64, validates: bool) -> [u64; 2] {
+    let trained = model.parameters.iter().filter(|parameter| parameter.trainable);
     let weights = trained.map(|parameter| 4 * parameter.count() + BYTES_FOR_A_TENSOR).fold(0, u64::saturating_add);
-    let saves_once = steps == 1 || options.save_every.is_some_and(|every| every == 0 || every >= steps);
-    // The latest checkpoint has two moments beside each weight.
-    let copies = if saves_once { 3 } else { 6 } + u64::from(validates);
-    let texts = BYTES_FOR_A_TOKEN * model.config.vocabulary as u64 + (64 << 10);
-    weights.saturating_mul(copies).saturating_add(texts + BYTES_FOR_A_STEP * steps.min(COUNTED_STEPS))
+    let texts =
+        BYTES_FOR_A_TOKEN * model.config.vocabulary as u64 + (64 << 10) + BYTES_FOR_A_STEP * steps.min(COUNTED_STEPS);
+    // The latest checkpoint has two moments beside each weight, and the best has none.
+    [3, 6].map(|copies| weights.saturating_mul(copies + u64::from(validates)).saturating_add(texts))
 }
 
-/// Fails unless the folder can grow to `needed` bytes. `least` is what a run needs that saves only at its end.
-pub(in crate::train) fn check_room(folder: &RunFolder, needed: u64, least: u64) -> Result<()> {
-    let Some(free) = free_bytes(folder) else { return Ok(()) };
-    let room = free.saturating_add(folder.bytes());
-    if needed <= room {
-        return Ok(());
-    }
-    let remedy = if least <= room && !folder.latest().exists() { ", or add --save-every 0" } else { "" };
-    Err(error!(
+/// Fails unless the folder can grow to `needed` bytes, or `limit` allows that many. `least` is what it would need to
+/// save only at its end.
+pub(in crate::train) fn check_room(folder: &RunFolder, [needed, least]: [u64; 2], limit: Option<u64>) -> Result<()> {
+    let room = limit.or_else(|| Some(free_bytes(folder)?.saturating_add(folder.bytes()))).unwrap_or(u64::MAX);
+    let remedy = if least <= room { ", add --save-every 0" } else { "" };
+    ensure!(
+        needed <= room,
         Io,
-        "this run needs {} of disk, and there is room for {} in {folder}; free some, choose another disk{remedy}",
+        "this run needs {} of disk, and there is room for {} in {folder}; free some{remedy}, or choose another disk. If the system would make room, say how much with --max-disk",
         HumanBytes(needed),
         HumanBytes(room)
-    ))
+    );
+    Ok(())
 }
 
 /// `None` where the file system does not tell, as some network ones do not.
