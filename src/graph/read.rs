@@ -28,7 +28,8 @@ struct Reader<'a> {
     promised: Option<(u64, u64)>,
     undirected: bool,
     is_bipartite: bool,
-    may_comment_sizes: bool,
+    /// Whether a Matrix Market banner had one `%`, as in files that other programs have rewritten.
+    is_loose: bool,
 }
 
 #[derive(Default)]
@@ -40,12 +41,6 @@ enum Format {
     EdgeList(Table),
     MatrixMarket,
     Dimacs,
-}
-
-/// Whether it is the rows, columns and entries of a square matrix.
-fn is_sizes(text: &str) -> bool {
-    let numbers: Option<Vec<u64>> = text.split_whitespace().take(4).map(|word| word.parse().ok()).collect();
-    matches!(numbers.as_deref(), Some([rows, cols, _]) if rows == cols)
 }
 
 impl Reader<'_> {
@@ -61,10 +56,6 @@ impl Reader<'_> {
         let (text, is_new) = (line.trim(), matches!(self.format, Format::Unknown));
         let mut words = text.split_whitespace();
         let keyword = words.next().unwrap_or_default();
-        // The Network Repository's banners lack a `%`, and its sizes may have one.
-        if let Some(sizes) = text.strip_prefix('%').filter(|rest| self.may_comment_sizes && is_sizes(rest)) {
-            return self.parse(sizes);
-        }
         let is_failed_cell = || FAILED_CELLS.iter().any(|cell| text.starts_with(cell));
         if (text.starts_with(['#', '%']) && !is_failed_cell()) || text.starts_with("//") {
             return if is_new { self.opening_comment(text) } else { Ok(()) };
@@ -83,6 +74,10 @@ impl Reader<'_> {
                     (Format::Dimacs, Some((vertices, number(words.next(), "the number of arcs")?)));
             }
             (Format::Unknown, _) => self.format = Format::Sampling(vec![(self.lines_read, line.to_owned())]),
+            // With no line of sizes, it is an edge list under that banner.
+            (Format::MatrixMarket, None) if self.is_loose && words.clone().count() == 1 => {
+                self.format = Format::Sampling(vec![(self.lines_read, line.to_owned())]);
+            }
             (Format::Sampling(lines), _) => lines.push((self.lines_read, line.to_owned())),
             (Format::EdgeList(table), _) => {
                 let (from, to, both_ways) = table.edge(line)?;
@@ -93,8 +88,7 @@ impl Reader<'_> {
                 let (rows, cols) =
                     (number(Some(keyword), "the number of rows")?, number(words.next(), "the number of columns")?);
                 ensure!(rows == cols, Input, "a {rows} × {cols} matrix is not square, so is not a graph");
-                (self.promised, self.may_comment_sizes) =
-                    (Some((rows, number(words.next(), "the number of entries")?)), false);
+                self.promised = Some((rows, number(words.next(), "the number of entries")?));
             }
             (Format::MatrixMarket, _) => self.add(Some(keyword), words.next())?,
             (Format::Dimacs, _) if keyword == "a" || keyword == "e" => self.add(words.next(), words.next())?,
@@ -116,7 +110,7 @@ impl Reader<'_> {
         match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
             ["matrixmarket", "matrix", "coordinate", _, symmetry] => {
                 (self.format, self.undirected) = (Format::MatrixMarket, self.undirected || symmetry != "general");
-                self.may_comment_sizes = !text.starts_with("%%");
+                self.is_loose = !text.starts_with("%%");
             }
             ["matrixmarket", "matrix" | "vector", ..] | ["matrixmarket"] => {
                 return Err(error!(Input, "only Matrix Market's `matrix coordinate` files are graphs"));

@@ -1,8 +1,9 @@
 //! Training. A `request` is what was asked, and `planning` settles it into a `plan`, `placing` it on a device. The
-//! `trainer` follows that, one `step` at a time, emitting `event`s, and keeps itself in a `run`, from which it can
+//! `trainer` follows that, one `step` at a time, emitting `event`s, and keeps `saving` itself in a `run`, from which it can
 //! `resume`. After an error, `recovery` saves what can be saved.
 
 mod event;
+mod footprint;
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) mod mpi;
 mod optimizer;
@@ -15,6 +16,7 @@ mod recovery;
 mod request;
 mod resume;
 mod run;
+mod saving;
 mod selection;
 mod step;
 mod survey;

@@ -1,29 +1,17 @@
 //! The part of a plan that depends on the device: its precision, the rows of a pass, and the memory.
 
+use super::footprint::Footprint;
 use super::planning::SAMPLE_TOKENS;
 use super::step::Step;
 use super::{Plan, Planned, Precision, TrainOptions};
-use crate::backend::{Backend, Job, Memory, resident_memory, return_freed_memory};
+use crate::backend::{Backend, Job, Memory};
 use crate::data::Batches;
 use crate::error::{ensure, error};
 use crate::generate::Decoder;
-use crate::model::load::staging_lens;
 use crate::model::{Architecture, Capacity, Cost, Keep, Purpose};
 use crate::{Dataset, Device, Result};
 use indicatif::HumanBytes;
 use std::sync::Arc;
-
-/// The allocator's rounding, for a parameter and the buffers that come with it.
-const BYTES_FOR_A_TENSOR: u64 = 8 << 10;
-/// Its stack. It has its scratch for packing already.
-const BYTES_FOR_A_THREAD: u64 = 96 << 10;
-/// Code that has not run yet, and small allocations.
-const BYTES_STILL_UNTOUCHED: u64 = if cfg!(debug_assertions) { 5 << 20 } else { 1 << 20 };
-/// For holes in the heap, which grow with the model: a sixty-fourth of its buffers, and its tokenizer's leavings.
-const MARGIN_DIVISOR: u64 = 64;
-const BYTES_FOR_A_TOKEN: u64 = 64;
-/// The pages around one window: a huge one at each end.
-const BYTES_OF_MAPPED_TOKENS: u64 = 4 << 20;
 
 impl Planned {
     /// One rank's part of a step.
@@ -99,32 +87,15 @@ impl Planned {
         })
     }
 
-    /// Beside the buffers of a run on the CPU that has the process to itself: what that holds now, what it has held at
-    /// most, and what it will still take.
-    fn process_memory(&self, model: &Architecture) -> [u64; 3] {
-        let Some((_, threads)) = self.host.device.cpu.filter(|_| self.host.owns_process) else { return [0; 3] };
-        return_freed_memory();
-        let [held, peak] = resident_memory().unwrap_or_default();
-        let staging = if self.host.saves { 4 * staging_lens(&model.parameters).iter().sum::<u64>() } else { 0 };
-        let tensors =
-            BYTES_FOR_A_TENSOR * model.parameters.len() as u64 + BYTES_FOR_A_TOKEN * model.config.vocabulary as u64;
-        let is_mapped = self.validation.iter().chain([&self.data]).any(Dataset::is_mapped);
-        let pages = if is_mapped { BYTES_OF_MAPPED_TOKENS } else { 0 };
-        [held, peak, staging + tensors + pages + threads as u64 * BYTES_FOR_A_THREAD + BYTES_STILL_UNTOUCHED]
-    }
-
     /// Settles the rows of a pass, and the run's memory. If that does not fit, the error has settings that do.
     fn settle_memory(&mut self, model: &Architecture, from_scratch: bool) -> Result<()> {
         let (Plan { batch_size, seq_len, grad_accum, .. }, &TrainOptions { recompute, pass_tokens, .. }) =
             (self.plan.clone(), self.options());
-        let (longest, device, [held, peak, to_come]) =
-            (self.longest_window(), &self.host.device, self.process_memory(model));
+        let (longest, device, process) = (self.longest_window(), &self.host.device, Footprint::of(self, model));
+        let held = process.as_ref().map_or(0, |process| process.held);
         let limit = device.memory_limit.or_else(|| device.free_memory()?.checked_add(held)).unwrap_or(u64::MAX);
         let buffers = |rows, len, recompute| self.buffer_bytes(model, self.capacity_with(rows, len, recompute));
-        let with_process = |buffers: u64| {
-            let margin = if held > 0 { buffers / MARGIN_DIVISOR } else { 0 };
-            buffers.saturating_add(held + to_come + margin)
-        };
+        let with_process = |buffers| process.as_ref().map_or(buffers, |process| process.with(buffers));
         ensure!(
             pass_tokens.is_none_or(|rows| rows >= longest),
             Usage,
@@ -144,7 +115,7 @@ impl Planned {
         let problem = match buffers(rows, longest, recompute).map(|bytes| (bytes, with_process(bytes))) {
             Ok((buffer_bytes, needed)) if needed <= limit => {
                 (self.plan.pass_tokens, self.plan.buffer_bytes) = (rows, buffer_bytes);
-                self.plan.memory_bytes = needed.max(peak);
+                self.plan.memory_bytes = process.map_or(needed, |process| needed.max(process.so_far()));
                 // The split changes how sums are rounded, so a resumed run must have the same.
                 self.request.options.pass_tokens = if is_open { Some(rows) } else { pass_tokens };
                 return Ok(());

@@ -2,21 +2,17 @@
 
 use super::planning::SAMPLE_TOKENS;
 use super::ranks::Exchange;
-use super::run::{Run, Settings, checkpoint};
+use super::run::{Run, checkpoint};
 use super::step::{Outcome, Step};
 use super::{Event, Host, Plan, Planned, Request, TrainOptions};
 use crate::backend::{AdamW, Backend};
 use crate::error::{ensure, error};
 use crate::evaluate::evaluate;
-use crate::files::Sink;
-use crate::formats::checkpoint::State;
-use crate::formats::run_folder::RunFolder;
 use crate::formats::tensor_file::TensorFile;
 use crate::model::load::FoundModel;
 use crate::{Dataset, Device, Evaluation, GenerateOptions, Model, Progress, Result};
 use serde_json::json;
 use std::collections::VecDeque;
-use std::path::Path;
 use std::sync::Arc;
 use web_time::{Duration, Instant};
 
@@ -38,7 +34,7 @@ pub struct Trainer {
     ended: bool,
     started: Instant,
     /// The step and the time of the latest checkpoint.
-    saved: (u64, Instant),
+    pub(super) saved: (u64, Instant),
 }
 
 #[derive(Clone, Copy)]
@@ -127,88 +123,6 @@ impl Trainer {
         })
     }
 
-    /// Writes a checkpoint into `folder`, from which [`Trainer::resume`] goes on, and which is a model too.
-    /// From then on the folder is this trainer's run, and gets its checkpoints and metrics as they fall due.
-    /// A folder that holds another run or a model is refused.
-    pub async fn save(&mut self, folder: impl AsRef<Path>) -> Result<()> {
-        let is_announced = !matches!(self.queue.front(), Some(Action::Announce));
-        let metrics =
-            if is_announced { format!("{}\n", json!(Event::Plan(self.plan().clone()))) } else { String::new() };
-        self.save_after(folder.as_ref(), &metrics).await
-    }
-
-    /// As `save`. If the run is new, these lines start its metrics.
-    pub(crate) async fn save_after(&mut self, folder: &Path, metrics: &str) -> Result<()> {
-        if !self.run.as_ref().is_some_and(|run| run.is_in(&RunFolder::at(folder))) {
-            self.planned.check_folder(folder, false)?;
-            self.begin_run(folder, metrics, false)?;
-        }
-        self.save_latest().await
-    }
-
-    /// A checkpoint that is not among the events.
-    pub(super) async fn save_latest(&mut self) -> Result<()> {
-        let event = self.checkpoint(None).await?;
-        let _ = self.record(&event); // the checkpoint is whole even if its line cannot be written
-        Ok(())
-    }
-
-    /// Makes `folder` this trainer's run.
-    pub(crate) fn begin_run(&mut self, folder: &Path, metrics: &str, overwrite: bool) -> Result<()> {
-        self.keep_in(Run::begin(RunFolder::at(folder), &self.model, metrics, overwrite, &self.planned.host.progress)?)
-    }
-
-    pub(super) fn keep_in(&mut self, mut run: Run) -> Result<()> {
-        if let Some((file, state)) = run.best().filter(|_| self.planned.validation.is_some()) {
-            run.best_loss = match state.validation_loss {
-                Some(loss) if state.validation_windows == Some(self.planned.validation_windows()) => loss,
-                // Losses on other windows cannot be compared.
-                _ => self.validation_loss_of(&file).unwrap_or(f64::INFINITY),
-            };
-        }
-        run.continue_at(self.updates, &self.settings())?;
-        self.run = Some(run);
-        Ok(())
-    }
-
-    /// Of a checkpoint's weights, before the first step. They borrow the gradients' memory.
-    fn validation_loss_of(&mut self, file: &TensorFile) -> Result<f64> {
-        let exchange = |Self { model, step, .. }: &mut Self| {
-            let pairs = model.weights.0.iter_mut().zip(&mut step.gradients.tensors);
-            pairs.for_each(|(own, other)| other.iter_mut().for_each(|other| std::mem::swap(own, other)));
-        };
-        checkpoint::read_weights(&mut self.step.gradients.tensors, &self.model, file)?;
-        exchange(self);
-        let result = pollster::block_on(self.evaluate());
-        exchange(self);
-        Ok(result?.loss)
-    }
-
-    /// Where its run is now.
-    pub(crate) fn folder(&self) -> Option<&Path> {
-        self.run.as_ref().map(|run| &*run.folder.path)
-    }
-
-    /// What else decided its data's tokens, beside the options.
-    #[cfg(feature = "gui")]
-    pub(crate) fn settled(&self) -> &crate::data::Settled {
-        &self.planned.request.data_options.settled
-    }
-
-    fn settings(&self) -> Settings {
-        Settings::new(self.planned.request.clone(), self.plan().ranks, self.planned.fingerprints.clone())
-    }
-
-    /// Writes a checkpoint that belongs to no run, with `files` inside. [`Trainer::start`] goes on from it.
-    #[cfg_attr(not(feature = "gui"), allow(dead_code))]
-    pub(crate) async fn write_checkpoint(
-        &self,
-        sink: &mut (dyn Sink + Send),
-        files: Vec<(&str, String)>,
-    ) -> Result<()> {
-        checkpoint::write(sink, &self.model, Some(&self.step.optimizer), State::after(self.updates), files).await
-    }
-
     /// Sends the operations of every later step through a wrapper, which may time or count them.
     pub(crate) fn wrap_backend<B: Backend + 'static>(&mut self, wrap: impl FnOnce(Arc<dyn Backend>) -> B) {
         self.backend = Arc::new(wrap(self.backend.clone()));
@@ -266,6 +180,10 @@ impl Trainer {
         Ok(None)
     }
 
+    pub(super) fn is_announced(&self) -> bool {
+        !matches!(self.queue.front(), Some(Action::Announce))
+    }
+
     pub(super) fn is_unsaved(&self) -> bool {
         self.run.is_some() && self.saved.0 != self.updates
     }
@@ -299,7 +217,7 @@ impl Trainer {
         self.record(&event).map(|()| event)
     }
 
-    fn record(&mut self, event: &Event) -> Result<()> {
+    pub(super) fn record(&mut self, event: &Event) -> Result<()> {
         self.run.as_mut().map_or(Ok(()), |run| run.record(event))
     }
 
@@ -359,7 +277,7 @@ impl Trainer {
         self.queue.extend(actions.into_iter().filter_map(|(due, action)| due.then_some(action)));
     }
 
-    async fn evaluate(&mut self) -> Result<Evaluation> {
+    pub(super) async fn evaluate(&mut self) -> Result<Evaluation> {
         let (Planned { plan, validation, .. }, Step { network, head, batches, .. }) = (&self.planned, &mut self.step);
         let (data, windows) = (validation.as_ref().expect("asked only with data"), self.planned.validation_windows());
         evaluate(&self.model, (&mut **network, head, batches), data, plan.seq_len, windows, &Progress::silent()).await
@@ -390,18 +308,6 @@ impl Trainer {
             text.push_str(&piece);
         }
         Ok(Event::Sample { step: self.updates, text })
-    }
-
-    /// Saves the best weights, given their validation loss, or else the latest state.
-    async fn checkpoint(&mut self, validation_loss: Option<f64>) -> Result<Event> {
-        let (run, best) = (self.run.as_mut().expect("queued only with a run"), validation_loss.is_some());
-        let validation_windows = best.then(|| self.planned.validation_windows());
-        let state = State { step: self.updates, validation_loss, validation_windows };
-        let path = run.save(&self.model, (!best).then_some(&self.step.optimizer), state).await?;
-        if !best {
-            self.saved = (self.updates, Instant::now());
-        }
-        Ok(Event::Checkpoint { step: self.updates, path: path.display().to_string(), best })
     }
 }
 

@@ -147,3 +147,18 @@ fn a_conversation_is_laid_out_by_the_models_template_and_answered() {
     let stranger = Dataset::from_conversations(&[[Message::new("bot", "x")]], model.tokenizer().unwrap());
     assert_contains(&stranger.unwrap_err().to_string(), &["conversation 1", "\"bot\""]);
 }
+
+#[test]
+fn futures_can_be_sent_to_another_thread() {
+    fn elsewhere<T: Send>(future: impl Future<Output = tilegrad::Result<T>> + Send) -> T {
+        std::thread::scope(|scope| scope.spawn(|| block_on(future)).join().unwrap().unwrap())
+    }
+    let mut cpu = tilegrad::DeviceOptions::default();
+    cpu.kind = tilegrad::DeviceKind::Cpu;
+    let (folder, device) = (Folder::new(), elsewhere(tilegrad::Device::open(&cpu)));
+    let mut trainer = crate::common::trainer_on_tales(crate::common::small_model(&device), options(|_| {}));
+    assert!(elsewhere(trainer.next_event()).is_some());
+    elsewhere(trainer.save(folder.path("run")));
+    elsewhere(trainer.model().generate("The", &Default::default()).unwrap().next_text());
+    assert!(folder.path("run/latest.safetensors").is_file());
+}

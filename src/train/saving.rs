@@ -1,0 +1,108 @@
+//! How a trainer takes a run, and writes its checkpoints.
+
+use super::run::{Run, Settings, checkpoint};
+use super::{Event, Trainer};
+use crate::Result;
+use crate::files::Sink;
+use crate::formats::checkpoint::State;
+use crate::formats::run_folder::RunFolder;
+use crate::formats::tensor_file::TensorFile;
+use serde_json::json;
+use std::path::Path;
+use web_time::Instant;
+
+impl Trainer {
+    /// Writes a checkpoint into `folder`, from which [`Trainer::resume`] goes on, and which is a model too.
+    /// From then on the folder is this trainer's run, and gets its checkpoints and metrics as they fall due.
+    /// A folder that holds another run or a model is refused.
+    pub async fn save(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        let metrics =
+            if self.is_announced() { format!("{}\n", json!(Event::Plan(self.plan().clone()))) } else { String::new() };
+        self.save_after(folder.as_ref(), &metrics).await
+    }
+
+    /// As `save`. If the run is new, these lines start its metrics.
+    pub(crate) async fn save_after(&mut self, folder: &Path, metrics: &str) -> Result<()> {
+        if !self.run.as_ref().is_some_and(|run| run.is_in(&RunFolder::at(folder))) {
+            self.planned.check_folder(folder, false)?;
+            self.begin_run(folder, metrics, false)?;
+        }
+        self.save_latest().await
+    }
+
+    /// A checkpoint that is not among the events.
+    pub(super) async fn save_latest(&mut self) -> Result<()> {
+        let event = self.checkpoint(None).await?;
+        let _ = self.record(&event); // the checkpoint is whole even if its line cannot be written
+        Ok(())
+    }
+
+    /// Makes `folder` this trainer's run.
+    pub(crate) fn begin_run(&mut self, folder: &Path, metrics: &str, overwrite: bool) -> Result<()> {
+        self.keep_in(Run::begin(RunFolder::at(folder), &self.model, metrics, overwrite, &self.planned.host.progress)?)
+    }
+
+    pub(super) fn keep_in(&mut self, mut run: Run) -> Result<()> {
+        if let Some((file, state)) = run.best().filter(|_| self.planned.validation.is_some()) {
+            run.best_loss = match state.validation_loss {
+                Some(loss) if state.validation_windows == Some(self.planned.validation_windows()) => loss,
+                // Losses on other windows cannot be compared.
+                _ => self.validation_loss_of(&file).unwrap_or(f64::INFINITY),
+            };
+        }
+        run.continue_at(self.steps_done(), &self.settings())?;
+        self.run = Some(run);
+        Ok(())
+    }
+
+    /// Of a checkpoint's weights, before the first step. They borrow the gradients' memory.
+    fn validation_loss_of(&mut self, file: &TensorFile) -> Result<f64> {
+        let exchange = |Self { model, step, .. }: &mut Self| {
+            let pairs = model.weights.0.iter_mut().zip(&mut step.gradients.tensors);
+            pairs.for_each(|(own, other)| other.iter_mut().for_each(|other| std::mem::swap(own, other)));
+        };
+        checkpoint::read_weights(&mut self.step.gradients.tensors, &self.model, file)?;
+        exchange(self);
+        let result = pollster::block_on(self.evaluate());
+        exchange(self);
+        Ok(result?.loss)
+    }
+
+    /// Where its run is now.
+    pub(crate) fn folder(&self) -> Option<&Path> {
+        self.run.as_ref().map(|run| &*run.folder.path)
+    }
+
+    /// What else decided its data's tokens, beside the options.
+    #[cfg(feature = "gui")]
+    pub(crate) fn settled(&self) -> &crate::data::Settled {
+        &self.planned.request.data_options.settled
+    }
+
+    fn settings(&self) -> Settings {
+        Settings::new(self.planned.request.clone(), self.plan().ranks, self.planned.fingerprints.clone())
+    }
+
+    /// Writes a checkpoint that belongs to no run, with `files` inside. [`Trainer::start`] goes on from it.
+    #[cfg_attr(not(feature = "gui"), allow(dead_code))]
+    pub(crate) async fn write_checkpoint(
+        &self,
+        sink: &mut (dyn Sink + Send),
+        files: Vec<(&str, String)>,
+    ) -> Result<()> {
+        checkpoint::write(sink, &self.model, Some(&self.step.optimizer), State::after(self.steps_done()), files).await
+    }
+
+    /// Saves the best weights, given their validation loss, or else the latest state.
+    pub(super) async fn checkpoint(&mut self, validation_loss: Option<f64>) -> Result<Event> {
+        let step = self.steps_done();
+        let (run, best) = (self.run.as_mut().expect("queued only with a run"), validation_loss.is_some());
+        let validation_windows = best.then(|| self.planned.validation_windows());
+        let state = State { step, validation_loss, validation_windows };
+        let path = run.save(&self.model, (!best).then_some(&self.step.optimizer), state).await?;
+        if !best {
+            self.saved = (step, Instant::now());
+        }
+        Ok(Event::Checkpoint { step, path: path.display().to_string(), best })
+    }
+}
