@@ -27,7 +27,17 @@ pub fn assert_same_run(folder: &Folder, run: &str, other: &str) {
 
 /// Starts the binary, and returns once it has printed `lines` lines.
 pub fn start(folder: &Folder, arguments: &str, lines: usize) -> Child {
-    let mut child = folder.command(arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut command = folder.command(arguments);
+    #[cfg(unix)]
+    #[allow(unsafe_code)]
+    // SAFETY: `signal` may be called between fork and exec. It undoes any `nohup` that the tests run under.
+    unsafe {
+        std::os::unix::process::CommandExt::pre_exec(&mut command, || {
+            libc::signal(libc::SIGHUP, libc::SIG_DFL);
+            Ok(())
+        });
+    }
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     assert_eq!(BufReader::with_capacity(1, child.stdout.as_mut().unwrap()).lines().take(lines).count(), lines);
     child
 }
