@@ -1,6 +1,6 @@
 //! The loss on held-out tokens.
 
-use crate::backend::Memory;
+use crate::backend::{LOSS_BUDGET, Memory};
 use crate::data::{Batches, Fitted, check_length};
 use crate::error::ensure;
 use crate::model::{Capacity, Head, Network, Purpose};
@@ -40,8 +40,10 @@ impl Model {
             Capacity { rows, positions: seq_len, purpose: Purpose::Evaluate },
             &mut Memory::allocating(self.backend()),
         );
-        let (mut network, mut head) =
-            (self.architecture.network(memory, capacity)?, Head::new(memory, &self.architecture, capacity)?);
+        let (mut network, mut head) = (
+            self.architecture.network(memory, capacity)?,
+            Head::new(memory, &self.architecture, capacity, LOSS_BUDGET)?,
+        );
         evaluate(self, (&mut *network, &mut head, &mut Batches::new(rows)), &data, seq_len, u64::MAX, progress).await
     }
 }

@@ -5,7 +5,7 @@ use super::batch::Capacity;
 use super::context::Compute;
 use super::parameters::{Gradients, ParameterId};
 use crate::Result;
-use crate::backend::{Backend, HeadLoss, Ids, LOSS_BUDGET, LossWorkspace, Memory, Output, Tensor};
+use crate::backend::{Backend, HeadLoss, Ids, LossWorkspace, Memory, Output, Tensor};
 use crate::data::Batch;
 
 pub(crate) struct Head {
@@ -22,13 +22,14 @@ pub(crate) struct Head {
 }
 
 impl Head {
-    pub fn new(memory: &mut Memory, architecture: &Architecture, capacity: Capacity) -> Result<Self> {
+    /// One chunk of logits takes at most `budget` bytes.
+    pub fn new(memory: &mut Memory, architecture: &Architecture, capacity: Capacity, budget: usize) -> Result<Self> {
         let (config, role) = (&architecture.config, architecture.parameters[architecture.head.0].role());
         Ok(Self {
             weight: architecture.head,
             targets: memory.ids(capacity.rows)?,
             loss_weights: memory.tensor(capacity.rows, 1)?,
-            workspace: LossWorkspace::new(memory, capacity.rows, config.vocabulary, LOSS_BUDGET, role)?,
+            workspace: LossWorkspace::new(memory, capacity.rows, config.vocabulary, budget, role)?,
             d_hidden: memory.tensor(capacity.backward_rows(), config.width)?,
             total: memory.tensor(1, 1)?,
             has_total: false,

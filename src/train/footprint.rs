@@ -7,7 +7,7 @@ use crate::model::Architecture;
 use crate::model::load::staging_lens;
 
 /// The allocator's rounding, for a parameter and the buffers that come with it.
-const BYTES_FOR_A_TENSOR: u64 = 8 << 10;
+const BYTES_FOR_A_TENSOR: u64 = 2 << 10;
 /// Its stack. It has its scratch for packing already.
 const BYTES_FOR_A_THREAD: u64 = 96 << 10;
 /// Code that has not run yet, and small allocations.

@@ -4,7 +4,7 @@ use super::footprint::Footprint;
 use super::planning::SAMPLE_TOKENS;
 use super::step::Step;
 use super::{Plan, Planned, Precision, TrainOptions};
-use crate::backend::{Backend, Job, Memory};
+use crate::backend::{Backend, Job, LOSS_BUDGET, Memory};
 use crate::data::Batches;
 use crate::error::{ensure, error};
 use crate::generate::Decoder;
@@ -42,7 +42,16 @@ impl Planned {
 
     pub(super) fn allocate_step(&self, model: &Architecture) -> Result<Step> {
         let capacity = self.capacity_with(self.plan.pass_tokens, self.longest_window(), self.options().recompute);
-        Step::new(&mut Memory::allocating(&*self.host.device.backend), model, capacity)
+        Step::new(&mut Memory::allocating(&*self.host.device.backend), model, capacity, self.loss_budget(model))
+    }
+
+    /// Most rows of examples have no target, so their logits get room for a little over a usual batch's.
+    fn loss_budget(&self, model: &Architecture) -> usize {
+        let Some(count) = self.plan.examples else { return LOSS_BUDGET };
+        let sampled = count.min(256);
+        let targets: u64 = (0..sampled).map(|index| self.data.window(index * count / sampled, 0).targets).sum();
+        let usual = 1.25 * self.plan.batch_size as f64 * targets as f64 / sampled as f64;
+        ((4.0 * usual * model.config.vocabulary as f64) as usize).clamp(LOSS_BUDGET / 4, LOSS_BUDGET)
     }
 
     fn capacity_with(&self, rows: usize, positions: usize, recompute: bool) -> Capacity {
@@ -76,13 +85,13 @@ impl Planned {
         let (plan, device) = (&self.plan, &self.host.device);
         Memory::measure(&*device.backend, |memory| {
             model.parameters.allocate(memory)?;
-            Step::new(memory, model, capacity)?;
+            Step::new(memory, model, capacity, self.loss_budget(model))?;
             // Ranks sum a copy of the gradients.
             (plan.ranks > 1 && device.cpu.is_some())
                 .then(|| model.parameters.allocate_trainable(memory))
                 .transpose()?;
             let sample =
-                || Decoder::new(memory, model, SAMPLE_TOKENS + plan.examples.map_or(1, |_| capacity.positions));
+                || Decoder::new(memory, model, SAMPLE_TOKENS + self.sample_prompt().len().clamp(1, capacity.positions));
             (self.options().sample_every != Some(0)).then(sample).transpose()
         })
     }

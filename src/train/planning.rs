@@ -152,6 +152,13 @@ impl Planned {
         (0..self.plan.sequences_per_step()).map(move |index| self.window(updates, index))
     }
 
+    /// For examples, a held-out prompt; for running text, none.
+    pub(super) fn sample_prompt(&self) -> Vec<u32> {
+        let data = self.validation.as_ref().unwrap_or(&self.data);
+        let first = data.example_count().map(|_| data.marked(&data.window(0, 0)));
+        first.into_iter().flatten().map_while(|(token, is_target)| (!is_target).then_some(token)).collect()
+    }
+
     /// How many windows or examples a validation takes.
     pub(super) fn validation_windows(&self) -> u64 {
         let all = self.validation.as_ref().map_or(0, |data| data.consecutive(self.plan.seq_len).0);

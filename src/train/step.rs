@@ -27,11 +27,16 @@ pub(super) struct Outcome {
 }
 
 impl Step {
-    pub fn new(memory: &mut Memory, architecture: &Architecture, capacity: Capacity) -> Result<Self> {
+    pub fn new(
+        memory: &mut Memory,
+        architecture: &Architecture,
+        capacity: Capacity,
+        loss_budget: usize,
+    ) -> Result<Self> {
         Ok(Self {
             batches: Batches::new(capacity.rows),
             network: architecture.network(memory, capacity)?,
-            head: Head::new(memory, architecture, capacity)?,
+            head: Head::new(memory, architecture, capacity, loss_budget)?,
             gradients: Gradients::new(memory, &architecture.parameters)?,
             optimizer: Optimizer::new(memory, &architecture.parameters)?,
             cost: Cost::of(architecture),

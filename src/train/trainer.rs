@@ -297,13 +297,8 @@ impl Trainer {
             seed: self.planned.options().seed,
             ..GenerateOptions::default()
         };
-        // For examples, the answer to a held-out prompt; for running text, a new one.
-        let data = self.planned.validation.as_ref().unwrap_or(&self.planned.data);
-        let prompt = data
-            .example_count()
-            .map(|_| data.marked(&data.window(0, 0)).map_while(|(token, is_target)| (!is_target).then_some(token)));
         let (mut generator, mut text) =
-            (self.model.generate_from(prompt.into_iter().flatten().collect(), None, &options)?, String::new());
+            (self.model.generate_from(self.planned.sample_prompt(), None, &options)?, String::new());
         while let Some(piece) = generator.next_text().await? {
             text.push_str(&piece);
         }

@@ -20,13 +20,15 @@ fn small_on_gpu() -> String {
 #[ignore = "needs a GPU; a software one will do"]
 fn every_kernel_variant_conforms() {
     let folder = Folder::new();
-    let lines = folder.run("doctor --device gpu --no-timing --json").succeeds().lines();
+    let lines = folder.run("doctor --device gpu --no-timing --time-limit 3000 --json").succeeds().lines();
     let passed: Vec<_> =
         lines.iter().filter(|line| line["passed"] == true).map(|line| line["kernel"].as_str().unwrap()).collect();
     let required = std::env::var("TILEGRAD_TEST_GPU_KERNEL").unwrap_or("naive".to_owned());
     assert!(passed.len() >= 8 && passed.contains(&required.as_str()), "{passed:?}");
     for limits in ["default", "tiny"] {
-        folder.run(&format!("doctor --device gpu --kernel tiled --no-timing --gpu-limits {limits}")).succeeds();
+        folder
+            .run(&format!("doctor --device gpu --kernel tiled --no-timing --time-limit 3000 --gpu-limits {limits}"))
+            .succeeds();
     }
 }
 

@@ -62,11 +62,12 @@ fn smollm2_gives_the_losses_of_transformers() {
 #[test]
 #[ignore = "downloads distilgpt2 and SmolLM2-135M, and needs TILEGRAD_TEST_DATA"]
 fn real_models_stay_within_their_planned_memory() {
-    let chat =
-        format!("HuggingFaceTB/SmolLM2-135M --lora-rank 8 --weights q4 --data {}", test_data("chat/wikisql-24.jsonl"));
-    for model in ["distilgpt2 --data tales --sample-every 0", &chat] {
-        let (folder, train) =
-            (Folder::new(), format!("train --model {model} --steps 2 --eval-batches 1 --device cpu --out run"));
+    let chat = format!(
+        "HuggingFaceTB/SmolLM2-135M --lora-rank 8 --weights q4 --steps 4 --data {}",
+        test_data("chat/wikisql-24.jsonl")
+    );
+    for model in ["distilgpt2 --data tales --sample-every 0 --steps 2", &chat] {
+        let (folder, train) = (Folder::new(), format!("train --model {model} --eval-batches 1 --device cpu --out run"));
         crate::slips::assert_memory_is_bounded(folder.online(&train));
     }
 }

@@ -35,7 +35,7 @@ pub(super) struct Doctor {
     #[arg(long, requires = "report")]
     overwrite: bool,
     /// Seconds after which a kernel counts as hung
-    #[arg(long, value_name = "S", default_value_t = 90, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "S", default_value_t = 120, value_parser = clap::value_parser!(u16).range(1..))]
     time_limit: u16,
     #[arg(long, hide = true)]
     probe: Option<Probe>,
