@@ -54,7 +54,7 @@ impl Bfs {
     async fn open_device(&self) -> Result<Device> {
         let mut options = self.device.options();
         if options.kind == DeviceKind::Auto && options.kernel.is_none() && options.adapter.is_none() {
-            to_stderr("Using the CPU: one search takes less time than copying the graph to a GPU.");
+            to_stderr("Using the CPU: one search reads no more of the graph than copying it to a GPU would.");
             options.kind = DeviceKind::Cpu;
         }
         limit_threads(options.threads)?;
