@@ -197,7 +197,11 @@ pub(crate) fn check_apart(outputs: &[PathBuf], inputs: &[PathBuf]) -> Result<()>
     let written: Vec<_> = written.filter_map(|path| open(&path)).collect();
     let is_written = |input: &&PathBuf| open(input).is_some_and(|input| written.contains(&input));
     inputs.iter().filter(|_| !written.is_empty()).find(is_written).map_or(Ok(()), |input| {
-        Err(error!(Usage, "--out would replace {}, which is this command's own input; choose another", input.display()))
+        Err(error!(
+            Usage,
+            "the output would replace {}, which is this command's own input; choose another",
+            input.display()
+        ))
     })
 }
 

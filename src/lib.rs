@@ -50,7 +50,7 @@ pub use backend::{Device, DeviceKind, DeviceOptions};
 pub use data::{DataFormat, DataOptions, Dataset, Message, TALES, Tokenizer};
 pub use error::{Error, ErrorKind, Result};
 pub use evaluate::Evaluation;
-pub use generate::{GenerateOptions, Generator};
+pub use generate::{FinishReason, GenerateOptions, Generator};
 pub use model::{ExportFormat, Model, ModelOptions, WeightType};
 pub use progress::{Progress, Update};
 pub use train::{Event, Plan, Precision, ResumeOptions, Schedule, TrainOptions, Trainer};

@@ -38,6 +38,15 @@ impl Progress {
         Self::new(|_| {})
     }
 
+    /// The same, without the tasks.
+    pub(crate) fn notices_only(self) -> Self {
+        Self::new(move |update| {
+            if let Update::Notice(text) = update {
+                self.notice(text);
+            }
+        })
+    }
+
     pub(crate) fn notice(&self, text: &str) {
         self.0(Update::Notice(text));
     }
@@ -76,6 +85,16 @@ pub(crate) fn to_stderr(line: &str) {
 /// Data, a file's name or a model's output may hold anything, and a terminal would obey its control characters.
 pub(crate) fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
+}
+
+/// Of a long text, only the two ends.
+pub(crate) fn ends(text: &str) -> String {
+    const SHOWN: usize = 600;
+    let mut characters: Vec<_> = text.chars().collect();
+    if characters.len() > SHOWN {
+        characters.splice(SHOWN / 2..characters.len() - SHOWN / 2, " […] ".chars());
+    }
+    String::from_iter(characters)
 }
 
 /// A line of JSON that a terminal may be shown. JSON must escape only the controls below a space, but a terminal obeys

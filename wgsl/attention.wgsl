@@ -7,8 +7,7 @@ struct Arguments {
     q_stride: u32, kv_at: u32, kv_stride: u32,
     mask_key: u32, mask_threshold: u32, mask_scale: f32, mask_len: u32, mask_first_sequence: u32,
 }
-// As in native/src/attention/sequences.rs: positions `shared_len` with the one before, then `cached`, then `rows`.
-struct Sequence { first_row: u32, rows: u32, shared_len: u32, cached: u32, cache_row: u32, first_target: u32, targets: u32 }
+#include "sequence"
 
 @group(0) @binding(0) var<uniform> args: Arguments;
 #if PASS == "forward"

@@ -2,7 +2,7 @@
 
 use crate::arch::{self, Isa};
 use crate::error::{Error, Result};
-use crate::matmul::dot::{BlockDot, portable_block_dot};
+use crate::matmul::dot::{BlockDots, portable_block_dots};
 use crate::matmul::micro::Micro;
 use crate::numbers::Number;
 use std::sync::OnceLock;
@@ -23,7 +23,7 @@ pub struct Kernel {
     pub(crate) f32: &'static Micro,
     pub(crate) bf16: Option<&'static Micro>,
     pub(crate) unit: Option<MatrixUnit>,
-    pub(crate) block_dot: BlockDot,
+    pub(crate) block_dots: BlockDots,
     /// Whether every product first rounds both operands to bf16.
     pub(crate) rounds_to_bf16: bool,
 }
@@ -39,7 +39,7 @@ pub(crate) struct MatrixUnit {
 
 impl Kernel {
     pub(crate) fn new(name: &'static str, isa: Isa, f32: &'static Micro) -> Self {
-        Self { name, isa, f32, bf16: None, unit: None, block_dot: portable_block_dot, rounds_to_bf16: false }
+        Self { name, isa, f32, bf16: None, unit: None, block_dots: portable_block_dots, rounds_to_bf16: false }
     }
 
     /// Every kernel that runs here, slowest first. `portable` is always the first.

@@ -419,3 +419,42 @@ fn a_view_that_repeats_one_value_beyond_all_memory_is_not_packed() {
         }
     }
 }
+
+/// Generation depends on this: a reply must not change with what is decoded beside it.
+#[test]
+fn a_planned_row_has_the_same_bits_alone_as_among_others() {
+    let dice = &mut Dice(7);
+    for (kernel, [m, n, k]) in kernels()
+        .into_iter()
+        .flat_map(|kernel| [[7, 35, 32], [18, 70, 608], [67, 8, 96], [5, 3, 64]].map(|sizes| (kernel, sizes)))
+    {
+        let rank = dice.pick(&[1, 8, 20]);
+        let [a, b, low_a, low_b] = [m * k, n * k, m * rank, n * rank].map(|count| dice.noise(count));
+        let stored = [Stored::F32, Stored::Bf16, Stored::Q8, Stored::Q4].map(|number| {
+            let mut bytes = vec![0; 4 * b.len()];
+            native::encode(kernel, number, &mut bytes[..number.bytes_of(b.len() as u64) as usize], &b).unwrap();
+            (number, bytes.as_chunks().0.iter().map(|&word| f32::from_ne_bytes(word)).collect::<Vec<_>>())
+        });
+        let views = stored.each_ref().map(|(number, words)| native::encoded(words, *number, n, k).unwrap().t());
+        let packed = PackedMatrix::new(views[0], kernel).unwrap();
+        for (kind, b) in views.map(Operand::from).into_iter().chain([Operand::from(&packed)]).enumerate() {
+            for (planned, has_adapter) in [(1, false), (1, true), (256, false), (256, true)] {
+                let rows = |first: usize, count: usize| {
+                    let (a, mut c) = (MatRef::new(&a[first * k..][..count * k], count, k).unwrap(), nans(count * n));
+                    let mut product = Matmul::new(a, b).kernel(kernel).planned_for(planned);
+                    if has_adapter {
+                        let low_a = MatRef::new(&low_a[first * rank..][..count * rank], count, rank).unwrap();
+                        product = product.plus(low_a, MatRef::new(&low_b, n, rank).unwrap().t());
+                    }
+                    product.run(MatMut::new(&mut c, count, n).unwrap()).unwrap();
+                    c
+                };
+                let together = rows(0, m);
+                for (first, count) in [(0, 1), (m - 1, 1), (1, 4)] {
+                    let case = (kernel, [m, n, k], kind, planned, has_adapter, first);
+                    assert!(rows(first, count) == together[first * n..][..count * n], "{case:?}");
+                }
+            }
+        }
+    }
+}

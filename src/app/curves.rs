@@ -108,7 +108,7 @@ impl Curves {
                     before.zip(phases).map(|(before, now)| std::array::from_fn(|i| 0.9 * before[i] + 0.1 * now[i]));
             }
             Event::Eval { step, loss, .. } => self.validation.push([step as f64, self.seconds, loss]),
-            Event::Sample { step, text } => {
+            Event::Sample { step, text, .. } => {
                 self.samples.drain(..self.samples.len().saturating_sub(MAX_SAMPLES));
                 self.samples.push((step, crate::progress::printable(text.trim())));
             }

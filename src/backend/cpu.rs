@@ -9,6 +9,7 @@ use super::{Attended, Attention, Number, Role, Rotary};
 use crate::Result;
 use crate::error::error;
 use rayon::prelude::*;
+use std::ops::Range;
 use std::sync::Arc;
 use tilegrad_native::internal::{self as native, Buffer, Ragged, Rotation};
 use tilegrad_native::{Kernel, MatMut, MatRef, Matmul, Operand, PackedMatrix};
@@ -241,7 +242,7 @@ impl Backend for Cpu {
     }
 
     fn matmul(&self, out: Output, product: Product) -> Result<()> {
-        let Product { form, a, b, scale, low_rank, bias, then } = product;
+        let Product { form, a, b, scale, low_rank, bias, then, planned_rows } = product;
         self.run(|kernel| {
             let (a, b) = match form {
                 Form::Forward => (a.view()?, b.operand()?.t()),
@@ -251,6 +252,9 @@ impl Backend for Cpu {
             let mut product = Matmul::new(a, b).kernel(kernel).alpha(scale).beta(out.accumulate.into());
             if let Some([a, b]) = low_rank {
                 product = product.plus(a.view()?, if form == Form::Forward { b.view()?.t() } else { b.view()? });
+            }
+            if let Some(rows) = planned_rows {
+                product = product.planned_for(rows);
             }
             if let Some(bias) = bias {
                 product = product.bias(bias.values());
@@ -331,6 +335,12 @@ impl Backend for Cpu {
         }
     }
 
+    fn copy_rows(&self, tensor: &mut Tensor, to: usize, from: Range<usize>) -> Result<()> {
+        let cols = tensor.cols();
+        tensor.values_mut().copy_within(from.start * cols..from.end * cols, to * cols);
+        Ok(())
+    }
+
     fn dropout(&self, values: &mut Tensor, mask: Dropout, mask_rows: &Ids, residual: Option<&Tensor>) -> Result<()> {
         self.run(|kernel| {
             native::dropout(kernel, mask, mask_rows.values(), values.values_mut(), residual.map(Tensor::values))
@@ -339,11 +349,6 @@ impl Backend for Cpu {
 
     fn add_scaled(&self, out: &mut Tensor, x: &Tensor, factor: f32) -> Result<()> {
         self.run(|kernel| native::add_scaled(kernel, out.values_mut(), x.values(), factor))
-    }
-
-    fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()> {
-        let cols = values.cols();
-        self.run(|kernel| native::softmax(kernel, values.values_mut(), cols, factor))
     }
 
     fn head_loss(&self, loss: HeadLoss) -> Result<()> {

@@ -79,11 +79,13 @@ pub(crate) struct Product<'a> {
     pub low_rank: Option<[&'a Tensor; 2]>,
     pub bias: Option<&'a Tensor>,
     pub then: Then<'a>,
+    /// Sums as if `a` had so many rows. A row of the result then has the same bits whatever rows are beside it.
+    pub planned_rows: Option<usize>,
 }
 
 impl<'a> Product<'a> {
     pub fn new(form: Form, a: &'a Tensor, b: &'a Tensor) -> Self {
-        Self { form, a, b, scale: 1.0, low_rank: None, bias: None, then: Then::Nothing }
+        Self { form, a, b, scale: 1.0, low_rank: None, bias: None, then: Then::Nothing, planned_rows: None }
     }
 
     /// The result is [m, n], and each value sums k terms.
@@ -139,8 +141,8 @@ pub(crate) struct Attended<'a> {
 pub(crate) struct LossWorkspace {
     /// One chunk of logits.
     logits: Tensor,
-    /// [N, 1].
-    losses: Tensor,
+    /// [N, 1]: each token's weighted loss.
+    pub losses: Tensor,
 }
 
 impl LossWorkspace {
@@ -253,14 +255,14 @@ pub(crate) trait Backend: Send + Sync {
 
     fn copy(&self, out: &mut Tensor, x: &Tensor) -> Result<()>;
 
+    /// Copies some of a tensor's rows to others, from row `to` on. The two ranges do not overlap.
+    fn copy_rows(&self, tensor: &mut Tensor, to: usize, from: Range<usize>) -> Result<()>;
+
     /// Masks row i with row `mask_rows[i]` of the mask, then adds any residual. This is its own backward pass.
     fn dropout(&self, values: &mut Tensor, mask: Dropout, mask_rows: &Ids, residual: Option<&Tensor>) -> Result<()>;
 
     /// `out += factor * x`.
     fn add_scaled(&self, out: &mut Tensor, x: &Tensor, factor: f32) -> Result<()>;
-
-    /// Turns each row, times `factor`, into probabilities.
-    fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()>;
 
     /// The output head, cross-entropy and the gradients asked for, a chunk of logits at a time.
     fn head_loss(&self, loss: HeadLoss) -> Result<()>;

@@ -58,10 +58,14 @@ fn poll_once<T>(future: impl Future<Output = T>) -> Option<T> {
 #[test]
 fn the_steps_made_are_saved_before_an_error_but_half_an_update_is_not() {
     // They fail in a sample, in a validation, in the next step's gradient, and in its update.
-    for (operation, after, saved) in [("softmax", 3, 3), ("norm", 3, 3), ("norm backward", 2, 2), ("adamw", 2, 0)] {
+    let cases = [("attention", 3, 3), ("norm", 3, 3), ("norm backward", 2, 2), ("adamw", 2, 0)];
+    for (operation, after, saved) in cases {
         let ((mut trainer, faults), folder) = (trainer(), tempfile::tempdir().unwrap());
         block_on(trainer.save(folder.path())).unwrap();
         trainer.find(|event| matches!(event, Ok(Event::Step { step, .. }) if *step == after));
+        if operation == "attention" {
+            trainer.find(|event| matches!(event, Ok(Event::Eval { .. })));
+        }
         *faults.failing.lock().unwrap() = operation;
         let error = trainer.find_map(Result::err).unwrap().to_string();
         assert!(error.starts_with(operation) && error.contains("--resume") == (saved > 0), "{error}");

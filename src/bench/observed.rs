@@ -160,15 +160,16 @@ impl<O: Observer> Backend for Observed<O> {
     fn copy(&self, out: &mut Tensor, x: &Tensor) -> Result<()> {
         self.report("copy", 0.0, out.bytes() + x.bytes(), |inner| inner.copy(out, x))
     }
+    fn copy_rows(&self, tensor: &mut Tensor, to: usize, from: std::ops::Range<usize>) -> Result<()> {
+        let bytes = 8 * (from.len() * tensor.cols()) as u64;
+        self.report("copy", 0.0, bytes, |inner| inner.copy_rows(tensor, to, from))
+    }
     fn dropout(&self, values: &mut Tensor, mask: Dropout, mask_rows: &Ids, residual: Option<&Tensor>) -> Result<()> {
         let bytes = values.bytes() + residual.map_or(0, Tensor::bytes);
         self.report("dropout", 0.0, bytes, |inner| inner.dropout(values, mask, mask_rows, residual))
     }
     fn add_scaled(&self, out: &mut Tensor, x: &Tensor, factor: f32) -> Result<()> {
         self.report("add", 0.0, 2 * x.bytes(), |inner| inner.add_scaled(out, x, factor))
-    }
-    fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()> {
-        self.report("softmax", 0.0, 2 * values.bytes(), |inner| inner.softmax(values, factor))
     }
     fn head_loss(&self, loss: HeadLoss) -> Result<()> {
         let products = 1 + u64::from(loss.d_hidden.is_some()) + u64::from(loss.d_head.is_some());

@@ -1,11 +1,11 @@
 //! `tilegrad bench`.
 
 use super::Out;
-use super::flags::{DeviceFlags, LoraFlags, ModelFlags};
+use super::flags::{DeviceFlags, LoraFlags, ModelFlags, StoredFlags, sequences};
 use crate::backend::{Form, LOSS_BUDGET};
 use crate::bench::{generate, ladder, loss, matmul, train};
 use crate::model::Cost;
-use crate::{Device, DeviceKind, DeviceOptions, Precision, Result, TrainOptions};
+use crate::{Device, DeviceKind, DeviceOptions, ModelOptions, Precision, Result, TrainOptions};
 use serde_json::json;
 
 #[derive(clap::Subcommand)]
@@ -60,6 +60,8 @@ pub(super) struct Train {
     /// The model (default: GPT-2 124M's shape, with random weights)
     #[arg(long)]
     model: Option<String>,
+    #[command(flatten)]
+    stored: StoredFlags,
     /// Sequences in one batch
     #[arg(long, value_name = "B", default_value_t = 4)]
     batch_size: usize,
@@ -109,6 +111,9 @@ pub(super) struct Generate {
     /// Tokens in each of three timings
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..))]
     tokens: u16,
+    /// Sequences to decode at once
+    #[arg(long, value_name = "B", default_value_t = 1, value_parser = sequences())]
+    batch_size: usize,
     #[command(flatten)]
     device: DeviceFlags,
 }
@@ -187,7 +192,9 @@ impl Train {
             ..TrainOptions::default()
         };
         let device = self.device.open_with(&crate::Progress::default()).await?;
-        let report = train::run(&device, self.model.as_deref(), &self.lora.options(), options, self.profile).await?;
+        let model = self.model.as_deref().map(|model| self.stored.choose(model)).transpose()?;
+        let model_options = ModelOptions { base: self.stored.base, ..self.lora.options() };
+        let report = train::run(&device, model.as_deref(), &model_options, options, self.profile).await?;
         out.text(format_args!("{}, {} kernel", report.device, report.kernel))?;
         let train::TrainReport { parameters, step_ms, tokens_per_second, gflops, memory_mib, .. } = report;
         let (share, resident) = (share(gflops, report.peak_gflops), resident(report.peak_rss_mib));
@@ -234,7 +241,7 @@ impl Generate {
     async fn run(self, out: Out) -> Result<()> {
         let model = self.model.load(&self.device, Cost::of_token_decoded).await?;
         out.text(model.device())?;
-        let report = generate::run(&model, self.tokens.into()).await?;
+        let report = generate::run(&model, self.tokens.into(), self.batch_size).await?;
         let allowed = report.allowed_tokens_per_second.map_or(String::new(), |allowed| {
             format!(", {:.0}% of the {allowed:.1} that memory allows", 100.0 * report.tokens_per_second / allowed)
         });

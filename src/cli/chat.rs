@@ -2,13 +2,19 @@
 
 use super::Out;
 use super::flags::{DeviceFlags, ModelFlags};
-use super::models::stream;
+use super::generate::stream;
+use super::signals::Signals;
+use super::typing::{FENCE, Keyboard, Typed};
 use crate::data::Template;
-use crate::error::error;
+use crate::error::ensure;
+use crate::generate::Dialogue;
 use crate::model::Cost;
 use crate::progress::to_stderr;
-use crate::{GenerateOptions, Message, Model, Result};
-use std::io::{IsTerminal, Write};
+use crate::{ErrorKind, FinishReason, GenerateOptions, Message, Model, Result};
+use std::time::{Duration, Instant};
+
+/// With piped input the next reply starts at once, so for this long after one is stopped, Ctrl-C ends the chat.
+const SECOND_PRESS: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub(super) struct Chat {
@@ -24,43 +30,66 @@ pub(super) struct Chat {
 }
 
 impl Chat {
-    /// Each line of standard input is a message.
-    pub async fn run(self, out: Out) -> Result<()> {
+    pub async fn run(self, out: Out, signals: &Signals) -> Result<()> {
+        self.options.check()?;
         let mut model = self.model.load(&self.device, Cost::of_token_decoded).await?;
         // A template that cannot be read is refused before anything is typed.
         Template::new(model.tokenizer()?, false)?;
-        let on_terminal = std::io::stdin().is_terminal();
         if model.tokenizer()?.chat_template.is_none() {
             to_stderr("The model has no chat template, so turns are laid out as `User:` and `Assistant:` lines.");
         }
-        if on_terminal {
-            to_stderr("Type a message. /new starts again; /quit or Ctrl-D ends.");
+        let mut keyboard = Keyboard::open()?;
+        if keyboard.is_terminal() {
+            to_stderr(&format!(
+                "Type a message. Paste one of several lines, or put it between lines of {FENCE}.\nCtrl-C stops a reply, /new starts again, and /quit or Ctrl-D ends."
+            ));
         }
-        let mut messages: Vec<_> = self.system.iter().map(|text| Message::new("system", text)).collect();
-        let opening = messages.len();
+        let mut dialogue = Dialogue::new(self.system.iter().map(|text| Message::new("system", text)).collect());
+        let (opening, mut stopped_at) = (dialogue.messages.len(), None::<Instant>);
         loop {
-            if on_terminal {
-                let _ = write!(std::io::stderr(), "> ");
-            }
-            let Some(line) = std::io::stdin()
-                .lines()
-                .next()
-                .transpose()
-                .map_err(|cause| error!(Input, "cannot read standard input: {cause}"))?
-            else {
-                return Ok(());
-            };
-            match line.trim_start_matches('\u{feff}').trim() {
-                "" => {}
-                "/quit" => return Ok(()),
-                "/new" => messages.truncate(opening),
-                text => {
-                    messages.push(Message::new("user", text));
-                    let answer = async |model: &Model| stream(out, model.chat(&messages, &self.options)?).await;
-                    let reply = model.wherever_it_fits(answer).await?;
-                    messages.push(Message::new("assistant", reply.trim()));
+            match keyboard.read()? {
+                Typed::Quit => break,
+                Typed::New => dialogue.messages.truncate(opening),
+                Typed::Message(text) => {
+                    dialogue.messages.push(Message::new("user", text));
+                    let may_be_stopped =
+                        keyboard.is_terminal() || stopped_at.is_none_or(|at| at.elapsed() > SECOND_PRESS);
+                    let answer =
+                        async |model: &Model| self.answer(model, &mut dialogue, out, signals, may_be_stopped).await;
+                    match model.wherever_it_fits(answer).await {
+                        Ok(reason) => stopped_at = (reason == FinishReason::Interrupted).then(Instant::now),
+                        // Such as a character that the model lacks. Someone is there to type another message.
+                        Err(error) if error.kind() == ErrorKind::Input && keyboard.is_terminal() => {
+                            to_stderr(&format!("error: {error}"));
+                            dialogue.messages.pop();
+                        }
+                        Err(error) => return Err(error),
+                    }
                 }
             }
         }
+        ensure!(stopped_at.is_none() || keyboard.is_terminal(), Interrupted, "interrupted");
+        Ok(())
+    }
+
+    async fn answer(
+        &self,
+        model: &Model,
+        dialogue: &mut Dialogue,
+        out: Out,
+        signals: &Signals,
+        may_be_stopped: bool,
+    ) -> Result<FinishReason> {
+        let ctrl_c = may_be_stopped.then(|| signals.catch_ctrl_c());
+        let (mut generator, forgotten) = dialogue.answer(model, &self.options)?;
+        if forgotten > 0 {
+            let context = model.config().context;
+            to_stderr(&format!(
+                "The context of {context} tokens is full, so the model forgets the oldest {forgotten} messages."
+            ));
+        }
+        let reason = stream(out, &mut generator, || ctrl_c.as_ref().is_some_and(|ctrl_c| ctrl_c.was_pressed())).await?;
+        dialogue.hear(generator);
+        Ok(reason)
     }
 }

@@ -1,21 +1,20 @@
 //! `tilegrad data`.
 
 use super::Out;
-use super::flags::{DATA_HELP, MODEL_HELP, TextFlags, limit_threads};
-use crate::progress::{listed, printable};
+use super::flags::{DATA_HELP, MODEL_HELP, StoredFlags, TextFlags, limit_threads};
+use crate::progress::{ends, listed, printable};
 use crate::train::{Counts, Lengths, Request, Stretch, Survey};
 use crate::{Progress, Result, TrainOptions};
 use indicatif::HumanCount;
 use std::io::IsTerminal;
 use std::path::PathBuf;
 
-/// Of a longer stretch of a sample, only the two ends are shown.
-const SHOWN_CHARACTERS: usize = 600;
-
 #[derive(clap::Args)]
 pub(super) struct Data {
     #[arg(long, help = MODEL_HELP)]
     model: String,
+    #[command(flatten)]
+    stored: StoredFlags,
     #[arg(long, required = true, num_args = 1.., value_name = "PATH", help = DATA_HELP)]
     data: Vec<PathBuf>,
     /// Data to validate on, instead of the end of the data
@@ -40,9 +39,18 @@ pub(super) struct Data {
 impl Data {
     pub fn run(self, out: Out) -> Result<()> {
         limit_threads(self.threads)?;
-        let Self { model, data, val_data, val_fraction, seq_len, show, text, .. } = self;
+        let Self { model, stored, data, val_data, val_fraction, seq_len, show, text, .. } = self;
         let options = TrainOptions { val_fraction, seq_len, ..TrainOptions::default() };
-        let request = Request { model, data, val_data, data_options: text.options(), options, ..Request::default() };
+        let (model, model_options) = (stored.choose(&model)?, stored.options());
+        let request = Request {
+            model,
+            model_options,
+            data,
+            val_data,
+            data_options: text.options(),
+            options,
+            ..Request::default()
+        };
         let survey = Survey::of(request, show, &Progress::default())?;
         out.result(&survey, summary(&survey).join("\n"))?;
         let in_colour = std::io::stdout().is_terminal() && cfg!(unix) && std::env::var_os("NO_COLOR").is_none();
@@ -85,11 +93,7 @@ fn summary(survey: &Survey) -> Vec<String> {
 }
 
 fn marked(stretch: &Stretch, in_colour: bool) -> String {
-    let mut characters: Vec<_> = printable(&stretch.text).chars().collect();
-    if characters.len() > SHOWN_CHARACTERS {
-        characters.splice(SHOWN_CHARACTERS / 2..characters.len() - SHOWN_CHARACTERS / 2, " […] ".chars());
-    }
-    let text = String::from_iter(characters);
+    let text = ends(&printable(&stretch.text));
     match (stretch.learned, in_colour) {
         (false, _) => text,
         (true, false) => format!("⟦{text}⟧"),

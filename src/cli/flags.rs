@@ -1,9 +1,13 @@
 //! Flags that several commands share.
 
 use crate::backend::Job;
+use crate::error::{ensure, error};
 use crate::formats::run_folder::RunFolder;
+use crate::formats::run_record::state_in;
+use crate::generate::MAX_SEQUENCES;
 use crate::model::Architecture;
 use crate::model::load::FoundModel;
+use crate::progress::to_stderr;
 use crate::{
     DataFormat, DataOptions, Device, DeviceKind, DeviceOptions, Model, ModelOptions, Progress, Result, WeightType,
 };
@@ -16,19 +20,83 @@ pub(super) const DATA_HELP: &str = "Text, JSON, CSV, Parquet or token files, fol
 #[derive(clap::Args)]
 pub(super) struct ModelFlags {
     #[arg(long, help = MODEL_HELP)]
-    model: String,
+    pub model: String,
+    #[command(flatten)]
+    stored: StoredFlags,
     /// How to store the matrices: fewer bits take less memory, and generate faster
     #[arg(long, default_value = "f32")]
-    weights: WeightType,
+    pub weights: WeightType,
 }
 
 impl ModelFlags {
+    /// For use, not for training.
+    pub fn find(&self) -> Result<FoundModel> {
+        let options = ModelOptions { weights: self.weights, ..self.stored.options() };
+        FoundModel::find(&self.stored.choose(&self.model)?, &options).map(FoundModel::frozen)
+    }
+
     /// On the device that suits the `job`.
     pub async fn load(&self, device: &DeviceFlags, job: fn(&Architecture) -> Job) -> Result<Model> {
         let device = device.open_with(&Progress::default()).await?;
-        FoundModel::find(&self.model, &ModelOptions { weights: self.weights, ..ModelOptions::default() })?
-            .build_for(&device, job)
+        self.find()?.build_for(&device, job)
     }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Checkpoint {
+    /// The one with the lowest validation loss
+    Best,
+    /// The last one saved
+    Latest,
+}
+
+#[derive(clap::Args)]
+pub(super) struct StoredFlags {
+    /// Which of a run's checkpoints to take (default: latest)
+    #[arg(long, ignore_case = true)]
+    checkpoint: Option<Checkpoint>,
+    /// Where the base of LoRA adapters is, if it has gone elsewhere
+    #[arg(long, value_name = "MODEL")]
+    pub base: Option<String>,
+}
+
+impl StoredFlags {
+    pub fn options(&self) -> ModelOptions {
+        ModelOptions { base: self.base.clone(), ..ModelOptions::default() }
+    }
+
+    /// The name of the weights that `--checkpoint` picks from `model`.
+    pub fn choose(&self, model: &str) -> Result<String> {
+        let run = RunFolder::at(model);
+        match self.checkpoint {
+            Some(_) if !run.is_run() => {
+                Err(error!(Usage, "--checkpoint chooses among a run's, and {model} is not a run"))
+            }
+            Some(Checkpoint::Best) if !run.best().is_file() => Err(error!(
+                Input,
+                "the run {run} has no best checkpoint, since it has not been validated after a step; use --checkpoint latest"
+            )),
+            Some(Checkpoint::Best) => Ok(run.best().to_string_lossy().into_owned()),
+            Some(Checkpoint::Latest) => Ok(model.to_owned()),
+            None => {
+                let [latest, best] = [run.latest(), run.best()].map(|path| state_in(&path));
+                if let Some((latest, best)) = latest.zip(best).filter(|(latest, best)| latest.step != best.step) {
+                    let loss =
+                        best.validation_loss.map_or(String::new(), |loss| format!(", with validation loss {loss:.4}"));
+                    to_stderr(&format!(
+                        "This is the latest checkpoint of {run}, from step {}. The best is from step {}{loss}; --checkpoint best takes that.",
+                        latest.step, best.step
+                    ));
+                }
+                Ok(model.to_owned())
+            }
+        }
+    }
+}
+
+/// How many sequences to decode at once.
+pub(super) fn sequences() -> impl TypedValueParser<Value = usize> {
+    clap::value_parser!(u64).range(1..=MAX_SEQUENCES as u64).map(|count| count as usize)
 }
 
 #[derive(clap::Args)]
@@ -124,6 +192,22 @@ pub(super) fn limit_threads(threads: Option<usize>) -> Result<()> {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reading data")]
 pub(super) struct TextFlags {
+    #[command(flatten)]
+    pub fields: FieldFlags,
+    /// Read `<|endoftext|>` in the text as ordinary characters, not as the end token
+    #[arg(long)]
+    literal_special_tokens: bool,
+}
+
+impl TextFlags {
+    pub fn options(&self) -> DataOptions {
+        DataOptions { literal_special_tokens: self.literal_special_tokens, ..self.fields.options() }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Reading data")]
+pub(super) struct FieldFlags {
     /// The encoding of text with no byte-order mark, such as latin1 or shift_jis (default: detected)
     #[arg(long, value_name = "NAME")]
     encoding: Option<String>,
@@ -145,25 +229,35 @@ pub(super) struct TextFlags {
     /// Count the rows that cannot be read and go on, instead of stopping at the first
     #[arg(long)]
     skip_bad_rows: bool,
-    /// Read `<|endoftext|>` in the text as ordinary characters, not as the end token
-    #[arg(long)]
-    literal_special_tokens: bool,
 }
 
-impl TextFlags {
-    pub fn options(self) -> DataOptions {
+impl FieldFlags {
+    /// The ids of those that say how a file is read.
+    pub const OF_FILES: [&str; 6] =
+        ["encoding", "data_format", "text_field", "prompt_field", "reply_field", "skip_bad_rows"];
+
+    pub fn options(&self) -> DataOptions {
         DataOptions {
-            encoding: self.encoding,
+            encoding: self.encoding.clone(),
             format: self.data_format,
-            text_field: self.text_field,
-            prompt_fields: self.prompt_field,
-            reply_field: self.reply_field,
-            system: self.system,
+            text_field: self.text_field.clone(),
+            prompt_fields: self.prompt_field.clone(),
+            reply_field: self.reply_field.clone(),
+            system: self.system.clone(),
             skip_bad_rows: self.skip_bad_rows,
-            literal_special_tokens: self.literal_special_tokens,
             ..DataOptions::default()
         }
     }
+}
+
+pub(super) fn is_given(flags: &clap::ArgMatches, id: &str) -> bool {
+    flags.value_source(id) == Some(clap::parser::ValueSource::CommandLine)
+}
+
+/// Fails if any of the flags with these ids is given. `why` follows its name.
+pub(super) fn refuse(flags: &clap::ArgMatches, ids: &[&str], why: &str) -> Result<()> {
+    let given = ids.iter().find(|id| is_given(flags, id));
+    given.map_or(Ok(()), |id| Err(error!(Usage, "--{} {why}", id.replace('_', "-"))))
 }
 
 /// Takes `new/..` out of a path. That leads nowhere while the path is checked, and back once `new` has been made.
@@ -188,7 +282,7 @@ pub(super) fn output_path() -> impl TypedValueParser<Value = PathBuf> {
 pub(super) fn check_replaceable(files: &[PathBuf], overwrite: bool) -> Result<()> {
     for path in files {
         RunFolder::check_outside(path)?;
-        crate::error::ensure!(
+        ensure!(
             overwrite || !path.exists(),
             Io,
             "{} exists; replace it with --overwrite, or choose another path",

@@ -3,12 +3,18 @@
 mod bench;
 mod bfs;
 mod chat;
+mod config;
+mod convert;
 mod data;
 mod doctor;
+mod eval;
 mod flags;
-mod models;
+mod generate;
+mod runs;
 mod signals;
+mod summary;
 mod train;
+mod typing;
 
 use crate::error::error;
 use crate::progress::{json_line, printable, to_stderr};
@@ -23,7 +29,7 @@ const INTERRUPTED: u8 = 130;
 #[derive(clap::Parser)]
 #[command(name = "tilegrad", version, max_term_width = 110)]
 #[command(
-    after_help = "Start with:\n  tilegrad train --model gpt2 --data notes/ --out run\n  tilegrad generate --model run --prompt \"Dear diary\""
+    after_help = "Start with:\n  tilegrad train --model HuggingFaceTB/SmolLM2-135M-Instruct --data examples.csv --lora-rank 8 --out tuned\n  tilegrad eval --model tuned --generate --against base\n  tilegrad chat --model tuned"
 )]
 struct Arguments {
     #[command(subcommand)]
@@ -39,16 +45,18 @@ enum Command {
     Train(Box<train::Train>),
     /// Show how data is read, and what of it would be learned
     Data(data::Data),
-    /// Measure a model's loss and perplexity on some text
-    Eval(models::Eval),
-    /// Continue a prompt
-    Generate(models::Generate),
+    /// Judge a model by its answers, its choices or its loss, alone or against another
+    Eval(Box<eval::Eval>),
+    /// Tabulate runs, with the settings that differ and their results
+    Runs(runs::Runs),
+    /// Continue or answer a prompt, or a file of them
+    Generate(Box<generate::Generate>),
     /// Talk to a model
     Chat(chat::Chat),
     /// Turn text into an llm.c token file
-    Tokenize(models::Tokenize),
+    Tokenize(convert::Tokenize),
     /// Write a model for other programs
-    Export(models::Export),
+    Export(convert::Export),
     /// Search a graph breadth-first
     Bfs(bfs::Bfs),
     /// Measure speed
@@ -106,7 +114,12 @@ impl Out {
 
 /// Runs the command that the process was given.
 pub fn main() -> ExitCode {
-    let matches = match Arguments::command().try_get_matches() {
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    match config::flags_for(&Arguments::command(), &arguments) {
+        Ok(flags) => arguments.extend(flags),
+        Err(error) => return fail(&error),
+    }
+    let matches = match Arguments::command().try_get_matches_from(arguments) {
         Ok(matches) => matches,
         Err(help) if !help.use_stderr() => help.exit(),
         // It quotes the argument, which may be a file's name.
@@ -117,15 +130,15 @@ pub fn main() -> ExitCode {
     };
     let Arguments { command, json } = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let (out, signals) = (Out { json, muted: false }, signals::Signals::watch());
+    let flags = matches.subcommand().map_or(&matches, |(_, flags)| flags);
     let result = pollster::block_on(async {
         match command {
-            Command::Train(train) => {
-                train.run(out, matches.subcommand().map_or(&matches, |(_, flags)| flags), &signals).await
-            }
+            Command::Train(train) => train.run(out, flags, &signals).await,
             Command::Data(data) => data.run(out),
-            Command::Eval(eval) => eval.run(out).await,
-            Command::Generate(generate) => generate.run(out).await,
-            Command::Chat(chat) => chat.run(out).await,
+            Command::Eval(eval) => eval.run(out, flags).await,
+            Command::Runs(runs) => runs.run(out),
+            Command::Generate(generate) => generate.run(out, flags).await,
+            Command::Chat(chat) => chat.run(out, &signals).await,
             Command::Tokenize(tokenize) => tokenize.run(out),
             Command::Export(export) => export.run(out).await,
             Command::Bfs(bfs) => bfs.run(out).await,
@@ -142,7 +155,10 @@ pub fn main() -> ExitCode {
             }
         }
     });
-    let Err(error) = result else { return ExitCode::SUCCESS };
+    result.map_or_else(|error| fail(&error), |()| ExitCode::SUCCESS)
+}
+
+fn fail(error: &crate::Error) -> ExitCode {
     if error.kind() == ErrorKind::Interrupted {
         to_stderr(&format!("tilegrad: {error}"));
         return ExitCode::from(INTERRUPTED);

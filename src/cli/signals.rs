@@ -9,8 +9,23 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 pub(super) struct Signals {
     /// While this is set, Ctrl-C and SIGTERM end the process. While it is clear, they set it.
     ends_at_once: Arc<AtomicBool>,
+    /// While this is set, SIGTERM ends it in any case.
     has_nothing_to_save: Arc<AtomicBool>,
     is_terminal_closed: Arc<AtomicBool>,
+}
+
+pub(super) struct CtrlC<'a>(&'a AtomicBool);
+
+impl CtrlC<'_> {
+    pub fn was_pressed(&self) -> bool {
+        self.0.load(SeqCst)
+    }
+}
+
+impl Drop for CtrlC<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
 }
 
 impl Signals {
@@ -23,6 +38,7 @@ impl Signals {
             let _ = flag::register_conditional_shutdown(signal, INTERRUPTED.into(), signals.ends_at_once.clone());
             let _ = flag::register(signal, signals.ends_at_once.clone());
         }
+        let _ = flag::register_conditional_shutdown(SIGTERM, INTERRUPTED.into(), signals.has_nothing_to_save.clone());
         // A limit on file size is then an error like any full disk.
         #[cfg(unix)]
         let _ = flag::register(libc::SIGXFSZ, Arc::default());
@@ -34,6 +50,12 @@ impl Signals {
     pub fn hold(&self) {
         self.has_nothing_to_save.store(false, SeqCst);
         self.ends_at_once.store(false, SeqCst);
+    }
+
+    /// For as long as the result lasts, the first Ctrl-C does not end the process.
+    pub fn catch_ctrl_c(&self) -> CtrlC<'_> {
+        self.ends_at_once.store(false, SeqCst);
+        CtrlC(&self.ends_at_once)
     }
 
     /// Whether one has come since [`Signals::hold`].

@@ -1,21 +1,22 @@
 //! `tilegrad train`.
 
 use super::Out;
-use super::flags::{DATA_HELP, DeviceFlags, LoraFlags, MODEL_HELP, TextFlags, output_path};
+use super::flags::{DATA_HELP, DeviceFlags, LoraFlags, MODEL_HELP, StoredFlags, TextFlags, is_given, output_path};
 use super::signals::Signals;
+use super::summary::{self, Outlook, quoted};
 use crate::error::error;
 use crate::formats::run_folder::RunFolder;
+use crate::model::load::is_preset;
 use crate::progress::to_stderr;
 use crate::train::mpi::with_ranks;
 use crate::train::{Host, Planned, Ranks, Request, StoredRun};
 use crate::{ErrorKind, Event, ModelOptions, Progress, Result, TrainOptions, Trainer};
-use clap::parser::ValueSource;
 use indicatif::{ProgressBar, ProgressStyle};
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 /// What may change when a run is resumed. The rest would make it another run.
-const ON_RESUME: [&str; 21] = [
+const ON_RESUME: [&str; 25] = [
     "resume",
     "dry_run",
     "json",
@@ -28,12 +29,16 @@ const ON_RESUME: [&str; 21] = [
     "max_disk",
     "data",
     "val_data",
+    "base",
     "steps",
+    "epochs",
+    "patience",
     "batch_size",
     "grad_accum",
     "pass_tokens",
     "recompute",
     "eval_every",
+    "eval_examples",
     "eval_batches",
     "sample_every",
     "save_every",
@@ -43,6 +48,11 @@ const ON_RESUME: [&str; 21] = [
 pub(super) struct Train {
     #[arg(long, required_unless_present_any = ["resume", "layers", "heads", "width"], help = MODEL_HELP)]
     model: Option<String>,
+    #[command(flatten)]
+    stored: StoredFlags,
+    /// Take settings from a TOML file, with the flags' names as keys, or from an earlier run; flags override them
+    #[arg(long, value_name = "FILE", conflicts_with = "resume")]
+    config: Option<PathBuf>,
     #[arg(long, required_unless_present = "resume", num_args = 1.., value_name = "PATH", help = DATA_HELP)]
     data: Vec<PathBuf>,
     /// Data to validate on, instead of a folder's validation files or the end of the data
@@ -126,7 +136,7 @@ impl Train {
         let mut stored = self.resume.as_ref().map(|run| StoredRun::open(run, host.clone())).transpose()?;
         let (model, planned) = match &mut stored {
             Some(stored) => self.change(stored, flags).and_then(|()| stored.plan(None))?,
-            None => Planned::of(self.into_request(), host)?,
+            None => Planned::of(self.into_request()?, host)?,
         };
         folder.iter().filter(|_| !out.muted).try_for_each(|folder| planned.check_folder(folder, overwrite))?;
         if dry_run {
@@ -145,26 +155,37 @@ impl Train {
         follow(&mut trainer, out, folder.as_deref(), signals).await
     }
 
-    fn into_request(self) -> Request {
+    fn into_request(self) -> Result<Request> {
         let ScratchFlags { layers, heads, width, context, tokenizer, vocab_size } = self.scratch;
-        Request {
-            model: self.model.unwrap_or_else(|| "tiny".to_owned()),
-            model_options: ModelOptions { layers, heads, width, context, ..self.lora.options() },
+        let model = self.stored.choose(self.model.as_deref().unwrap_or("tiny"))?;
+        Ok(Request {
+            model,
+            model_options: ModelOptions {
+                layers,
+                heads,
+                width,
+                context,
+                base: self.stored.base,
+                ..self.lora.options()
+            },
             tokenizer,
             vocab_size,
             data: self.data,
             val_data: self.val_data,
             data_options: self.text.options(),
             options: self.options,
-        }
+            asked: None,
+        })
     }
 
     /// Applies the flags given beside `--resume`.
     fn change(self, stored: &mut StoredRun, flags: &clap::ArgMatches) -> Result<()> {
         let new = self.options;
         stored.split_batch(new.batch_size, is_given(flags, "grad_accum").then_some(new.grad_accum))?;
-        stored.end_at(new.steps)?;
-        let Request { options: old, data, val_data, .. } = stored.request();
+        stored.end_at(new.steps, new.epochs);
+        stored.change_options(|old| old.patience = new.patience.or(old.patience));
+        let Request { options: old, data, val_data, model_options, .. } = stored.request();
+        model_options.base = self.stored.base;
         // A folder that gave the validation files too has taken them along.
         for (old, moved) in data.iter().zip(&self.data) {
             val_data.iter_mut().filter(|path| *path == old).for_each(|path| path.clone_from(moved));
@@ -177,15 +198,11 @@ impl Train {
         old.pass_tokens = new.pass_tokens.or(old.pass_tokens);
         old.recompute |= new.recompute;
         old.eval_every = new.eval_every.or(old.eval_every);
-        old.eval_batches = new.eval_batches.or(old.eval_batches);
+        (old.eval_examples, old.eval_batches) = (new.eval_examples.or(old.eval_examples), new.eval_batches);
         old.sample_every = new.sample_every.or(old.sample_every);
         old.save_every = new.save_every.or(old.save_every);
         Ok(())
     }
-}
-
-fn is_given(flags: &clap::ArgMatches, id: &str) -> bool {
-    flags.value_source(id) == Some(ValueSource::CommandLine)
 }
 
 fn check_resume_flags(flags: &clap::ArgMatches) -> Result<()> {
@@ -211,7 +228,7 @@ async fn follow(trainer: &mut Trainer, out: Out, folder: Option<&Path>, signals:
         bar.set_draw_target(indicatif::ProgressDrawTarget::hidden());
     }
     let bar_suffices = !bar.is_hidden() && !out.json && std::io::stdout().is_terminal();
-    let (mut announced, mut unread) = (false, None);
+    let (mut announced, mut unread, mut done) = (false, None, None);
     while let Some(event) = trainer.next_event().await.inspect_err(|_| bar.finish_and_clear())? {
         if let Event::Step { step, loss, tokens_per_second, .. } = event {
             bar.set_message(format!("loss {loss:.4}  {tokens_per_second:.0} tokens/s"));
@@ -226,15 +243,32 @@ async fn follow(trainer: &mut Trainer, out: Out, folder: Option<&Path>, signals:
                 .filter(|_| !out.muted)
                 .inspect(|_| bar.suspend(|| to_stderr("Saving, then stopping. Press Ctrl-C again to stop at once.")));
         }
+        done = Some(event);
     }
     bar.finish_and_clear();
-    if trainer.steps_done() >= trainer.plan().steps {
+    if let Some(done @ Event::Done { interrupted: false, .. }) = done {
+        let unread = unread.or_else(|| summarise(trainer, &done, out).err());
         return unread.filter(|error| error.kind() != ErrorKind::Interrupted).map_or(Ok(()), Err);
     }
-    let remedy = trainer
-        .folder()
-        .or(folder)
-        .map_or(String::new(), |folder| format!("; continue with: tilegrad train --resume {}", folder.display()));
+    let remedy = trainer.folder().or(folder).map_or(String::new(), |folder| {
+        format!("; continue with: tilegrad train --resume {}", quoted(&folder.to_string_lossy()))
+    });
     let cause = unread.unwrap_or_else(|| error!(Interrupted, "interrupted"));
     Err(crate::Error::new(cause.kind(), format!("{cause}{remedy}")))
+}
+
+fn summarise(trainer: &Trainer, done: &Event, out: Out) -> Result<()> {
+    let (request, plan) = (trainer.request(), trainer.plan());
+    let outlook = Outlook {
+        folder: trainer.folder(),
+        is_chat: plan.examples.is_some(),
+        has_base: !is_preset(&request.model),
+        has_held_out: plan.validation_tokens > 0 && request.has_data_in_files(),
+        system: request.data_options.system.as_deref(),
+        fits_gguf: trainer.model().fits_gguf(),
+    };
+    summary::warning(done)
+        .filter(|_| out.json && !out.muted)
+        .inspect(|warning| to_stderr(&format!("warning: {warning}")));
+    out.text(format_args!("\n{}", summary::lines(done, &outlook).join("\n")))
 }

@@ -1,6 +1,7 @@
 //! The one type that carries work through a model: a training batch, a validation batch, a prompt or a decoded token.
 
 use crate::backend::Sequence;
+use std::ops::Range;
 
 /// Sequences of any lengths, end to end, with no padding. Only attention knows about the sequences; every other
 /// operation sees rows.
@@ -16,6 +17,8 @@ pub(crate) struct Batch {
     pub targets: Vec<u32>,
     pub loss_weights: Vec<f32>,
     pub dropout: Option<Masks>,
+    /// The layers' products sum as if there were so many rows, so that no row's bits depend on the others.
+    pub planned_rows: Option<usize>,
 }
 
 /// Dropout's masks for some sequences. They are laid over a rectangle, with a line of `len` tokens for each sequence of
@@ -47,11 +50,19 @@ impl Batch {
         self.tokens.len()
     }
 
-    /// Starts a sequence whose first positions are `shared` with the one before it, and whose next are `cached`.
-    pub fn begin_sequence(&mut self, shared: usize, cached: usize) {
-        let [first_row, first_target, shared, cached] =
-            [self.rows(), self.targets.len(), shared, cached].map(|count| count as u32);
-        self.sequences.push(Sequence { first_row, first_target, shared, cached, ..Sequence::default() });
+    /// Starts a sequence whose first positions are `shared` with the one before it.
+    pub fn begin_sequence(&mut self, shared: usize) {
+        self.begin(Sequence { shared: shared as u32, ..Sequence::default() });
+    }
+
+    /// Starts one whose first positions are in these rows of a cache. Its own go after them.
+    pub fn continue_sequence(&mut self, cached: Range<usize>) {
+        self.begin(Sequence { cache_row: cached.start as u32, cached: cached.len() as u32, ..Sequence::default() });
+    }
+
+    fn begin(&mut self, sequence: Sequence) {
+        let (first_row, first_target) = (self.rows() as u32, self.targets.len() as u32);
+        self.sequences.push(Sequence { first_row, first_target, ..sequence });
     }
 
     /// Adds a row to the last sequence. It reaches the head only if it has a target, with that one's weight.

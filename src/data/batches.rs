@@ -31,6 +31,11 @@ impl Batches {
         }
     }
 
+    /// The windows that have been in a batch, in the order in which they were.
+    pub fn taken(&self) -> impl DoubleEndedIterator<Item = &Window> {
+        self.windows[..self.taken].iter().map(|(window, _)| window)
+    }
+
     /// The next batch, and whether it is the last.
     pub fn next(&mut self, data: &Dataset) -> Option<(&Batch, bool)> {
         let (batch, mut previous) = (&mut self.batch, None);
@@ -44,7 +49,7 @@ impl Batches {
             if previous.is_some() && (has_other_masks || batch.rows() + window.inputs() - shared > self.rows) {
                 break;
             }
-            batch.begin_sequence(shared, 0);
+            batch.begin_sequence(shared);
             for ((token, _), (next, is_target)) in data.marked(window).zip(data.marked(window).skip(1)).skip(shared) {
                 batch.push(token, is_target.then_some((next, self.loss_weight)));
             }

@@ -107,7 +107,7 @@ fn settle(so_far: &Settled, tokenizer: Option<&Tokenizer>) -> Settled {
 }
 
 /// Says what was skipped, and refuses flags that had no effect.
-fn review(reading: &Reading, options: &DataOptions, has_conversations: bool) -> Result<()> {
+pub(super) fn review(reading: &Reading, options: &DataOptions, has_conversations: bool) -> Result<()> {
     if let Some(first) = reading.problems.first() {
         ensure!(
             reading.skipped < reading.rows,
@@ -169,7 +169,7 @@ fn add_conversations(
                     push((conversation, place), bytes)
                 }
                 Piece::Text("", _) => Ok(()),
-                Piece::Text(..) => Err(mixed()),
+                _ => Err(mixed()),
             })
         };
         map_in_rounds(
@@ -207,7 +207,7 @@ fn add_text(builder: &mut Builder, sources: &Sources, tokenizer: Option<&Tokeniz
         builder.add_tokens(tokenizer.vocabulary(), |emit| {
             sources.read(group, "Tokenising", &mut |piece| match piece {
                 Piece::Text(text, starts) => documents.push(text, starts, emit),
-                Piece::Conversation(_, place) => Err(mixed().within(place)),
+                Piece::Conversation(_, place) | Piece::MultipleChoice(_, place) => Err(mixed().within(place)),
             })?;
             documents.encode(true, emit)
         })?;

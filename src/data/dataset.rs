@@ -53,6 +53,16 @@ pub(crate) struct Window {
 }
 
 impl Window {
+    /// Windows are in the data's order when these are.
+    pub fn start(&self) -> u64 {
+        self.tokens.start
+    }
+
+    /// For an example, how many rows come before its own.
+    pub fn row(&self) -> u64 {
+        self.row.into()
+    }
+
     pub fn len(&self) -> usize {
         (self.tokens.end - self.tokens.start) as usize
     }

@@ -3,11 +3,13 @@
 //! `sources` finds the files, and `splits` tells training from test. `containers` makes records of them, and `shapes`
 //! makes a document or a conversation of each record. `documents` and `chat` turn those into tokens, through `encode`.
 //! A `dataset` holds the tokens, `windows` cuts them, `order` shuffles them, and `batches` packs them into each `batch`.
+//! `questions` and `choices` read the same files as things to answer.
 
 mod batch;
 mod batches;
 mod build;
 mod chat;
+mod choices;
 mod containers;
 mod dataset;
 mod documents;
@@ -16,6 +18,7 @@ mod encode;
 mod messages;
 mod options;
 mod order;
+mod questions;
 mod reading;
 mod rounds;
 mod shapes;
@@ -32,7 +35,8 @@ mod windows;
 pub(crate) use batch::{Batch, Masks};
 pub(crate) use batches::Batches;
 pub use chat::Message;
-pub(crate) use chat::Template;
+pub(crate) use chat::{Outline, Prompt, Question, Template};
+pub(crate) use choices::MultipleChoice;
 pub use dataset::Dataset;
 pub(crate) use dataset::{Fingerprint, Window};
 #[cfg(feature = "gui")]
@@ -40,7 +44,7 @@ pub(crate) use options::Settled;
 pub use options::{DataFormat, DataOptions};
 pub(crate) use order::Order;
 pub(crate) use reading::Reading;
-pub(crate) use sources::{Sources, read_lines};
+pub(crate) use sources::{Sources, read_lines, read_whole_text};
 pub(crate) use splits::Split;
 pub(crate) use text_stream::TextStream;
 pub use tokenizer::Tokenizer;

@@ -1,8 +1,9 @@
 //! Reading the files: each through its container and the shapes, with an account of what was found.
 
 use super::chat::Conversation;
+use super::choices::MultipleChoice;
 use super::containers::{self, Container, Fields, Position, Record};
-use super::shapes::{Row, Shapes};
+use super::shapes::{Row, Shapes, Use};
 use super::sources::{Kind, Source, Sources};
 use super::text::{Lookahead, TextReader};
 use crate::error::{IoContext, ensure, error};
@@ -49,6 +50,8 @@ pub(super) enum Piece<'a, 's> {
     /// With whether it starts a document.
     Text(&'a str, bool),
     Conversation(Conversation, Place<'s>),
+    /// Only where those are what the files are read for.
+    MultipleChoice(MultipleChoice, Place<'s>),
 }
 
 /// Where a record is.
@@ -66,6 +69,16 @@ pub(super) type Visit<'a, 's> = &'a mut dyn FnMut(Piece<'_, 's>) -> Result<()>;
 impl Sources {
     /// Hands over what `sources` hold, which are some of ours, while showing progress as `task`.
     pub(super) fn read<'s>(&self, sources: &'s [Source], task: &str, visit: Visit<'_, 's>) -> Result<()> {
+        self.read_as(&Use::Learning, sources, task, visit)
+    }
+
+    pub(super) fn read_as<'s>(
+        &self,
+        purpose: &Use,
+        sources: &'s [Source],
+        task: &str,
+        visit: Visit<'_, 's>,
+    ) -> Result<()> {
         let (total, consumed) = (sources.iter().map(|source| source.bytes).sum(), Cell::new(0));
         let notices = if self.read_before.get() { Progress::silent() } else { self.options.progress.clone() };
         let mut shown = None;
@@ -78,7 +91,7 @@ impl Sources {
             visit(piece)
         };
         let mut filled = sources.iter().filter(|source| source.bytes > 0);
-        let result = filled.try_for_each(|source| self.read_source(source, &consumed, &notices, &mut visit));
+        let result = filled.try_for_each(|source| self.read_source((source, purpose), &consumed, &notices, &mut visit));
         self.options.progress.task(task, total, total, true);
         result
     }
@@ -87,7 +100,7 @@ impl Sources {
     pub(super) fn holds_conversations(&self) -> bool {
         let (mut first, silent) = (None, Progress::silent());
         for source in self.list.iter().filter(|source| source.kind != Kind::Tokens) {
-            let _ = self.read_source(source, &Cell::new(0), &silent, &mut |piece| {
+            let _ = self.read_source((source, &Use::Learning), &Cell::new(0), &silent, &mut |piece| {
                 first = Some(matches!(piece, Piece::Conversation(..)));
                 Err(error!(Interrupted, "one piece is enough"))
             });
@@ -96,6 +109,16 @@ impl Sources {
             }
         }
         first.unwrap_or(false)
+    }
+
+    /// Whether the first record has the usual fields of a multiple-choice question, whatever they hold.
+    pub fn holds_multiple_choice(&self) -> bool {
+        let (purpose, silent) = (Use::Choices(Vec::new()), Progress::silent());
+        if let Some(source) = self.list.iter().find(|source| source.kind != Kind::Tokens && source.bytes > 0) {
+            let enough = &mut |_: Piece| Err(error!(Interrupted, "one piece is enough"));
+            let _ = self.read_source((source, &purpose), &Cell::new(0), &silent, enough);
+        }
+        self.reading.take().shapes.contains(super::shapes::MULTIPLE_CHOICE)
     }
 
     /// Counts a row that cannot be used, or fails with it.
@@ -128,12 +151,12 @@ impl Sources {
 
     fn read_source<'s>(
         &self,
-        source: &'s Source,
+        (source, purpose): (&'s Source, &Use),
         consumed: &Cell<u64>,
         notices: &Progress,
         visit: Visit<'_, 's>,
     ) -> Result<()> {
-        let (name, shapes) = (source.name.as_str(), Shapes::new(&self.options));
+        let (name, shapes) = (source.name.as_str(), Shapes::new(&self.options, purpose));
         match source.kind {
             Kind::Tokens => Err(error!(Input, "{name} holds tokens, where text is needed")),
             #[cfg(not(feature = "parquet"))]
@@ -162,6 +185,9 @@ impl Sources {
                 if are_records || text.rest().is_empty() {
                     return Ok(());
                 }
+                if *purpose == Use::Prompts {
+                    return self.read_lines_as_prompts(name, text, &shapes, visit);
+                }
                 self.reading.borrow_mut().add_file("plain text", "text");
                 visit(Piece::Text(text.rest(), true)).map_err(|error| error.within(name))?;
                 text.advance(text.rest().len());
@@ -171,6 +197,27 @@ impl Sources {
                 }
                 Ok(())
             }
+        }
+    }
+
+    /// Each line that is not blank is a record with only a `text`.
+    fn read_lines_as_prompts<'s>(
+        &self,
+        file: &'s str,
+        mut text: Lookahead<impl std::io::Read>,
+        shapes: &Shapes,
+        visit: Visit<'_, 's>,
+    ) -> Result<()> {
+        loop {
+            text.skip_while(|c| c == '\n')?;
+            while !text.rest().contains('\n') && text.read_more()? {}
+            let Some(line) = text.rest().split('\n').next().filter(|line| !line.is_empty()) else { return Ok(()) };
+            if !line.trim().is_empty() {
+                let (fields, position) =
+                    (Ok(Fields(vec![("text".into(), line.into())])), Position { line: Some(text.line()), row: None });
+                self.read_record(file, Record { container: Container::JsonLines, position, fields }, shapes, visit)?;
+            }
+            text.advance(line.len());
         }
     }
 
@@ -187,6 +234,7 @@ impl Sources {
         match self.shape(fields, container, shapes) {
             Ok(Row::Document(text)) => visit(Piece::Text(&text, true)).map_err(|error| error.within(place)),
             Ok(Row::Conversation(conversation)) => visit(Piece::Conversation(conversation, place)),
+            Ok(Row::MultipleChoice(question)) => visit(Piece::MultipleChoice(question, place)),
             Err(problem) => self.bad_row(place, problem),
         }
     }

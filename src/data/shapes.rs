@@ -1,7 +1,9 @@
-//! Shapes: what the fields of a record mean. Each makes a document or a conversation, from any container.
+//! Shapes: what the fields of a record mean. Each makes a document, a conversation or a question with choices,
+//! from any container.
 
 use super::DataOptions;
 use super::chat::Conversation;
+use super::choices::{self, MultipleChoice};
 use super::containers::{Container, Fields, Wanted, is_same_name};
 use super::messages::{self, text_of};
 use crate::Result;
@@ -10,20 +12,35 @@ use crate::progress::listed;
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
+/// What records are read for, which decides the shapes that they may have.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) enum Use {
+    #[default]
+    Learning,
+    /// A prompt with its reply.
+    Answers,
+    /// A prompt, with or without one.
+    Prompts,
+    /// With the fields that hold the choices, unless they are among the usual ones.
+    Choices(Vec<String>),
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Form {
     /// One field lists the messages.
     Messages,
-    /// The first fields make a prompt, and the last is the reply.
+    /// The first field makes a prompt, and any second is the reply.
     Pair,
     Text,
+    /// A context, the answer, and then a list of choices, or a field for each.
+    Choices,
 }
 
 pub(super) struct Shape {
     pub name: &'static str,
     form: Form,
     needed: Vec<String>,
-    /// Fields that join the prompt where they are not empty.
+    /// Fields that join the prompt, or the choices, where they are not empty.
     optional: Vec<String>,
 }
 
@@ -34,16 +51,20 @@ const HISTORY: &str = "history";
 const NAMED: &str = "named fields";
 const COMPLETION: &str = "prompt/completion";
 const SHAREGPT: &str = "ShareGPT";
+pub(super) const MULTIPLE_CHOICE: &str = "multiple choice";
+const LONE: &str = "prompt";
 
 pub(super) enum Row {
     Document(String),
     Conversation(Conversation),
+    MultipleChoice(MultipleChoice),
 }
 
 /// The shapes that records may have, in order of preference.
 pub(super) struct Shapes<'a> {
     list: Vec<Shape>,
     options: &'a DataOptions,
+    purpose: &'a Use,
 }
 
 impl Shape {
@@ -61,7 +82,7 @@ impl Shape {
     }
 
     fn may_use(&self, name: &str) -> bool {
-        let beside = BESIDE.into_iter().filter(|_| self.form != Form::Text);
+        let beside = BESIDE.into_iter().filter(|_| matches!(self.form, Form::Messages | Form::Pair));
         let mut beside = beside.chain((self.form == Form::Pair).then_some(HISTORY));
         self.names(name) || beside.any(|own| is_same_name(name, own))
     }
@@ -88,7 +109,27 @@ impl Wanted for Shapes<'_> {
 }
 
 impl<'a> Shapes<'a> {
-    pub fn new(options: &'a DataOptions) -> Self {
+    pub fn new(options: &'a DataOptions, purpose: &'a Use) -> Self {
+        let mut list = Self::for_learning(options);
+        match purpose {
+            Use::Learning => {}
+            Use::Answers => list.retain(|shape| !shape.is_text() || options.text_field.is_some()),
+            Use::Prompts => {
+                let with_prompt = list.iter().filter(|shape| shape.form != Form::Messages);
+                let lone = with_prompt.map(|shape| Shape::new(LONE, Form::Pair, &[&shape.needed[0]], &shape.optional));
+                list.extend(lone.collect::<Vec<_>>());
+                list.retain(|shape| !shape.is_text());
+            }
+            Use::Choices(fields) => {
+                let shape =
+                    |(needed, optional): choices::Names| Shape::new(MULTIPLE_CHOICE, Form::Choices, &needed, &optional);
+                list = choices::names(options, fields).map(shape).collect();
+            }
+        }
+        Self { list, options, purpose }
+    }
+
+    fn for_learning(options: &DataOptions) -> Vec<Shape> {
         let none: &[&str] = &[];
         let mut list = vec![
             Shape::new("messages", Form::Messages, &["messages"], none),
@@ -116,7 +157,7 @@ impl<'a> Shapes<'a> {
             let alone = options.reply_field.as_deref().filter(|_| options.prompt_fields.is_empty());
             list.extend(alone.map(|field| Shape::new(NAMED, Form::Messages, &[field], none)));
         }
-        Self { list, options }
+        list
     }
 
     pub fn of(&self, fields: &Fields, container: Container) -> Result<&Shape> {
@@ -125,8 +166,19 @@ impl<'a> Shapes<'a> {
             (shape.name, shape.form) == (NAMED, Form::Messages)
                 && fields.get(&shape.needed[0]).is_some_and(|reply| !lists_messages(reply, true))
         };
-        let named = || self.list.iter().filter(|shape| shape.is_among(fields.names()) && !lacks_prompt(shape));
-        let is_filled = |shape: &&Shape| shape.needed.iter().all(|name| fields.get(name).is_some());
+        // One `options` field that is no list may be about anything.
+        let lacks_choices = |shape: &Shape| {
+            (shape.form, shape.needed.len() + shape.optional.len()) == (Form::Choices, 3)
+                && fields.get(&shape.needed[2]).is_some_and(|choices| !choices::is_meant_as_list(choices))
+        };
+        let named = || {
+            self.list
+                .iter()
+                .filter(|shape| shape.is_among(fields.names()) && !lacks_prompt(shape) && !lacks_choices(shape))
+        };
+        let must_be_filled = if *self.purpose == Use::Prompts { 1 } else { usize::MAX };
+        let is_filled =
+            |shape: &&Shape| shape.needed.iter().take(must_be_filled).all(|name| fields.get(name).is_some());
         let found = named().filter(|shape| !shape.is_text()).find(is_filled).or_else(|| named().next());
         // Scripts depend on JSON Lines with a `text` being documents, unless it has one of the first two shapes.
         let is_outranked =
@@ -149,15 +201,28 @@ impl<'a> Shapes<'a> {
         }
         let found = listed(fields.names().map(|name| format!("`{}`", &name[..name.floor_char_boundary(40)])));
         let options = self.options;
-        let mut asked = options.text_field.iter().chain(&options.prompt_fields).chain(&options.reply_field);
+        let choices = if let Use::Choices(fields) = self.purpose { &fields[..] } else { &[] };
+        let mut asked =
+            options.text_field.iter().chain(&options.prompt_fields).chain(&options.reply_field).chain(choices);
         let problem = match asked.find(|asked| !fields.has(asked)) {
             Some(asked) => format!("there is no `{asked}` field, only {found}"),
             None => format!("the fields {found} are of no known shape"),
         };
-        error!(
-            Input,
-            "{problem}; name those to use with --prompt-field and --reply-field, a list of messages with --reply-field alone, or a document with --text-field; or read the file as running text with --data-format text"
-        )
+        let remedy = match self.purpose {
+            Use::Learning => {
+                "name those to use with --prompt-field and --reply-field, a list of messages with --reply-field alone, or a document with --text-field; or read the file as running text with --data-format text"
+            }
+            Use::Answers => {
+                "name those to use with --prompt-field and --reply-field, or a list of messages with --reply-field alone"
+            }
+            Use::Prompts => {
+                "name the prompt with --prompt-field, or a list of messages with --reply-field; or take each line as a prompt with --data-format text"
+            }
+            Use::Choices(_) => {
+                "name the context with --prompt-field, the list of choices with --choices-field, and the answer with --reply-field"
+            }
+        };
+        error!(Input, "{problem}; {remedy}")
     }
 
     pub fn read(&self, shape: &Shape, fields: &Fields, container: Container) -> Result<Row> {
@@ -168,6 +233,17 @@ impl<'a> Shapes<'a> {
         let mut conversation = Conversation::default();
         match shape.form {
             Form::Text => return needed(0).and_then(|(name, text)| text_of(text, name)).map(Row::Document),
+            Form::Choices => {
+                let (context, choices) = (needed(0)?, shape.needed[2..].iter().chain(&shape.optional));
+                let choices: Vec<_> = choices.map(|name| (name.as_str(), fields.get(name))).collect();
+                let mut question = MultipleChoice::new(context, &choices, needed(1)?, container.has_cells())?;
+                for name in self.options.prompt_fields.iter().skip(1) {
+                    fields
+                        .get(name)
+                        .map_or(Ok(()), |value| text_of(value, name).map(|line| question.add_line(&line)))?;
+                }
+                return Ok(Row::MultipleChoice(question));
+            }
             Form::Messages => {
                 needed(0).and_then(|(name, list)| messages::extend(&mut conversation, list, name, true))?
             }
@@ -175,20 +251,26 @@ impl<'a> Shapes<'a> {
                 if let Some(history) = fields.get(HISTORY).filter(|found| !shape.names(HISTORY) && lists_turns(found)) {
                     add_history(&mut conversation, history)?;
                 }
-                let (prompt, reply, in_cells) = (Self::prompt(shape, fields)?, needed(1)?, container.has_cells());
+                let (prompt, in_cells) = (Self::prompt(shape, fields)?, container.has_cells());
+                let reply = (*self.purpose != Use::Prompts).then(|| needed(1)).transpose()?;
                 add_side(&mut conversation, (&shape.needed[0], &prompt), "user", in_cells)?;
-                let mut answer = Conversation::default();
-                add_side(&mut answer, reply, "assistant", in_cells)?;
-                conversation.go_on_with(answer);
-                conversation.is_bare = shape.name == COMPLETION
-                    && ![&prompt, reply.1].into_iter().any(|side| lists_messages(side, in_cells));
+                if let Some(reply) = reply {
+                    let mut answer = Conversation::default();
+                    add_side(&mut answer, reply, "assistant", in_cells)?;
+                    conversation.go_on_with(answer);
+                }
+                let mut sides = [&prompt].into_iter().chain(reply.map(|(_, reply)| reply));
+                let is_plain = !sides.any(|side| lists_messages(side, in_cells));
+                (conversation.is_bare, conversation.is_lone_text) =
+                    (is_plain && shape.name == COMPLETION, is_plain && shape.name == LONE);
             }
         }
         let own = fields.get("system").map(|system| text_of(system, "system")).transpose()?;
         if let Some(system) = own.as_ref().filter(|own| !own.trim().is_empty()).or(self.options.system.as_ref()) {
             conversation.open_with(system);
         }
-        conversation.is_bare &= conversation.messages.len() == 2;
+        conversation.is_bare &= conversation.messages.len() == if *self.purpose == Use::Prompts { 1 } else { 2 };
+        conversation.is_lone_text &= conversation.messages.len() == 1;
         conversation.tools = match fields.get("tools").map(|tools| messages::tools(tools, shape.name == SHAREGPT)) {
             // Beside a question and its answer, a column of that name may be about hammers.
             Some(Err(_)) if shape.form == Form::Pair => None,

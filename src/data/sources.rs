@@ -2,7 +2,7 @@
 
 use super::containers::remedy_for_packed;
 use super::splits::{self, Split};
-use super::text::{SNIFF_BYTES, TextReader, is_binary};
+use super::text::{Lookahead, SNIFF_BYTES, TextReader, is_binary};
 use super::{DataOptions, Reading, TALES, downloads};
 use crate::error::{IoContext, ensure, error};
 use crate::formats::llmc;
@@ -87,6 +87,18 @@ pub(crate) fn read_lines(path: &Path, progress: &Progress, visit: &mut dyn FnMut
     let (name, storage, consumed) = (path.display().to_string(), Storage::File(path.to_owned()), Cell::new(0));
     TextReader::new(storage.open(&consumed).or_cannot("read", path)?, &name, None, progress)
         .each_line(String::new(), visit)
+}
+
+/// All of a text file, or of standard input, without a line break at its end. It has the limit of a record.
+pub(crate) fn read_whole_text(path: &Path, options: &DataOptions) -> Result<String> {
+    ensure!(!path.is_dir(), Input, "{} is a folder, where one file is needed", path.display());
+    let (sources, consumed) = (Sources::find(&[path], Split::Test, options)?, Cell::new(0));
+    let [source @ Source { kind: Kind::Text, .. }] = &sources.list[..] else {
+        return Err(error!(Input, "{} is not one text file", path.display()));
+    };
+    let mut text = Lookahead::new(sources.text_reader(source, &consumed, &options.progress)?)?;
+    while text.read_more()? {}
+    Ok(text.rest().strip_suffix('\n').unwrap_or(text.rest()).to_owned())
 }
 
 fn encoding_named(name: &str) -> Result<&'static Encoding> {
@@ -303,6 +315,11 @@ impl Sources {
             self.options.progress.notice(&format!("For {purpose}, {} gives {taken}, not {others}.", folder.display()));
         }
         Ok(files.into_iter().zip(is_taken).filter_map(|((_, file), is_taken)| is_taken.then_some(file)).collect())
+    }
+
+    /// Replies that start after so many tokens are of no use, and are not looked for.
+    pub fn look_for_replies_within(&mut self, tokens: usize) {
+        self.options.settled.longest_prompt = Some(tokens);
     }
 
     pub fn has_token_files(&self) -> bool {

@@ -274,6 +274,11 @@ impl Tokenizer {
         copy
     }
 
+    /// Whether every token has the same text in both.
+    pub(crate) fn has_tokens_of(&self, other: &Self) -> bool {
+        self.inner.get_vocab(true) == other.inner.get_vocab(true)
+    }
+
     pub(crate) fn is_by_character(&self) -> bool {
         matches!(self.method, Method::Characters(_))
     }
@@ -292,9 +297,8 @@ impl Tokenizer {
         self.inner.id_to_token(id)
     }
 
-    /// For a byte-level BPE: llama.cpp's name for the way that it splits text, and its merges.
-    #[allow(clippy::type_complexity)]
-    pub(crate) fn byte_level_merges(&self) -> Result<Option<(&'static str, Vec<(String, String)>)>> {
+    /// For a byte-level BPE: llama.cpp's name for the way that it splits text.
+    pub(crate) fn splitting_for_llama_cpp(&self) -> Result<Option<&'static str>> {
         let rule = serde_json::to_value(self.inner.get_pre_tokenizer()).map_err(failed)?;
         let (first, then) = (&rule["pretokenizers"][0], &rule["pretokenizers"][1]["type"]);
         let splitting = match first["pattern"]["Regex"].as_str() {
@@ -305,8 +309,12 @@ impl Tokenizer {
             Some(pattern) if pattern.contains(r"\p{L}+|\p{N}| ?") => "qwen2",
             _ => return Ok(None),
         };
-        let ModelWrapper::BPE(model) = self.inner.get_model() else { return Ok(None) };
-        Ok(Some((splitting, merges_of(model)?)))
+        Ok(matches!(self.inner.get_model(), ModelWrapper::BPE(_)).then_some(splitting))
+    }
+
+    /// None, unless it is a BPE.
+    pub(crate) fn merges(&self) -> Result<Vec<(String, String)>> {
+        if let ModelWrapper::BPE(model) = self.inner.get_model() { merges_of(model) } else { Ok(Vec::new()) }
     }
 
     pub(super) fn special_texts(&self) -> impl Iterator<Item = &str> {

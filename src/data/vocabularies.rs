@@ -20,6 +20,7 @@ impl Sources {
         self.read(&self.list, task, &mut |piece| {
             match piece {
                 Piece::Text(text, _) => visit(text),
+                Piece::MultipleChoice(..) => {}
                 Piece::Conversation(conversation, _) => {
                     conversation.contents().for_each(|text| visit(text.as_str().unwrap_or_default()));
                     if with_labels {

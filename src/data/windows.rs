@@ -101,6 +101,15 @@ impl Dataset {
         (if start > 0 || count == 0 || end == examples.len() { start } else { end }) as u64
     }
 
+    /// The first `count` rows or, of running text, windows of `len`.
+    pub(crate) fn first(&self, count: u64, len: usize) -> Self {
+        let within =
+            |examples: &[Window]| examples.partition_point(|example| example.row() - examples[0].row() < count);
+        let count =
+            self.examples.as_ref().map_or(count.saturating_mul(len as u64).saturating_add(1), |all| within(all) as u64);
+        self.split_at(count).0
+    }
+
     /// The examples, a row's at a time.
     pub(crate) fn rows(&self) -> impl Iterator<Item = &[Window]> {
         self.examples.iter().flat_map(|examples| examples.chunk_by(|a, b| a.row == b.row))

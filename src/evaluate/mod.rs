@@ -1,10 +1,21 @@
-//! The loss on held-out tokens.
+//! How good a model is: its loss on held-out tokens, its `answers`, its `choices`, and whether a difference could be
+//! chance. An `exam` is any of the three, ready for a model to sit.
 
-use crate::backend::{LOSS_BUDGET, Memory};
-use crate::data::{Batches, Fitted, check_length};
+mod answers;
+mod choices;
+mod exam;
+mod statistics;
+
+pub(crate) use answers::Grader;
+pub(crate) use exam::{Answering, Exam, Marks, Prediction, Scores};
+pub(crate) use statistics::Difference;
+
+use crate::backend::{LOSS_BUDGET, Memory, Sequence};
+use crate::data::{Batches, Fitted, Window, check_length};
 use crate::error::ensure;
 use crate::model::{Capacity, Head, Network, Purpose};
 use crate::{Dataset, Model, Progress, Result};
+use std::collections::BTreeMap;
 
 /// Rows that [`Model::evaluate`] puts in one batch.
 const BATCH_ROWS: usize = 1024;
@@ -27,6 +38,17 @@ impl Model {
     /// Predicts every token after the first once, in consecutive windows of `seq_len`.
     /// Of chat data it predicts the replies, with each example cut to that length.
     pub async fn evaluate(&self, data: &Dataset, seq_len: usize, progress: &Progress) -> Result<Evaluation> {
+        self.evaluate_each(data, seq_len, progress, None).await
+    }
+
+    /// Also gives `losses` the sum for each window or example, in the data's order.
+    pub(crate) async fn evaluate_each(
+        &self,
+        data: &Dataset,
+        seq_len: usize,
+        progress: &Progress,
+        losses: Option<&mut Vec<f64>>,
+    ) -> Result<Evaluation> {
         check_length(seq_len, self.config().context)?;
         ensure!(data.len() >= 2, Input, "there is too little text: {} tokens, and evaluation needs 2", data.len());
         data.check_vocabulary(self.config().vocabulary)?;
@@ -44,7 +66,15 @@ impl Model {
             self.architecture.network(memory, capacity)?,
             Head::new(memory, &self.architecture, capacity, LOSS_BUDGET)?,
         );
-        evaluate(self, (&mut *network, &mut head, &mut Batches::new(rows)), &data, seq_len, u64::MAX, progress).await
+        evaluate(
+            self,
+            (&mut *network, &mut head, &mut Batches::new(rows)),
+            &data,
+            (seq_len, u64::MAX),
+            progress,
+            losses,
+        )
+        .await
     }
 }
 
@@ -53,15 +83,15 @@ pub(crate) async fn evaluate(
     model: &Model,
     (network, head, batches): (&mut dyn Network, &mut Head, &mut Batches),
     data: &Dataset,
-    seq_len: usize,
-    most: u64,
+    (seq_len, most): (usize, u64),
     progress: &Progress,
+    losses: Option<&mut Vec<f64>>,
 ) -> Result<Evaluation> {
     let ((windows, apart), on) = (data.consecutive(seq_len), model.compute());
     let taken = windows.min(most);
     let window =
         |index: u64| data.window((u128::from(index) * u128::from(windows) / u128::from(taken)) as u64 * apart, seq_len);
-    let (mut sum, mut tokens, mut done) = (0.0, 0, 0);
+    let (mut sum, mut tokens, mut done, mut by_start) = (0.0, 0, 0, BTreeMap::new());
     while done < taken {
         batches.start(data, (done..taken.min(done + GROUP)).map(|index| (window(index), None)), 1.0);
         while let Some((batch, _)) = batches.next(data) {
@@ -69,9 +99,16 @@ pub(crate) async fn evaluate(
             on.backend.run(|| head.loss(on, network.forward(on, batch)?, batch, None).map(drop))?;
             sum += f64::from(head.take_total(on.backend).await?);
             (tokens, done) = (tokens + batch.targets.len() as u64, done + batch.sequences.len() as u64);
+            if losses.is_some() {
+                let of_targets = head.losses(on.backend).await?;
+                let sum = |sequence: &Sequence| of_targets[sequence.own_targets()].iter().copied().map(f64::from).sum();
+                let sums: Vec<f64> = batch.sequences.iter().rev().map(sum).collect();
+                by_start.extend(batches.taken().rev().map(Window::start).zip(sums));
+            }
         }
     }
     progress.task("Evaluating", taken, taken, false);
+    losses.into_iter().for_each(|losses| *losses = by_start.values().copied().collect());
     let loss = sum / tokens as f64;
     ensure!(
         loss.is_finite(),

@@ -9,4 +9,6 @@ pub(crate) mod hub;
 pub(crate) mod llmc;
 pub(crate) mod peft;
 pub(crate) mod run_folder;
+pub(crate) mod run_record;
 pub(crate) mod tensor_file;
+pub(crate) mod whereabouts;

@@ -12,8 +12,11 @@ pub(crate) const WEIGHTS: &str = "adapter_model.safetensors";
 pub(crate) const PREFIX: &str = "base_model.model.";
 /// A [rank, in], then B [out, rank].
 pub(crate) const HALVES: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
-/// In a run's copy of the settings alone: PEFT warns of fields that it does not know.
-const BASE_CHECKSUM: &str = "tilegrad_base_crc32";
+/// The setting that names the model which they adapt.
+pub(crate) const BASE: &str = "base_model_name_or_path";
+/// In a run's copy of the settings. PEFT warns of fields that it does not know, so an export has it in the weights'
+/// metadata.
+pub(crate) const BASE_CHECKSUM: &str = "tilegrad_base_crc32";
 /// In the names of a saved module's trained copy, and of the base's own.
 const WRAPPER: &str = ".modules_to_save.";
 const ORIGINAL: &str = ".original_module.";
@@ -142,7 +145,7 @@ impl Lora {
             blocks: None,
             saved: tensors.iter().filter_map(|name| saved_parameter(name)).filter(|_| saves_modules).collect(),
             keeps_ties: fields.get(&["ensure_weight_tying"], false)?,
-            base: fields.get(&["base_model_name_or_path"], String::new())?,
+            base: fields.get(&[BASE], String::new())?,
             base_revision: fields.get(&["revision"], None)?,
             base_checksum: fields.get(&[BASE_CHECKSUM], None)?,
         };
@@ -161,7 +164,7 @@ impl Lora {
         let mut json = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": self.base,
+            BASE: self.base,
             "r": self.rank,
             "lora_alpha": self.alpha,
             "use_rslora": self.rank_stabilised,

@@ -1,56 +1,140 @@
-//! Runs a model on one growing sequence, with its keys and values cached.
+//! Runs a model on growing sequences, each with its keys and values in its own rows of one cache.
+//!
+//! Prompts and drawn tokens never share a pass, and each kind sums in an order of its own that no other row can change.
+//! So a sequence's logits have the same bits alone as among others, and however its prompt was cut up.
 
 use crate::backend::{Form, Memory, Output, Product, Tensor};
 use crate::data::Batch;
+use crate::error::ensure;
 use crate::model::{Architecture, Capacity, Network, Purpose};
 use crate::{Model, Result};
+use std::ops::Range;
 
-/// Tokens of a prompt that go through the network together.
-const PROMPT_CHUNK: usize = 128;
+/// Tokens of prompts that go through the network together.
+const PROMPT_ROWS: usize = 256;
+/// Less than this is taken to fit, which saves asking the system.
+const SMALL_BYTES: u64 = 64 << 20;
+
+/// What a decoder is planned for.
+#[derive(Clone, Copy)]
+pub(crate) struct Room {
+    pub sequences: usize,
+    /// In the longest of them. It is at most the model's context.
+    pub positions: usize,
+    /// Tokens in all of them together.
+    pub cache_rows: usize,
+}
+
+impl Room {
+    /// For `positions`, or the model's whole context if that is less.
+    pub fn for_one(architecture: &Architecture, positions: usize) -> Self {
+        let positions = positions.min(architecture.config.context);
+        Self { sequences: 1, positions, cache_rows: positions }
+    }
+
+    /// Fails if the device cannot hold so large a cache.
+    pub fn bytes(self, model: &Model) -> Result<u64> {
+        Memory::measure(model.backend(), |memory| Decoder::new(memory, &model.architecture, self))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Pass {
+    /// Many tokens of each sequence.
+    Prompts,
+    /// The last one that each has drawn.
+    Drawn,
+}
 
 pub(crate) struct Decoder {
+    pub room: Room,
     network: Box<dyn Network>,
     batch: Batch,
-    /// [1, V], for the last token.
-    pub logits: Tensor,
-    /// Positions that the cache has room for, and that it holds.
-    pub capacity: usize,
-    pub cached: usize,
+    /// [sequences that asked, V], on the device and on the host.
+    logits: Tensor,
+    values: Vec<f32>,
 }
 
 impl Decoder {
-    /// With room for `positions`, or the model's whole context if that is less.
-    pub fn new(memory: &mut Memory, architecture: &Architecture, positions: usize) -> Result<Self> {
-        let positions = positions.min(architecture.config.context);
-        let capacity = Capacity { rows: positions.min(PROMPT_CHUNK), positions, purpose: Purpose::Generate };
+    pub fn new(memory: &mut Memory, architecture: &Architecture, room: Room) -> Result<Self> {
+        let capacity =
+            Capacity { rows: Self::rows(room), positions: room.positions, purpose: Purpose::Generate(room.cache_rows) };
         Ok(Self {
+            room,
             network: architecture.network(memory, capacity)?,
             batch: Batch::default(),
-            logits: memory.tensor(1, architecture.config.vocabulary)?,
-            capacity: positions,
-            cached: 0,
+            logits: memory.tensor(room.sequences, architecture.config.vocabulary)?,
+            values: Vec::new(),
         })
     }
 
-    /// Appends `tokens`, which must fit, and enqueues the logits of the token after them.
-    pub fn feed(&mut self, model: &Model, tokens: &[u32]) -> Result<()> {
-        let (backend, head, end) =
-            (model.backend(), &model.weights[model.architecture.head], self.cached + tokens.len());
+    /// As `new`, with a clear error if it would not fit.
+    pub fn allocate(model: &Model, room: Room) -> Result<Self> {
+        let bytes = room.bytes(model)?;
+        ensure!(
+            bytes < SMALL_BYTES || model.device.free_memory().is_none_or(|free| bytes <= free),
+            Memory,
+            "the keys and values of so many tokens need {}, more than is free; lower --max-tokens",
+            indicatif::HumanBytes(bytes)
+        );
+        Self::new(&mut Memory::allocating(model.backend()), &model.architecture, room)
+    }
+
+    fn rows(room: Room) -> usize {
+        room.cache_rows.min(PROMPT_ROWS).max(room.sequences)
+    }
+
+    /// Starts to gather a pass.
+    pub fn begin(&mut self, pass: Pass) {
+        self.batch.clear(Self::rows(self.room));
+        self.batch.planned_rows = Some(if pass == Pass::Prompts { PROMPT_ROWS } else { 1 });
+    }
+
+    /// Adds as many of `tokens` as the pass has room for, after the `cached` rows, and returns their number. If that is
+    /// all of them, the sequence gets a row of logits.
+    pub fn add(&mut self, cached: Range<usize>, tokens: &[u32]) -> usize {
+        let count = tokens.len().min(Self::rows(self.room) - self.batch.rows());
+        if count > 0 {
+            self.batch.continue_sequence(cached);
+        }
+        for (index, &token) in tokens[..count].iter().enumerate() {
+            // Only the last row reaches the head. Its target is what we are about to find out.
+            self.batch.push(token, (index + 1 == tokens.len()).then_some((0, 0.0)));
+        }
+        count
+    }
+
+    /// Enqueues the pass.
+    pub fn run(&mut self, model: &Model) -> Result<()> {
+        let (backend, head) = (model.backend(), &model.weights[model.architecture.head]);
         backend.enqueue(&mut || {
-            for chunk in tokens.chunks(PROMPT_CHUNK) {
-                self.batch.clear(PROMPT_CHUNK);
-                self.batch.begin_sequence(0, self.cached);
-                for &token in chunk {
-                    self.cached += 1;
-                    // Only the last row reaches the head. Its target is what we are about to find out.
-                    self.batch.push(token, (self.cached == end).then_some((0, 0.0)));
-                }
-                let hidden = self.network.forward(model.compute(), &self.batch)?;
-                if self.cached == end {
-                    backend.matmul(Output::overwrite(&mut self.logits), Product::new(Form::Forward, hidden, head))?;
-                }
+            let hidden = self.network.forward(model.compute(), &self.batch)?;
+            let product = Product { planned_rows: Some(1), ..Product::new(Form::Forward, hidden, head) };
+            match self.logits.with_rows(hidden.rows()) {
+                logits if logits.rows() == 0 => Ok(()),
+                logits => backend.matmul(Output::overwrite(logits), product),
             }
-            Ok(())
         })
+    }
+
+    /// Waits for the last pass's logits, in the order in which the sequences were added.
+    pub async fn logits(&mut self, model: &Model) -> Result<&mut [f32]> {
+        self.values.resize(self.logits.len(), 0.0);
+        model.backend().read(&mut self.values, &self.logits, 0).await?;
+        Ok(&mut self.values)
+    }
+
+    /// Gives the rows from `to` on the keys and values of some others.
+    pub fn copy_cached(&mut self, model: &Model, to: usize, from: Range<usize>) -> Result<()> {
+        self.network.caches().iter_mut().try_for_each(|cache| model.backend().copy_rows(cache, to, from.clone()))
+    }
+
+    /// Takes over the first rows of a smaller decoder's cache.
+    pub fn inherit(&mut self, model: &Model, mut smaller: Self, rows: usize) -> Result<()> {
+        for (cache, old) in self.network.caches().iter_mut().zip(smaller.network.caches()) {
+            model.backend().copy(cache.with_rows(rows), old.with_rows(rows))?;
+            cache.with_rows(self.room.cache_rows);
+        }
+        Ok(())
     }
 }

@@ -1,92 +1,45 @@
 //! Text from a model, a token at a time.
+//!
+//! A `continuation` is one text in the making, and a `decoder` takes any number of them through the model. A
+//! [`Generator`] has one, `many` has as many as fit, and a `dialogue` keeps its decoder from turn to turn.
 
+mod continuation;
 mod decoder;
+mod dialogue;
+mod many;
+mod options;
 mod sampling;
+mod stops;
 
-pub(crate) use decoder::Decoder;
+pub(crate) use continuation::Reply;
+pub(crate) use decoder::{Decoder, Pass, Room};
+pub(crate) use dialogue::Dialogue;
+pub(crate) use many::{MAX_SEQUENCES, USUAL_SEQUENCES};
+pub use options::{FinishReason, GenerateOptions};
 
-use crate::backend::Memory;
-use crate::data::{Template, TextStream};
+use crate::data::Prompt;
 use crate::error::ensure;
-use crate::{Message, Model, Result, Tokenizer};
-use rand::SeedableRng;
-
-/// How to generate. Start from the default and set what you need.
-#[derive(Clone, Debug, clap::Args)]
-#[non_exhaustive]
-pub struct GenerateOptions {
-    /// The most tokens to generate
-    #[arg(long, value_name = "N", default_value_t = Self::default().max_tokens)]
-    pub max_tokens: usize,
-    /// Divides the logits; 0 always takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = Self::default().temperature)]
-    pub temperature: f64,
-    /// Draw among this many likeliest tokens; 0 is all
-    #[arg(long, value_name = "K", default_value_t = Self::default().top_k)]
-    pub top_k: usize,
-    /// Draw among the fewest tokens that hold this share of the probability
-    #[arg(long, value_name = "P", default_value_t = Self::default().top_p)]
-    pub top_p: f64,
-    /// Seeds the draws
-    #[arg(long, value_name = "N", default_value_t = Self::default().seed)]
-    pub seed: u64,
-    /// Read `<|endoftext|>` in the prompt as ordinary characters, not as the end token
-    #[arg(long)]
-    pub literal_special_tokens: bool,
-}
-
-impl Default for GenerateOptions {
-    fn default() -> Self {
-        Self { max_tokens: 128, temperature: 0.8, top_k: 200, top_p: 1.0, seed: 0, literal_special_tokens: false }
-    }
-}
+use crate::{Model, Result};
+use continuation::{Continuation, advance, rows_needed};
 
 /// A continuation in the making. Each piece of it is made of whole characters.
 pub struct Generator<'a> {
     model: &'a Model,
-    tokenizer: &'a Tokenizer,
     options: GenerateOptions,
     decoder: Decoder,
-    /// The prompt and everything since. The first `fed` have been through the model.
-    tokens: Vec<u32>,
-    fed: usize,
-    prompt_len: usize,
-    text: TextStream,
-    random: rand_pcg::Pcg64Mcg,
-    values: Vec<f32>,
-    order: Vec<u32>,
-    /// Rows of the head past the tokenizer's vocabulary are padding, and are never drawn.
-    vocabulary: usize,
-    closing_token: Option<u32>,
-    ended: bool,
+    text: Continuation,
+    /// Bytes of the text that have been given out.
+    given: usize,
+    has_failed: bool,
 }
 
 impl Model {
-    /// Starts to continue `prompt`, until the end token or `max_tokens`. An empty prompt starts a new text.
+    /// Starts to continue `prompt`, until the end token, a stop or `max_tokens`. An empty prompt starts a new text.
     /// Of a text longer than the context, the model sees the end.
     pub fn generate(&self, prompt: &str, options: &GenerateOptions) -> Result<Generator<'_>> {
         let tokenizer = self.tokenizer()?;
-        let mut tokens = if options.literal_special_tokens {
-            tokenizer.literal().encode(prompt)?
-        } else {
-            tokenizer.encode(prompt)?
-        };
-        tokens.splice(..0, tokenizer.start_token);
-        self.generate_from(tokens, None, options)
-    }
-
-    /// Starts the assistant's next reply in a conversation, which the model's chat template lays out.
-    /// If the context is too short for both, the oldest turns after any system message make way for the reply.
-    pub fn chat(&self, messages: &[Message], options: &GenerateOptions) -> Result<Generator<'_>> {
-        let (template, context) =
-            (Template::new(self.tokenizer()?, options.literal_special_tokens)?, self.config().context);
-        let (opening, turns) =
-            messages.split_at(messages.iter().take_while(|message| message.role == "system").count());
-        let prompt_from = |turn: usize| template.prompt(&[opening, &turns[turn..]].concat());
-        let is_too_long = |prompt: Vec<u32>| prompt.len() > context - options.max_tokens.min(context / 2);
-        let starts: Vec<_> = (0..turns.len().max(1)).filter(|&turn| turn == 0 || turns[turn].role == "user").collect();
-        let dropped = starts[..starts.len() - 1].partition_point(|&turn| prompt_from(turn).is_ok_and(is_too_long));
-        self.generate_from(prompt_from(starts[dropped])?, template.closing_token(), options)
+        let literal = options.literal_special_tokens.then(|| tokenizer.literal());
+        self.generate_from(Prompt::of_text(literal.as_ref().unwrap_or(tokenizer), prompt)?, options)
     }
 
     /// The score of each token in the vocabulary, before the softmax, as the one that follows `tokens`.
@@ -99,84 +52,34 @@ impl Model {
             tokens.len()
         );
         crate::Dataset::from_tokens(tokens).check_vocabulary(vocabulary)?;
-        let mut decoder = Decoder::new(&mut Memory::allocating(self.backend()), &self.architecture, tokens.len())?;
-        decoder.feed(self, tokens)?;
-        self.backend().read_all(&decoder.logits).await
+        let (mut decoder, mut fed) = (Decoder::allocate(self, Room::for_one(&self.architecture, tokens.len()))?, 0);
+        while fed < tokens.len() {
+            decoder.begin(Pass::Prompts);
+            fed += decoder.add(0..fed, &tokens[fed..]);
+            decoder.run(self)?;
+        }
+        Ok(decoder.logits(self).await?.to_vec())
     }
 
-    /// It stops at the model's stop tokens, and at any `closing_token`.
-    pub(crate) fn generate_from(
-        &self,
-        mut tokens: Vec<u32>,
-        closing_token: Option<u32>,
-        options: &GenerateOptions,
-    ) -> Result<Generator<'_>> {
-        let (GenerateOptions { temperature, top_p, .. }, tokenizer) = (options.clone(), self.tokenizer()?);
-        ensure!(
-            temperature >= 0.0 && temperature.is_finite(),
-            Usage,
-            "--temperature must be 0 or more, not {temperature}"
-        );
-        ensure!(top_p > 0.0 && top_p <= 1.0, Usage, "--top-p must be above 0 and at most 1, not {top_p}");
-        if tokens.is_empty() {
-            tokens.push(
-                tokenizer
-                    .start_token
-                    .or(tokenizer.end_token)
-                    .or_else(|| tokenizer.encode("\n").ok()?.pop())
-                    .unwrap_or(0),
-            );
-        }
-        let bytes = Memory::measure(self.backend(), |memory| {
-            Decoder::new(memory, &self.architecture, tokens.len().saturating_add(options.max_tokens))
-        })?;
-        let fits = bytes < 1 << 26 || self.device.free_memory().is_none_or(|free| bytes <= free);
-        ensure!(
-            fits,
-            Memory,
-            "the keys and values of so many tokens need {}, more than is free; lower --max-tokens",
-            indicatif::HumanBytes(bytes)
-        );
-        let positions = tokens.len().saturating_add(options.max_tokens);
-        Ok(Generator {
-            model: self,
-            tokenizer,
-            options: options.clone(),
-            decoder: Decoder::new(&mut Memory::allocating(self.backend()), &self.architecture, positions)?,
-            prompt_len: tokens.len(),
-            text: TextStream::after(tokenizer, &tokens)?,
-            tokens,
-            fed: 0,
-            random: rand_pcg::Pcg64Mcg::seed_from_u64(options.seed),
-            values: vec![0.0; self.config().vocabulary],
-            order: Vec::new(),
-            vocabulary: tokenizer.vocabulary(),
-            closing_token,
-            ended: false,
-        })
+    pub(crate) fn generate_from(&self, prompt: Prompt, options: &GenerateOptions) -> Result<Generator<'_>> {
+        let room = Room::for_one(&self.architecture, rows_needed(self, prompt.tokens.len(), options));
+        Generator::new(self, Decoder::allocate(self, room)?, prompt, options)
     }
 }
 
-impl Generator<'_> {
+impl<'a> Generator<'a> {
+    fn new(model: &'a Model, decoder: Decoder, prompt: Prompt, options: &GenerateOptions) -> Result<Self> {
+        options.check()?;
+        let text = Continuation::new(model.tokenizer()?, prompt, 0..decoder.room.positions, options)?;
+        Ok(Self { model, options: options.clone(), decoder, text, given: 0, has_failed: false })
+    }
+
     /// The next piece of text, or `None` at the end. If the future is dropped, the next call goes on from there.
     pub async fn next_text(&mut self) -> Result<Option<String>> {
-        while !self.ended {
-            let token =
-                if self.generated().len() < self.options.max_tokens { Some(self.next_token().await) } else { None };
-            self.ended = true; // it stays so after an error
-            let text = match token
-                .transpose()?
-                .filter(|&token| !self.tokenizer.stops_at(token) && Some(token) != self.closing_token)
-            {
-                Some(token) => {
-                    self.tokens.push(token);
-                    self.ended = false;
-                    self.text.push(self.tokenizer, token)?
-                }
-                None => self.text.held(self.tokenizer)?,
-            };
-            if !text.is_empty() {
-                return Ok(Some(text));
+        while self.finish_reason().is_none() && !self.has_failed {
+            let piece = self.advance().await?;
+            if !piece.is_empty() {
+                return Ok(Some(piece));
             }
         }
         Ok(None)
@@ -184,44 +87,39 @@ impl Generator<'_> {
 
     /// The tokens generated so far.
     pub fn generated(&self) -> &[u32] {
-        &self.tokens[self.prompt_len..]
+        self.text.generated()
     }
 
-    /// Tokens at the start of the prompt that do not fit in the context.
+    /// Why the text has ended, once it has.
+    pub fn finish_reason(&self) -> Option<FinishReason> {
+        self.text.finish_reason
+    }
+
+    /// Makes one pass through the model, and returns any text that it has added.
+    pub(crate) async fn advance(&mut self) -> Result<String> {
+        let result = advance(self.model, &mut self.decoder, std::slice::from_mut(&mut self.text), &self.options).await;
+        self.has_failed = result.is_err();
+        result.map(|()| self.new_text())
+    }
+
+    /// Ends the text here, and returns what it still held back.
+    pub(crate) fn interrupt(&mut self) -> Result<String> {
+        self.text.finish(FinishReason::Interrupted, self.model.tokenizer()?, &self.options)?;
+        Ok(self.new_text())
+    }
+
+    fn new_text(&mut self) -> String {
+        self.text.text[std::mem::replace(&mut self.given, self.text.text.len())..].to_owned()
+    }
+
+    /// Once it has ended.
+    pub(crate) fn reply(&self) -> Option<Reply> {
+        self.text.reply()
+    }
+
+    /// At the start: the tokens of the prompt that do not fit in the context.
     pub(crate) fn unseen_prompt(&self) -> usize {
-        self.prompt_len.saturating_sub(self.decoder.capacity)
-    }
-
-    async fn next_token(&mut self) -> Result<u32> {
-        let Self { model, options, decoder, tokens, .. } = self;
-        if decoder.cached + (tokens.len() - self.fed) > decoder.capacity {
-            // Keys hold their positions, so the cache cannot slide. Start again from the last half of the
-            // context, which leaves as many steps again before the next restart.
-            let kept = if self.fed == 0 { decoder.capacity } else { decoder.capacity.div_ceil(2) };
-            (decoder.cached, self.fed) = (0, tokens.len() - kept);
-        }
-        // Below this, dividing by the temperature overflows, and the draw is certain anyway.
-        let greedy = options.temperature < 1e-6 || options.top_k == 1;
-        // Otherwise a call that was dropped while it waited has done this already.
-        if self.fed < tokens.len() {
-            decoder.feed(model, &tokens[self.fed..])?;
-            self.fed = tokens.len();
-            if !greedy {
-                model.backend().softmax(&mut decoder.logits, (1.0 / options.temperature) as f32)?;
-            }
-        }
-        model.backend().read(&mut self.values, &decoder.logits, 0).await?;
-        let values = &self.values[..self.vocabulary];
-        ensure!(
-            values.iter().all(|value| value.is_finite()),
-            Diverged,
-            "the model's output is not finite; its weights are damaged"
-        );
-        Ok(if greedy {
-            sampling::likeliest(values)
-        } else {
-            sampling::draw(values, options.top_k, options.top_p, &mut self.order, &mut self.random)
-        })
+        self.text.unseen()
     }
 }
 

@@ -26,8 +26,8 @@ pub(crate) enum Purpose {
     Train(Keep),
     /// Forward only.
     Evaluate,
-    /// Forward only, with keys and values cached.
-    Generate,
+    /// Forward only, with a cache for the keys and values of so many tokens.
+    Generate(usize),
 }
 
 /// How a block's activations last until its backward pass.
@@ -48,6 +48,7 @@ pub(super) struct DeviceBatch {
     pub sequences: Sequences,
     target_rows: Ids,
     pub dropout: Option<Masks>,
+    pub planned_rows: Option<usize>,
     /// Under dropout: the row of a mask for each row, and for each target row.
     pub mask_rows: Ids,
     pub target_mask_rows: Ids,
@@ -62,6 +63,7 @@ impl DeviceBatch {
             sequences: memory.sequences(capacity.rows)?,
             target_rows: memory.ids(capacity.rows)?,
             dropout: None,
+            planned_rows: None,
             mask_rows: memory.ids(capacity.backward_rows())?,
             target_mask_rows: memory.ids(capacity.backward_rows())?,
             staging: [(); 2].map(|()| memory.on_host(capacity.backward_rows())),
@@ -73,7 +75,7 @@ impl DeviceBatch {
         self.positions.write(backend, &batch.positions)?;
         self.sequences.write(backend, &batch.sequences)?;
         self.target_rows.write(backend, &batch.target_rows)?;
-        self.dropout = batch.dropout;
+        (self.dropout, self.planned_rows) = (batch.dropout, batch.planned_rows);
         let Some(Masks { len, first_sequence, .. }) = batch.dropout else { return Ok(()) };
 
         self.staging.iter_mut().for_each(Vec::clear);

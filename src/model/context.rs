@@ -3,7 +3,7 @@
 use super::batch::DeviceBatch;
 use super::parameters::{Gradients, ParameterId, Weights};
 use crate::Result;
-use crate::backend::{Backend, Dropout, Ids, Output, Tensor};
+use crate::backend::{Backend, Dropout, Form, Ids, Output, Product, Tensor};
 
 /// A model's weights, and the back end to compute with: its device's own, or that in another precision.
 #[derive(Clone, Copy)]
@@ -52,6 +52,11 @@ impl Context<'_> {
     /// The number that it passes on.
     pub fn output_rows(&self) -> usize {
         self.selection.map_or(self.input_rows(), Ids::len)
+    }
+
+    /// `x · weightᵀ`.
+    pub fn product<'t>(&self, x: &'t Tensor, weight: &'t Tensor) -> Product<'t> {
+        Product { planned_rows: self.batch.planned_rows, ..Product::new(Form::Forward, x, weight) }
     }
 
     /// The selected rows of `x`, copied to `spare`; or, with no selection, `x` itself.

@@ -69,6 +69,10 @@ impl Cost {
         Self::of_pass(model, "a token", 1)
     }
 
+    pub fn of_many_tokens_decoded(model: &Architecture) -> Job {
+        Self::of_pass(model, "a token of many texts", 32)
+    }
+
     pub fn of_evaluation(model: &Architecture) -> Job {
         Self::of_pass(model, "a batch", 1024)
     }

@@ -59,6 +59,12 @@ impl Head {
         Ok(&self.d_hidden)
     }
 
+    /// The weighted loss of each of the last batch's targets.
+    pub async fn losses(&self, backend: &dyn Backend) -> Result<Vec<f32>> {
+        let mut losses = vec![0.0; self.targets.len()];
+        backend.read(&mut losses, &self.workspace.losses, 0).await.map(|()| losses)
+    }
+
     /// Waits for the total, and starts a new one.
     pub async fn take_total(&mut self, backend: &dyn Backend) -> Result<f32> {
         self.has_total = false;

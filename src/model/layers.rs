@@ -66,9 +66,8 @@ impl Linear {
 
     pub fn forward(self, cx: &mut Context, out: &mut Tensor, x: &Tensor, then: Then) -> Result<()> {
         let (backend, weights) = (cx.backend, cx.weights);
+        let (bias, product) = (self.bias.map(|bias| &weights[bias]), cx.product(x, &weights[self.weight]));
         let low_rank = self.adapter.map(|adapter| adapter.forward(cx, x)).transpose()?;
-        let (bias, product) =
-            (self.bias.map(|bias| &weights[bias]), Product::new(Form::Forward, x, &weights[self.weight]));
         backend.matmul(Output::overwrite(out.with_rows(x.rows())), Product { low_rank, bias, then, ..product })
     }
 

@@ -35,8 +35,8 @@ impl Adapter {
     /// Computes `low = scale * x · Aᵀ`, and returns the operands of `low · Bᵀ`.
     pub fn forward<'c>(self, cx: &'c mut Context, x: &Tensor) -> Result<[&'c Tensor; 2]> {
         let index = self.number % cx.low_rank.values.len();
+        let product = Product { scale: self.scale, ..cx.product(x, &cx.weights[self.a]) };
         let low = cx.low_rank.values[index].with_rows(x.rows());
-        let product = Product { scale: self.scale, ..Product::new(Form::Forward, x, &cx.weights[self.a]) };
         cx.backend.matmul(Output::overwrite(low), product)?;
         Ok([low, &cx.weights[self.b]])
     }

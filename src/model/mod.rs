@@ -29,6 +29,7 @@ pub use parameters::WeightType;
 use crate::backend::{Backend, Memory, Tensor};
 use crate::error::error;
 use crate::formats::config::Config;
+use crate::formats::run_folder::RunFolder;
 use crate::{Device, Result, Tokenizer};
 use parameters::{ParameterList, Weights};
 
@@ -40,14 +41,26 @@ pub struct Model {
     pub(crate) tokenizer: Option<Tokenizer>,
     /// Whether the weights started from random values, which changes the defaults for training.
     pub(crate) from_scratch: bool,
+    pub(crate) origin: Origin,
+}
+
+/// Where a model's weights are from, for its card.
+#[derive(Clone)]
+pub(crate) struct Origin {
+    /// As it was loaded.
+    pub name: String,
+    /// The run, and the steps that it had made, while the weights are still that checkpoint's.
+    pub checkpoint: Option<(RunFolder, u64)>,
+}
+
+fn no_tokenizer() -> crate::Error {
+    error!(Input, "the model has no tokenizer; put its tokenizer.json beside it")
 }
 
 impl Model {
     /// The tokenizer. A model may come without one, and then works on tokens alone.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
-        self.tokenizer
-            .as_ref()
-            .ok_or_else(|| error!(Input, "the model has no tokenizer; put its tokenizer.json beside it"))
+        self.tokenizer.as_ref().ok_or_else(no_tokenizer)
     }
 
     /// The device that it is on.
@@ -76,7 +89,8 @@ impl Model {
         let mut weights = self.parameters().allocate(&mut Memory::allocating(&*device.backend))?;
         self.copy_tensors(&*device.backend, weights.0.iter_mut().zip(&self.weights.0).collect()).await?;
         let (architecture, tokenizer) = (self.architecture.clone(), self.tokenizer.clone());
-        Ok(Self { device: device.clone(), architecture, weights, tokenizer, from_scratch: self.from_scratch })
+        let (from_scratch, origin) = (self.from_scratch, self.origin.clone());
+        Ok(Self { device: device.clone(), architecture, weights, tokenizer, from_scratch, origin })
     }
 
     /// Fills the first of each pair, on `backend`, from the second, on this model's device.
@@ -90,7 +104,7 @@ impl Model {
     }
 
     /// Does `work`, and does it again on the CPU if a GPU that `auto` chose runs out of memory.
-    pub(crate) async fn wherever_it_fits<T>(&mut self, work: impl AsyncFn(&Self) -> Result<T>) -> Result<T> {
+    pub(crate) async fn wherever_it_fits<T>(&mut self, mut work: impl AsyncFnMut(&Self) -> Result<T>) -> Result<T> {
         match work(self).await {
             Err(error) => *self = self.copied_to(&self.device.cpu_instead(error)?).await?,
             done => return done,

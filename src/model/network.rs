@@ -24,6 +24,9 @@ pub(crate) trait Network: Send + Sync {
         gradients: &mut Gradients,
         sink: Option<&mut dyn GradientSink>,
     ) -> Result<()>;
+
+    /// Each block's keys and values, a row for each token, when planned for generating.
+    fn caches(&mut self) -> &mut [Tensor];
 }
 
 impl Architecture {
@@ -51,7 +54,6 @@ struct Stack<B: Blocks> {
     stored: Vec<Vec<Tensor>>,
     scratch: B::Scratch,
     low_rank: LowRank,
-    /// Keys and values [positions, kv_width] for each block, when generating.
     caches: Vec<Tensor>,
     hidden: Normed,
     d_stream: Tensor,
@@ -137,11 +139,15 @@ impl<B: Blocks> Network for Stack<B> {
         }
         model.tokens.backward(cx, d_stream, &batch.tokens)
     }
+
+    fn caches(&mut self) -> &mut [Tensor] {
+        &mut self.caches
+    }
 }
 
 impl<B: Blocks> Stack<B> {
     fn plan(memory: &mut Memory, model: &Architecture, blocks: &B, capacity: Capacity) -> Result<Self> {
-        let (Capacity { rows, positions, purpose }, config) = (capacity, &model.config);
+        let (Capacity { rows, purpose, .. }, config) = (capacity, &model.config);
         let trains = matches!(purpose, Purpose::Train(_));
         let lowest = if trains { model.lowest_trained_block() } else { config.layers };
         let kept = config.layers - lowest;
@@ -157,14 +163,14 @@ impl<B: Blocks> Stack<B> {
         }
         let (adapters, rank) = (model.parameters.adapters, model.parameters.lora.as_ref().map_or(0, |lora| lora.rank));
         let mut tensors = |count, rows, cols| (0..count).map(|_| memory.tensor(rows, cols)).collect::<Result<Vec<_>>>();
-        let caches = if purpose == Purpose::Generate { config.layers } else { 0 };
+        let (caches, cache_rows) = if let Purpose::Generate(rows) = purpose { (config.layers, rows) } else { (0, 0) };
         Ok(Self {
             model: model.clone(),
             blocks: blocks.clone(),
             purpose,
             lowest,
             stream: tensors(kept.max(1) + 1, rows, config.width)?,
-            caches: tensors(caches, positions, 2 * config.kv_heads * config.head_size)?,
+            caches: tensors(caches, cache_rows, 2 * config.kv_heads * config.head_size)?,
             low_rank: LowRank {
                 values: tensors(if trains { adapters } else { adapters.min(1) }, rows, rank)?,
                 gradient: memory.tensor(capacity.backward_rows(), rank)?,

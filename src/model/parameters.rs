@@ -186,6 +186,11 @@ impl ParameterList {
         }
     }
 
+    /// Leaves only what a file of adapters has trainable.
+    pub fn freeze_base(&mut self) {
+        self.list.iter_mut().for_each(|parameter| parameter.trainable &= parameter.is_in_file(true));
+    }
+
     /// The names of the layers that could be adapted.
     pub fn linear_layers(&self) -> Vec<&str> {
         let matrices = self.iter().filter(|parameter| matches!(parameter.layout, Layout::Matrix | Layout::Transposed));

@@ -1,6 +1,7 @@
 //! What a trainer reports. The terminal and `metrics.jsonl` are two readers of the same events.
 
 use super::Plan;
+use crate::progress::{ends, printable};
 
 /// Something that happened in a run. It displays as a line for people, and serialises as one for programs.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -45,6 +46,12 @@ pub enum Event {
         step: u64,
         /// What the model wrote.
         text: String,
+        /// For chat data: the message that it answered, which is held out if any data is.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        prompt: Option<String>,
+        /// And the data's own reply to that.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        reference: Option<String>,
     },
     /// A file is safely on the disk.
     #[non_exhaustive]
@@ -63,8 +70,22 @@ pub enum Event {
         step: u64,
         /// Since the trainer was made.
         seconds: f64,
-        /// Whether it was stopped before its last step.
+        /// Whether it was told to stop before its last step.
         interrupted: bool,
+        /// Whether it stopped by itself, since its patience ran out.
+        #[serde(default)]
+        stopped_early: bool,
+        /// The validation loss before training.
+        loss_before: Option<f64>,
+        /// The lowest since.
+        best_loss: Option<f64>,
+        /// The step that had it.
+        best_step: Option<u64>,
+        /// The latest.
+        last_loss: Option<f64>,
+        /// Whether that is clearly above an earlier one.
+        #[serde(default)]
+        overfitted: bool,
     },
 }
 
@@ -79,13 +100,27 @@ impl std::fmt::Display for Event {
             Self::Eval { step, loss, tokens } => {
                 write!(f, "step {step:>4}  validation loss {loss:.4} on {tokens} tokens")
             }
-            Self::Sample { step, text } => {
+            Self::Sample { step, text, prompt, reference } => {
                 write!(f, "step {step:>4}  sample:")?;
-                crate::progress::printable(text.trim()).lines().try_for_each(|line| write!(f, "\n  | {line}"))
+                let parts = [
+                    (">", prompt.as_deref().map(ends)),
+                    ("|", Some(text.clone())),
+                    ("=", reference.as_deref().map(ends)),
+                ];
+                parts.into_iter().filter_map(|(mark, text)| Some((mark, text?))).try_for_each(|(mark, text)| {
+                    printable(text.trim()).lines().try_for_each(|line| write!(f, "\n  {mark} {line}"))
+                })
             }
             Self::Checkpoint { step, path, .. } => write!(f, "step {step:>4}  saved {path}"),
-            Self::Done { step, seconds, interrupted } => {
-                write!(f, "{} after step {step}, in {seconds:.1} s", if *interrupted { "stopped" } else { "finished" })
+            Self::Done { step, seconds, interrupted, stopped_early, .. } => {
+                let how = if *stopped_early {
+                    "stopped early"
+                } else if *interrupted {
+                    "stopped"
+                } else {
+                    "finished"
+                };
+                write!(f, "{how} after step {step}, in {seconds:.1} s")
             }
         }
     }

@@ -4,6 +4,7 @@
 
 mod event;
 mod footprint;
+mod held_out;
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) mod mpi;
 mod optimizer;
@@ -16,6 +17,7 @@ mod recovery;
 mod request;
 mod resume;
 mod run;
+mod samples;
 mod saving;
 mod selection;
 mod step;
@@ -23,11 +25,12 @@ mod survey;
 mod trainer;
 
 pub use event::Event;
+pub(crate) use held_out::HeldOut;
 pub use options::{Precision, Schedule, TrainOptions};
 pub use plan::Plan;
 pub(crate) use planning::{Host, Planned};
 pub(crate) use ranks::Ranks;
-pub(crate) use request::Request;
+pub(crate) use request::{Request, TOKENIZER_KINDS};
 pub use resume::ResumeOptions;
 pub(crate) use resume::StoredRun;
 pub(crate) use survey::{Counts, Lengths, Stretch, Survey};

@@ -86,9 +86,15 @@ pub struct TrainOptions {
     /// Steps between validations, besides the first and last; 0 is none between (default: an eighth of the steps, at least 50)
     #[arg(long, value_name = "N")]
     pub eval_every: Option<u64>,
-    /// Batches in a validation, spread over its data (default: a fortieth of the run's batches, from 8 to 200)
+    /// Examples or windows in a validation, spread over its data (default: 100 examples; of running text, 4096 tokens, or 16384 from scratch)
+    #[arg(long, value_name = "N", conflicts_with = "eval_batches")]
+    pub eval_examples: Option<u64>,
+    /// The same in batches, of the size that the run has then
     #[arg(long, value_name = "N")]
     pub eval_batches: Option<u64>,
+    /// Stop after this many validations in a row with no new lowest loss; 0 is never (default: 0)
+    #[arg(long, value_name = "N")]
+    pub patience: Option<u64>,
     /// Steps between samples, besides the last; 0 is none at all (default: as for validation)
     #[arg(long, value_name = "N")]
     pub sample_every: Option<u64>,
@@ -129,7 +135,9 @@ impl Default for TrainOptions {
             dropout: 0.0,
             val_fraction: 0.1,
             eval_every: None,
+            eval_examples: None,
             eval_batches: None,
+            patience: None,
             sample_every: None,
             save_every: None,
             seed: 0,
@@ -145,6 +153,13 @@ const MAX_COUNT: usize = 1 << 20;
 const MAX_STEPS: u64 = 1 << 40;
 
 impl TrainOptions {
+    /// Once the batch size is known. A later change to that then leaves the validation as it is.
+    pub(super) fn count_validation_in_examples(&mut self) {
+        let examples =
+            self.eval_batches.take().map(|batches| batches.saturating_mul(self.batch_size.unwrap_or(1) as u64));
+        self.eval_examples = examples.or(self.eval_examples);
+    }
+
     /// Checks what can be checked without the model or the data.
     pub(crate) fn check(&self) -> Result<()> {
         ensure!(self.steps.is_none() || self.epochs.is_none(), Usage, "give --steps or --epochs, not both");
@@ -158,11 +173,9 @@ impl TrainOptions {
             Usage,
             "--epochs must be above 0 and at most a million"
         );
-        ensure!(
-            self.eval_batches != Some(0),
-            Usage,
-            "--eval-batches must be at least 1; --val-fraction 0 turns validation off"
-        );
+        for (flag, count) in [("eval-batches", self.eval_batches), ("eval-examples", self.eval_examples)] {
+            ensure!(count != Some(0), Usage, "--{flag} must be at least 1; --val-fraction 0 turns validation off");
+        }
         for (flag, count) in
             [("batch-size", self.batch_size), ("seq-len", self.seq_len), ("grad-accum", Some(self.grad_accum))]
         {

@@ -1,13 +1,13 @@
 //! The part of a plan that depends on the device: its precision, the rows of a pass, and the memory.
 
 use super::footprint::Footprint;
-use super::planning::SAMPLE_TOKENS;
+use super::samples::SAMPLE_TOKENS;
 use super::step::Step;
 use super::{Plan, Planned, Precision, TrainOptions};
 use crate::backend::{Backend, Job, LOSS_BUDGET, Memory};
 use crate::data::Batches;
 use crate::error::{ensure, error};
-use crate::generate::Decoder;
+use crate::generate::{Decoder, Room};
 use crate::model::{Architecture, Capacity, Cost, Keep, Purpose};
 use crate::{Dataset, Device, Result};
 use indicatif::HumanBytes;
@@ -90,9 +90,9 @@ impl Planned {
             (plan.ranks > 1 && device.cpu.is_some())
                 .then(|| model.parameters.allocate_trainable(memory))
                 .transpose()?;
-            let sample =
-                || Decoder::new(memory, model, SAMPLE_TOKENS + self.sample_prompt().len().clamp(1, capacity.positions));
-            (self.options().sample_every != Some(0)).then(sample).transpose()
+            let longest = self.sample_exchanges().map(|[prompt, _]| prompt.len()).max().unwrap_or(0);
+            let room = Room::for_one(model, SAMPLE_TOKENS + longest.clamp(1, capacity.positions));
+            (self.options().sample_every != Some(0)).then(|| Decoder::new(memory, model, room)).transpose()
         })
     }
 

@@ -13,8 +13,9 @@ use crate::model::{Architecture, Cost};
 use crate::{Dataset, Device, Progress, Result, mix};
 use std::path::{Path, PathBuf};
 
-/// Tokens in a sample made during training.
-pub(super) const SAMPLE_TOKENS: usize = 64;
+/// In a validation: examples; or tokens of running text, when fine-tuning and from scratch.
+const VALIDATION_EXAMPLES: u64 = 100;
+const VALIDATION_TOKENS: [u64; 2] = [4096, 16384];
 /// The most that one rank lists for a step.
 const MAX_SEQUENCES: u64 = 1 << 24;
 
@@ -74,6 +75,7 @@ impl Planned {
         host: Host,
     ) -> Result<Self> {
         request.make_lasting();
+        request.asked.get_or_insert_with(|| request.options.clone());
         request.data_options.settled = data[0].origin.settled.clone();
         let (options, config, ranks, trainable) =
             (&mut request.options, &model.config, host.ranks.count(), model.parameters.trainable_count());
@@ -98,6 +100,7 @@ impl Planned {
         );
         let steps_in_epoch = order.windows as f64 / (batch_size as f64 * options.grad_accum as f64 * ranks as f64);
         let rates = settle_steps(model, from_scratch, options, steps_in_epoch)?;
+        settle_validation(options, validation.as_ref(), seq_len, from_scratch)?;
         let disk_bytes = disk_bytes(model, rates.steps, validation.is_some());
         let saves_again = rates.steps > 1 && options.save_every.is_none_or(|every| (1..rates.steps).contains(&every));
         let mut plan = Plan {
@@ -152,17 +155,10 @@ impl Planned {
         (0..self.plan.sequences_per_step()).map(move |index| self.window(updates, index))
     }
 
-    /// For examples, a held-out prompt; for running text, none.
-    pub(super) fn sample_prompt(&self) -> Vec<u32> {
-        let data = self.validation.as_ref().unwrap_or(&self.data);
-        let first = data.example_count().map(|_| data.marked(&data.window(0, 0)));
-        first.into_iter().flatten().map_while(|(token, is_target)| (!is_target).then_some(token)).collect()
-    }
-
     /// How many windows or examples a validation takes.
     pub(super) fn validation_windows(&self) -> u64 {
         let all = self.validation.as_ref().map_or(0, |data| data.consecutive(self.plan.seq_len).0);
-        all.min(self.options().eval_batches.unwrap_or(u64::MAX).saturating_mul(self.plan.batch_size as u64))
+        all.min(self.options().eval_examples.unwrap_or(u64::MAX))
     }
 
     /// One rank's windows of that step, with their masks. The ranks take `--batch-size` windows in turn.
@@ -226,7 +222,6 @@ fn settle_steps(model: &Architecture, scratch: bool, options: &mut TrainOptions,
         0
     });
     let eval_every = *options.eval_every.get_or_insert((steps / 8).max(50));
-    options.eval_batches.get_or_insert((steps.saturating_mul(options.grad_accum as u64) / 40).clamp(8, 200));
     options.sample_every.get_or_insert(if options.overfit_batch {
         0
     } else if eval_every == 0 {
@@ -235,4 +230,20 @@ fn settle_steps(model: &Architecture, scratch: bool, options: &mut TrainOptions,
         eval_every
     });
     Ok(Rates { schedule, peak, least, warmup, steps })
+}
+
+/// Fixes how many examples or windows a validation takes. Unless it is given in batches, the batch size has no part in it.
+fn settle_validation(options: &mut TrainOptions, data: Option<&Dataset>, seq_len: usize, scratch: bool) -> Result<()> {
+    ensure!(
+        options.patience.unwrap_or(0) == 0 || (data.is_some() && options.eval_every != Some(0)),
+        Usage,
+        "--patience counts validations, and this run has none between its ends; give it validation data, and an --eval-every above 0"
+    );
+    let usual = match data.and_then(Dataset::example_count) {
+        Some(_) => VALIDATION_EXAMPLES,
+        None => (VALIDATION_TOKENS[usize::from(scratch)] / seq_len as u64).max(8),
+    };
+    options.count_validation_in_examples();
+    options.eval_examples.get_or_insert(usual);
+    Ok(())
 }

@@ -1,5 +1,6 @@
 //! Training as one of several processes: each takes its share of a batch, and the gradients are summed.
 
+use super::trainer::Stop;
 use crate::Result;
 use crate::backend::{Backend, Tensor};
 use crate::error::{ensure, error};
@@ -67,8 +68,8 @@ impl Ranks {
 /// One step's gradients on their way through the ranks.
 pub(super) struct Exchange {
     peers: Arc<dyn Peers>,
-    /// Whether this rank wants to stop; after a step, whether any does.
-    pub stopping: bool,
+    /// Why this rank wants to stop; after a step, why any does.
+    pub stopping: Option<Stop>,
     /// Parameters from this one on have been sent.
     sent_from: usize,
     in_flight: VecDeque<Range<usize>>,
@@ -84,7 +85,7 @@ impl Exchange {
     pub fn new(ranks: &Ranks) -> Option<Self> {
         Some(Self {
             peers: ranks.0.clone()?,
-            stopping: false,
+            stopping: None,
             sent_from: usize::MAX,
             in_flight: VecDeque::new(),
             buckets: VecDeque::new(),
@@ -94,7 +95,7 @@ impl Exchange {
     /// Replaces every gradient, and each of `numbers`, by its sum over the ranks.
     pub fn finish(&mut self, backend: &dyn Backend, gradients: &mut Gradients, numbers: &mut [f32]) -> Result<()> {
         self.take_from(backend, gradients, 0)?;
-        self.peers.start_sum([numbers, &[f32::from(self.stopping)][..]].concat())?;
+        self.peers.start_sum([numbers, &Stop::ALL.map(|why| f32::from(self.stopping == Some(why)))[..]].concat())?;
         for parameters in self.in_flight.drain(..) {
             let (bucket, mut taken) = (self.peers.finish_sum()?, 0);
             for tensor in gradients.tensors[parameters].iter_mut().flatten() {
@@ -106,7 +107,8 @@ impl Exchange {
         self.sent_from = usize::MAX;
         let sums = self.peers.finish_sum()?;
         numbers.copy_from_slice(&sums[..numbers.len()]);
-        self.stopping = sums[numbers.len()] > 0.0;
+        self.stopping =
+            Stop::ALL.into_iter().zip(&sums[numbers.len()..]).find_map(|(why, &ranks)| (ranks > 0.0).then_some(why));
         Ok(())
     }
 }

@@ -10,6 +10,9 @@ use crate::{DataOptions, Dataset, ModelOptions, Progress, Result, Tokenizer};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
+/// What `--tokenizer` takes besides a model.
+pub(crate) const TOKENIZER_KINDS: [&str; 4] = ["char", "character", "byte", "bpe"];
+
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Request {
     /// Empty if a program gave the model itself.
@@ -23,6 +26,8 @@ pub(crate) struct Request {
     pub val_data: Vec<PathBuf>,
     pub data_options: DataOptions,
     pub options: TrainOptions,
+    /// The same before the plan settled them, so that another run can start from what was chosen alone.
+    pub asked: Option<TrainOptions>,
 }
 
 impl Request {
@@ -44,9 +49,17 @@ impl Request {
         sources.iter().map(|sources| Dataset::read(sources, tokenizer)).collect()
     }
 
+    /// Whether its data can be read again by these names.
+    pub fn has_data_in_files(&self) -> bool {
+        !self.data.is_empty() && self.data.iter().chain(&self.val_data).all(|path| path.as_os_str() != "-")
+    }
+
     /// Makes its names hold from any working folder.
     pub(super) fn make_lasting(&mut self) {
         self.model = lasting_name(&self.model);
+        if let Some(name) = self.tokenizer.as_mut().filter(|name| !TOKENIZER_KINDS.contains(&name.as_str())) {
+            *name = lasting_name(name);
+        }
         for path in self.data.iter_mut().chain(&mut self.val_data).filter(|path| path.is_file() || path.is_dir()) {
             *path = std::path::absolute(&path).unwrap_or_else(|_| path.clone());
         }

@@ -1,11 +1,11 @@
 //! Picking a run up at its latest checkpoint.
 
 use super::run::{Run, Settings, last_saved_step};
-use super::{Host, Planned, Request, Trainer};
+use super::{Host, Planned, Request, TrainOptions, Trainer};
 use crate::error::{ensure, error};
-use crate::formats::checkpoint::claimed_state;
 use crate::formats::run_folder::RunFolder;
-use crate::formats::tensor_file::TensorFile;
+use crate::formats::run_record::state_in;
+use crate::formats::whereabouts;
 use crate::model::load::{FoundModel, Place, is_preset, lasting_name};
 use crate::{Dataset, Device, ModelOptions, Progress, Result};
 use std::path::Path;
@@ -32,7 +32,7 @@ impl Trainer {
         ensure!(data.is_some() || validation.is_none(), Usage, "give the training data beside the validation data");
         let mut stored = StoredRun::open(folder.as_ref(), Host::alone(device.clone(), progress))?;
         stored.split_batch(None, None)?;
-        stored.end_at(steps)?;
+        stored.end_at(steps, None);
         let (model, planned) = stored.plan(data.map(|data| [data].into_iter().chain(validation).collect()))?;
         planned.check_folder(folder.as_ref(), false)?;
         stored.resume(&model, planned)
@@ -84,18 +84,17 @@ impl StoredRun {
         &mut self.settings.request
     }
 
-    /// Sets another last step, if one is given.
-    pub fn end_at(&mut self, steps: Option<u64>) -> Result<()> {
-        let Some(steps) = steps else { return Ok(()) };
-        let done = TensorFile::open(&self.folder.latest()).ok().and_then(|file| claimed_state(&file));
-        let done = done.map_or(0, |state| state.step);
-        ensure!(
-            steps >= done,
-            Usage,
-            "--steps {steps} is below the {done} steps that the run has made; it counts from the run's start"
-        );
-        self.request().options.steps = Some(steps);
-        Ok(())
+    /// Applies a change to its options, as they were settled and as they were asked for.
+    pub fn change_options(&mut self, change: impl Fn(&mut TrainOptions)) {
+        let Request { options, asked, .. } = self.request();
+        [options].into_iter().chain(asked).for_each(change);
+    }
+
+    /// Sets another end, if one is given. Both count from the run's start.
+    pub fn end_at(&mut self, steps: Option<u64>, epochs: Option<f64>) {
+        if steps.is_some() || epochs.is_some() {
+            self.change_options(|options| (options.steps, options.epochs) = (steps, epochs));
+        }
     }
 
     /// Shares the same sequences a step among the ranks that there are now, in batches of another size if one is given.
@@ -118,51 +117,55 @@ impl StoredRun {
     }
 
     /// With `data`, that stands in for the request's files.
-    pub fn plan(&self, data: Option<Vec<Dataset>>) -> Result<(FoundModel, Planned)> {
-        let (Self { folder, settings: Settings { request, fingerprints, .. }, host, .. }, model) =
-            (self, self.find_model()?);
+    pub fn plan(&mut self, data: Option<Vec<Dataset>>) -> Result<(FoundModel, Planned)> {
+        self.request().model = whereabouts::existing(&self.settings.request.model, &self.folder.path);
+        let (model, Self { folder, settings, host, .. }) = (self.find_model()?, self);
+        if let Some(lora) =
+            model.architecture.parameters.lora.as_ref().filter(|_| settings.request.model_options.lora_rank.is_some())
+        {
+            settings.request.model.clone_from(&lora.base);
+        }
         ensure!(
-            data.is_some() || !request.data.is_empty(),
+            data.is_some() || !settings.request.data.is_empty(),
             Input,
             "the run {folder} was trained on data that a program held in memory; give that data again"
         );
-        let data = data.map_or_else(
-            || {
-                request.read(
-                    &request.sources(&host.progress)?,
-                    model.tokenizer.as_ref(),
-                    model.architecture.config.context,
-                )
-            },
-            Ok,
-        )?;
-        let planned = Planned::new(request.clone(), &model.architecture, model.is_from_scratch(), data, host.clone())?;
-        if planned.fingerprints == *fingerprints {
-            return Ok((model, if folder.latest().exists() { planned.saving_again() } else { planned }));
-        }
-        let [then, now] = [fingerprints, &planned.fingerprints]
-            .map(|all| all.iter().map(|fingerprint| fingerprint.tokens).fold(0, u64::saturating_add));
-        let how = if then == now {
-            format!("its {now} tokens are no longer the same")
-        } else {
-            format!("it had {then} tokens, and now has {now}")
+        let data = match data {
+            Some(data) => settings.check_data(folder, &data).map(|()| data)?,
+            None => settings.read_data(folder, &model, &host.progress)?,
         };
-        Err(error!(
-            Input,
-            "the data has changed since the run began: {how}; put it back, or start a new run from these weights with --model {folder}"
-        ))
+        let planned =
+            Planned::new(settings.request.clone(), &model.architecture, model.is_from_scratch(), data, host.clone())?;
+        let (steps, done) = (planned.plan.steps, state_in(&folder.latest()).map_or(0, |state| state.step));
+        let end = settings
+            .request
+            .options
+            .epochs
+            .map_or(format!("--steps {steps}"), |epochs| format!("--epochs {epochs}, or {steps} steps,"));
+        ensure!(
+            steps >= done,
+            Usage,
+            "{end} is below the {done} steps that the run has made; it counts from the run's start"
+        );
+        Ok((model, if folder.latest().exists() { planned.saving_again() } else { planned }))
     }
 
     /// As of the latest checkpoint or, if there is none yet, as the run began.
     fn find_model(&self) -> Result<FoundModel> {
         let (Self { folder, settings: Settings { request, .. }, .. }, progress) = (self, self.host.progress.clone());
         if folder.latest().exists() || request.model.is_empty() {
-            let options = ModelOptions { weights: request.model_options.weights, progress, ..ModelOptions::default() };
+            let ModelOptions { weights, base, .. } = request.model_options.clone();
+            let options = ModelOptions { weights, base, progress, ..ModelOptions::default() };
             // By way of `.`, so that a run called `tiny` or `gpt2` is not taken for that model.
             return FoundModel::find(&lasting_name(&Path::new(".").join(&folder.path).to_string_lossy()), &options);
         }
         // The run's own tokenizer has the template that it began with.
         let own = Place::Folder(folder.path.clone()).tokenizer()?;
+        let mut request = request.clone();
+        // With nothing trained yet, the base of new adapters is the model itself.
+        if let Some(base) = request.model_options.base.take_if(|_| request.model_options.lora_rank.is_some()) {
+            request.model = base;
+        }
         let model = request.find_model(own.clone().filter(|_| is_preset(&request.model)), &progress)?;
         model.with_tokenizer(own)
     }

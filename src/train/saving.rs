@@ -6,6 +6,7 @@ use crate::Result;
 use crate::files::Sink;
 use crate::formats::checkpoint::State;
 use crate::formats::run_folder::RunFolder;
+use crate::formats::run_record::History;
 use crate::formats::tensor_file::TensorFile;
 use serde_json::json;
 use std::path::Path;
@@ -51,6 +52,11 @@ impl Trainer {
             };
         }
         run.continue_at(self.steps_done(), &self.settings())?;
+        self.model.parameters().lora.as_ref().map_or(Ok(()), |lora| run.note_base(&lora.base))?;
+        if !self.is_announced() {
+            self.validations = History::read(&run.folder).validations;
+            self.stop_if_out_of_patience();
+        }
         self.run = Some(run);
         Ok(())
     }

@@ -1,6 +1,5 @@
 //! The trainer: a stepper that prints nothing and owns no thread.
 
-use super::planning::SAMPLE_TOKENS;
 use super::ranks::Exchange;
 use super::run::{Run, checkpoint};
 use super::step::{Outcome, Step};
@@ -8,9 +7,11 @@ use super::{Event, Host, Plan, Planned, Request, TrainOptions};
 use crate::backend::{AdamW, Backend};
 use crate::error::{ensure, error};
 use crate::evaluate::evaluate;
+use crate::formats::run_record::{Validation, Validations};
 use crate::formats::tensor_file::TensorFile;
+use crate::model::Network;
 use crate::model::load::FoundModel;
-use crate::{Dataset, Device, Evaluation, GenerateOptions, Model, Progress, Result};
+use crate::{Dataset, Device, Evaluation, Model, Progress, Result};
 use serde_json::json;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -30,11 +31,23 @@ pub struct Trainer {
     updates: u64,
     /// What comes next. An action stays in front until it is done, so a future that is dropped loses nothing.
     queue: VecDeque<Action>,
-    stopping: bool,
+    pub(super) validations: Validations,
+    stopping: Option<Stop>,
     ended: bool,
     started: Instant,
     /// The step and the time of the latest checkpoint.
     pub(super) saved: (u64, Instant),
+}
+
+/// Why a run ends before its last step.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stop {
+    OutOfPatience,
+    Asked,
+}
+
+impl Stop {
+    pub const ALL: [Self; 2] = [Self::OutOfPatience, Self::Asked];
 }
 
 #[derive(Clone, Copy)]
@@ -99,6 +112,7 @@ impl Trainer {
     }
 
     fn assemble(mut model: Model, planned: Planned, mut step: Step, checkpoint: Option<&TensorFile>) -> Result<Self> {
+        model.origin.checkpoint = None;
         model
             .tokenizer
             .iter_mut()
@@ -116,7 +130,8 @@ impl Trainer {
             run: None,
             updates,
             queue: [Action::Announce].into_iter().chain(validate).collect(),
-            stopping: false,
+            validations: Validations::default(),
+            stopping: None,
             ended: false,
             started: Instant::now(),
             saved: (updates, Instant::now()),
@@ -131,6 +146,11 @@ impl Trainer {
     /// What the run is going to do.
     pub fn plan(&self) -> &Plan {
         &self.planned.plan
+    }
+
+    /// With everything settled.
+    pub(crate) fn request(&self) -> &Request {
+        &self.planned.request
     }
 
     pub(crate) fn steps_done(&self) -> u64 {
@@ -149,8 +169,21 @@ impl Trainer {
 
     /// Makes no more steps. The remaining events end with [`Event::Done`].
     pub fn stop(&mut self) {
+        self.stop_for(Stop::Asked);
+    }
+
+    fn stop_for(&mut self, why: Stop) {
         // Among ranks it is only a request, until the next step has told them all.
-        *self.exchange.as_mut().map_or(&mut self.stopping, |exchange| &mut exchange.stopping) = true;
+        self.exchange.as_mut().map_or(&mut self.stopping, |exchange| &mut exchange.stopping).get_or_insert(why);
+    }
+
+    pub(super) fn stop_if_out_of_patience(&mut self) {
+        let patience = self.planned.options().patience.filter(|&patience| patience > 0);
+        if patience.is_some_and(|patience| self.validations.without_gain() >= patience)
+            && self.updates < self.plan().steps
+        {
+            self.stop_for(Stop::OutOfPatience);
+        }
     }
 
     /// A parameter's gradient in the last step, before clipping, laid out as in a Hugging Face file.
@@ -189,11 +222,11 @@ impl Trainer {
     }
 
     async fn advance(&mut self) -> Result<Event> {
-        if self.stopping {
+        if self.stopping.is_some() {
             self.queue.retain(|action| !matches!(action, Action::Step | Action::Validate | Action::Sample));
         }
         if self.queue.is_empty() {
-            self.queue.push_back(match self.stopping || self.updates >= self.plan().steps {
+            self.queue.push_back(match self.stopping.is_some() || self.updates >= self.plan().steps {
                 false => Action::Step,
                 true if self.is_unsaved() => Action::Save,
                 true => Action::Finish,
@@ -204,17 +237,28 @@ impl Trainer {
             Action::Step => self.step().await?,
             Action::ReportStep(outcome, start) => self.report_step(outcome, start).await?,
             Action::Validate => self.validate().await?,
-            Action::Sample => self.sample().await?,
+            Action::Sample => self.planned.sample(&self.model, self.updates).await?,
             Action::SaveBest(loss) => self.checkpoint(Some(loss)).await?,
             Action::Save => self.checkpoint(None).await?,
-            Action::Finish => Event::Done {
-                step: self.updates,
-                seconds: self.started.elapsed().as_secs_f64(),
-                interrupted: self.updates < self.plan().steps,
-            },
+            Action::Finish => self.done(),
         };
         self.ended = matches!(self.queue.pop_front(), Some(Action::Finish));
         self.record(&event).map(|()| event)
+    }
+
+    fn done(&self) -> Event {
+        let (validations, stop) = (&self.validations, self.stopping.filter(|_| self.updates < self.plan().steps));
+        Event::Done {
+            step: self.updates,
+            seconds: self.started.elapsed().as_secs_f64(),
+            interrupted: stop == Some(Stop::Asked),
+            stopped_early: stop == Some(Stop::OutOfPatience),
+            loss_before: validations.at(0),
+            best_loss: validations.best().map(|best| best.loss),
+            best_step: validations.best().map(|best| best.step),
+            last_loss: validations.last().map(|last| last.loss),
+            overfitted: validations.show_overfitting(),
+        }
     }
 
     pub(super) fn record(&mut self, event: &Event) -> Result<()> {
@@ -246,7 +290,7 @@ impl Trainer {
             .update(&*self.backend, &mut self.model, update, [norm, grad_clip])
             .inspect_err(|_| self.ended = true)?;
 
-        self.stopping |= self.exchange.as_ref().is_some_and(|exchange| exchange.stopping);
+        self.stopping = self.stopping.or(self.exchange.as_ref().and_then(|exchange| exchange.stopping));
         (self.updates, self.queue[0]) = (step, Action::ReportStep(outcome, start));
         self.queue_what_is_due();
         self.report_step(outcome, start).await
@@ -280,7 +324,8 @@ impl Trainer {
     pub(super) async fn evaluate(&mut self) -> Result<Evaluation> {
         let (Planned { plan, validation, .. }, Step { network, head, batches, .. }) = (&self.planned, &mut self.step);
         let (data, windows) = (validation.as_ref().expect("asked only with data"), self.planned.validation_windows());
-        evaluate(&self.model, (&mut **network, head, batches), data, plan.seq_len, windows, &Progress::silent()).await
+        let buffers: (&mut dyn Network, _, _) = (&mut **network, head, batches);
+        evaluate(&self.model, buffers, data, (plan.seq_len, windows), &Progress::silent(), None).await
     }
 
     async fn validate(&mut self) -> Result<Event> {
@@ -288,21 +333,9 @@ impl Trainer {
         if self.updates > 0 && self.run.as_ref().is_some_and(|run| result.loss < run.best_loss) {
             self.queue.insert(1, Action::SaveBest(result.loss));
         }
+        self.validations.push(Validation { step: self.updates, loss: result.loss, tokens: result.tokens });
+        self.stop_if_out_of_patience();
         Ok(Event::Eval { step: self.updates, loss: result.loss, tokens: result.tokens })
-    }
-
-    async fn sample(&self) -> Result<Event> {
-        let options = GenerateOptions {
-            max_tokens: SAMPLE_TOKENS,
-            seed: self.planned.options().seed,
-            ..GenerateOptions::default()
-        };
-        let (mut generator, mut text) =
-            (self.model.generate_from(self.planned.sample_prompt(), None, &options)?, String::new());
-        while let Some(piece) = generator.next_text().await? {
-            text.push_str(&piece);
-        }
-        Ok(Event::Sample { step: self.updates, text })
     }
 }
 

@@ -157,44 +157,77 @@ impl Vector for F32x8 {
     }
 }
 
-/// A [`BlockDot`](crate::matmul::dot::BlockDot). The instruction multiplies unsigned by signed bytes. So an 8-bit
+/// A [`BlockDots`](crate::matmul::dot::BlockDots). The instruction multiplies unsigned by signed bytes. So an 8-bit
 /// weight hands its sign to the value that it meets, and a 4-bit one keeps its offset of 8 until the sum is made.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(crate) unsafe fn block_dot(number: Number, blocks: &[u8], vector: &[Bytes]) -> f32 {
+#[allow(clippy::needless_range_loop)] // indexed loops over constants are what unrolls into registers
+pub(crate) unsafe fn block_dots(number: Number, blocks: &[u8], vectors: &[Bytes], sums: &mut [f32]) {
+    /// Adds one block's products with block `index` of each vector.
     #[inline(always)]
-    unsafe fn add<const BYTES: usize>(sum: __m256, block: &[u8; BYTES], x: &Bytes) -> __m256 {
+    unsafe fn add<const BYTES: usize, const N: usize>(
+        sums: &mut [__m256; N],
+        block: &[u8; BYTES],
+        vectors: [&[Bytes]; N],
+        index: usize,
+    ) {
         unsafe {
-            let lanes = |unsigned, signed| {
-                _mm256_cvtepi32_ps(_mm256_madd_epi16(_mm256_maddubs_epi16(unsigned, signed), _mm256_set1_epi16(1)))
-            };
-            let (integers, x_scale) = (_mm256_loadu_si256(x.integers.as_ptr().cast()), _mm256_set1_ps(x.scale));
-            let dots = if BYTES == Number::Q8.block_bytes() {
+            let (is_q8, scale) = (BYTES == Number::Q8.block_bytes(), i16::from_le_bytes([block[0], block[1]]));
+            let (unsigned, signs) = if is_q8 {
                 let weights = _mm256_loadu_si256(block[2..].as_ptr().cast());
-                _mm256_mul_ps(lanes(_mm256_abs_epi8(weights), _mm256_sign_epi8(integers, weights)), x_scale)
+                (_mm256_abs_epi8(weights), weights)
             } else {
                 let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(block[2..].as_ptr().cast()));
                 let halves = _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4));
-                let weights = _mm256_and_si256(halves, _mm256_set1_epi8(15));
-                // Each of the eight lanes takes off an eighth of the offset's part.
-                _mm256_fmsub_ps(lanes(weights, integers), x_scale, _mm256_set1_ps(x.sum))
+                (_mm256_and_si256(halves, _mm256_set1_epi8(15)), halves)
             };
-            _mm256_fmadd_ps(dots, _mm256_cvtph_ps(_mm_set1_epi16(i16::from_le_bytes([block[0], block[1]]))), sum)
+            let scale = _mm256_cvtph_ps(_mm_set1_epi16(scale));
+            for i in 0..N {
+                let x = vectors[i].get_unchecked(index);
+                let (integers, x_scale) = (_mm256_loadu_si256(x.integers.as_ptr().cast()), _mm256_set1_ps(x.scale));
+                let pairs =
+                    _mm256_maddubs_epi16(unsigned, if is_q8 { _mm256_sign_epi8(integers, signs) } else { integers });
+                let lanes = _mm256_cvtepi32_ps(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+                // Each of the eight lanes takes off an eighth of the offset's part.
+                let dots = if is_q8 {
+                    _mm256_mul_ps(lanes, x_scale)
+                } else {
+                    _mm256_fmsub_ps(lanes, x_scale, _mm256_set1_ps(x.sum))
+                };
+                sums[i] = _mm256_fmadd_ps(dots, scale, sums[i]);
+            }
         }
     }
     #[inline(always)]
-    unsafe fn run<const BYTES: usize>(blocks: &[u8], vector: &[Bytes]) -> f32 {
-        let ((pairs, last), (x_pairs, x_last)) = (blocks.as_chunks::<BYTES>().0.as_chunks(), vector.as_chunks());
+    unsafe fn run<const BYTES: usize, const N: usize>(blocks: &[[u8; BYTES]], vectors: &[Bytes], sums: &mut [f32]) {
+        let vectors: [_; N] = std::array::from_fn(|i| &vectors[i * blocks.len()..][..blocks.len()]);
+        let (pairs, last) = blocks.as_chunks();
         unsafe {
-            let (mut even, mut odd) = (_mm256_setzero_ps(), _mm256_setzero_ps());
-            for ([first, second], [x, y]) in pairs.iter().zip(x_pairs) {
+            let (mut even, mut odd) = ([_mm256_setzero_ps(); N], [_mm256_setzero_ps(); N]);
+            for (pair, [first, second]) in pairs.iter().enumerate() {
                 super::prefetch(first.as_ptr().wrapping_add(2 * AHEAD));
-                (even, odd) = (add(even, first, x), add(odd, second, y));
+                add(&mut even, first, vectors, 2 * pair);
+                add(&mut odd, second, vectors, 2 * pair + 1);
             }
-            if let ([block], [x]) = (last, x_last) {
-                even = add(even, block, x);
+            if let [block] = last {
+                add(&mut even, block, vectors, blocks.len() - 1);
             }
-            F32x8(_mm256_add_ps(even, odd)).sum()
+            for i in 0..N {
+                sums[i] = F32x8(_mm256_add_ps(even[i], odd[i])).sum();
+            }
         }
     }
-    unsafe { if number == Number::Q8 { run::<34>(blocks, vector) } else { run::<18>(blocks, vector) } }
+    /// A block is unpacked once for four vectors.
+    #[inline(always)]
+    unsafe fn by_fours<const BYTES: usize>(blocks: &[u8], vectors: &[Bytes], sums: &mut [f32]) {
+        let (blocks, whole) = (blocks.as_chunks::<BYTES>().0, sums.len() / 4 * 4);
+        for i in (0..whole).step_by(4) {
+            unsafe { run::<BYTES, 4>(blocks, &vectors[i * blocks.len()..], &mut sums[i..]) };
+        }
+        for i in whole..sums.len() {
+            unsafe { run::<BYTES, 1>(blocks, &vectors[i * blocks.len()..], &mut sums[i..]) };
+        }
+    }
+    unsafe {
+        if number == Number::Q8 { by_fours::<34>(blocks, vectors, sums) } else { by_fours::<18>(blocks, vectors, sums) }
+    }
 }

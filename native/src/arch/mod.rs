@@ -43,25 +43,26 @@ pub(crate) fn detect() -> Vec<Kernel> {
     let mut kernels = vec![Kernel::new("portable", Isa::Portable(portable::Portable), &portable::F32)];
     #[cfg(target_arch = "x86_64")]
     {
-        let block_dot = avx2::block_dot;
+        let block_dots = avx2::block_dots;
         kernels.extend(
-            avx2::Avx2::detect().map(|s| Kernel { block_dot, ..Kernel::new("avx2", Isa::Avx2(s), &avx2::F32) }),
+            avx2::Avx2::detect().map(|s| Kernel { block_dots, ..Kernel::new("avx2", Isa::Avx2(s), &avx2::F32) }),
         );
         kernels.extend(avx512::Avx512::detect().map(|s| Kernel {
             bf16: s.bf16(),
-            block_dot,
+            block_dots,
             ..Kernel::new("avx512", Isa::Avx512(s), &avx512::F32)
         }));
     }
     #[cfg(target_arch = "aarch64")]
     if let Some(s) = neon::Neon::detect() {
-        let neon = Kernel { bf16: s.bf16(), block_dot: s.block_dot(), ..Kernel::new("neon", Isa::Neon(s), &neon::F32) };
+        let neon =
+            Kernel { bf16: s.bf16(), block_dots: s.block_dots(), ..Kernel::new("neon", Isa::Neon(s), &neon::F32) };
         kernels.push(neon);
         #[cfg(any(target_os = "macos", target_os = "linux"))]
         kernels.extend(probe::matrix_kernels(neon));
     }
     #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
-    kernels.push(Kernel { block_dot: wasm::block_dot, ..Kernel::new("wasm", Isa::Wasm(wasm::Wasm), &wasm::F32) });
+    kernels.push(Kernel { block_dots: wasm::block_dots, ..Kernel::new("wasm", Isa::Wasm(wasm::Wasm), &wasm::F32) });
     kernels
 }
 

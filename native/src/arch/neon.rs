@@ -2,7 +2,7 @@
 // Every intrinsic below is sound for one reason: `Neon` and `F32x4` exist only after detection.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
-use crate::matmul::dot::{BlockDot, Bytes, portable_block_dot};
+use crate::matmul::dot::{BlockDots, Bytes, one_by_one, portable_block_dots};
 use crate::matmul::micro::{Micro, Tile, vector_tile};
 use crate::numbers::{Number, scale_of};
 use crate::simd::{Simd, Vector, operators};
@@ -21,8 +21,8 @@ impl Neon {
         is_aarch64_feature_detected!("neon").then_some(Self(()))
     }
 
-    pub(crate) fn block_dot(self) -> BlockDot {
-        if is_aarch64_feature_detected!("dotprod") { block_dot } else { portable_block_dot }
+    pub(crate) fn block_dots(self) -> BlockDots {
+        if is_aarch64_feature_detected!("dotprod") { block_dots } else { portable_block_dots }
     }
 
     pub(crate) fn bf16(self) -> Option<&'static Micro> {
@@ -123,10 +123,10 @@ impl Vector for F32x4 {
     }
 }
 
-/// A [`BlockDot`].
+/// A [`BlockDots`].
 #[target_feature(enable = "dotprod")]
-unsafe fn block_dot(number: Number, blocks: &[u8], vector: &[Bytes]) -> f32 {
-    unsafe {
+unsafe fn block_dots(number: Number, blocks: &[u8], vectors: &[Bytes], sums: &mut [f32]) {
+    one_by_one(vectors, sums, |vector| unsafe {
         let mut sum = vdupq_n_f32(0.0);
         for (block, x) in blocks.chunks_exact(number.block_bytes()).zip(vector) {
             let first = vld1q_u8(block[2..].as_ptr());
@@ -144,5 +144,5 @@ unsafe fn block_dot(number: Number, blocks: &[u8], vector: &[Bytes]) -> f32 {
             sum = vfmaq_n_f32(sum, vcvtq_f32_s32(dots), scale_of(block) * x.scale);
         }
         vaddvq_f32(sum)
-    }
+    });
 }

@@ -101,8 +101,12 @@ impl Vector for F32x4 {
     }
 }
 
-/// A [`BlockDot`](crate::matmul::dot::BlockDot).
-pub(crate) fn block_dot(number: Number, blocks: &[u8], vector: &[Bytes]) -> f32 {
+/// A [`BlockDots`](crate::matmul::dot::BlockDots).
+pub(crate) fn block_dots(number: Number, blocks: &[u8], vectors: &[Bytes], sums: &mut [f32]) {
+    crate::matmul::dot::one_by_one(vectors, sums, |vector| block_dot(number, blocks, vector));
+}
+
+fn block_dot(number: Number, blocks: &[u8], vector: &[Bytes]) -> f32 {
     let mut sum = Wasm.splat(0.0);
     for (block, x) in blocks.chunks_exact(number.block_bytes()).zip(vector) {
         let (weights, mut dots) = (integers_of(number, block), i32x4_splat(0));

@@ -7,8 +7,7 @@ use crate::buffer::with_scratch_of;
 use crate::error::{Result, same};
 use crate::parallel::Region;
 use crate::simd::{Simd, Vector, vectorize};
-use crate::softmax::{exponentiate, largest, scale};
-use crate::{Kernel, MatMut, MatRef, Matmul};
+use crate::{Kernel, MatMut, MatRef};
 use rayon::prelude::*;
 
 struct Forward<'a> {
@@ -47,22 +46,27 @@ pub fn attention(
     let (out, log_sums) = (MatMut::new(out, batch.queries(), width)?, MatMut::new(log_sums, batch.queries(), heads)?);
 
     let pass = Forward { kernel, shape, batch, kv, has_cache: cache_rows.is_some() };
-    let (sequences, tasks) = (0..batch.sequences.len(), |sequence| heads * batch.query_tiles(sequence).count());
+    // A decoded token would fill one lane of a tile's vectors, so the heads that share its keys go side by side.
+    let sharing = Some(heads / shape.kv_heads).filter(|&heads| heads <= QUERY_TILE && shape.dropout.is_none());
+    let abreast = |sequence: usize| sharing.filter(|_| batch.sequences[sequence].rows == 1).unwrap_or(1);
+    let tasks = |sequence| heads / abreast(sequence) * batch.query_tiles(sequence).count();
+    let sequences = 0..batch.sequences.len();
     let _region = Region::of(sequences.clone().map(tasks).sum());
     sequences.into_par_iter().with_max_len(1).try_for_each(|sequence| {
         (0..tasks(sequence)).into_par_iter().with_max_len(1).try_for_each(|task| {
-            let ((queries, outputs), head) =
-                (batch.query_tiles(sequence).nth(task / heads).expect("it was counted"), task % heads);
-            let q = qkv.block(0, queries.rows.clone(), shape.columns(head));
-            // SAFETY: each task has its own queries of its own head.
-            let outputs = unsafe {
-                [out.claim(0, outputs.clone(), shape.columns(head)), log_sums.claim(0, outputs, head..head + 1)]
-            };
-            if q.rows() == 1 && shape.dropout.is_none() {
-                pass.one_query(sequence, head, &queries, q, outputs)
-            } else {
-                pass.tile(sequence, head, &queries, q, outputs)
+            let (abreast, size) = (abreast(sequence), shape.head_size);
+            let (tile, head) = (task * abreast / heads, task * abreast % heads);
+            let (queries, outputs) = batch.query_tiles(sequence).nth(tile).expect("it was counted");
+            let columns = head * size..(head + abreast) * size;
+            let q = qkv.block(0, queries.rows.clone(), columns.clone());
+            // SAFETY: each task has its own queries of its own heads.
+            let [mut out, mut log_sums] =
+                unsafe { [out.claim(0, outputs.clone(), columns), log_sums.claim(0, outputs, head..head + abreast)] };
+            if abreast == 1 {
+                return pass.tile(sequence, head, &queries, q, [out, log_sums]);
             }
+            let outputs = [MatMut::new(out.row(0), abreast, size)?, MatMut::new(log_sums.row(0), abreast, 1)?];
+            pass.tile(sequence, head, &queries, MatRef::new(q.row(0), abreast, size)?, outputs)
         })
     })
 }
@@ -74,6 +78,7 @@ impl<'a> Forward<'a> {
             .map(|first| self.kv.block(0, keys.rows.clone(), self.shape.columns(first + head / (heads / kv_heads))))
     }
 
+    /// `q` has a row for each of the `queries`, or for several heads of one. A row's sums do not depend on the others.
     fn tile(
         &self,
         sequence: usize,
@@ -90,9 +95,10 @@ impl<'a> Forward<'a> {
             transpose(kernel, q_columns, q);
             // For each query, the largest score so far and the sum of exp(score - largest).
             let (mut peaks, mut sums) = ([f32::NEG_INFINITY; QUERY_TILE], [0.0; QUERY_TILE]);
+            let lanes = &Tile { rows: 0..q.rows(), position: queries.position };
             for (turn, keys) in self.batch.key_tiles(sequence, queries, self.has_cache, KEY_TILE).enumerate() {
                 let (meeting, [k, v]) = (
-                    Meeting { kernel, shape, sequence, head, queries, keys: &keys },
+                    Meeting { kernel, shape, sequence, head, queries: lanes, keys: &keys },
                     self.keys_and_values(head, &keys),
                 );
                 meeting.score(scores, k, q_columns);
@@ -118,30 +124,6 @@ impl<'a> Forward<'a> {
             (0..q.rows()).for_each(|i| log_sums.row(i)[0] = peaks[i] + sums[i].ln());
             transpose_back(kernel, out, out_columns, q_columns);
         })
-    }
-
-    /// A decoded token would fill one lane of a tile's vectors, so its own run along the head.
-    fn one_query(
-        &self,
-        sequence: usize,
-        head: usize,
-        query: &Tile,
-        q: MatRef,
-        [mut out, mut log_sum]: [MatMut; 2],
-    ) -> Result<()> {
-        let (kernel, mut scores, mut peak, mut sum) = (self.kernel, [0.0; 256], f32::NEG_INFINITY, 0.0);
-        for keys in self.batch.key_tiles(sequence, query, self.has_cache, scores.len()) {
-            let ([k, v], scores, old_peak) = (self.keys_and_values(head, &keys), &mut scores[..keys.rows.len()], peak);
-            let product = |a, b| Matmul::new(a, b).kernel(kernel).max_threads(1);
-            product(q, k.t()).alpha(self.shape.scale).run(MatMut::new(scores, 1, k.rows())?)?;
-            peak = peak.max(vectorize!(kernel, |s| largest(s, scores)));
-            let shrink = (old_peak - peak).exp();
-            sum = sum * shrink + vectorize!(kernel, |s| exponentiate(s, scores, peak));
-            product(MatRef::new(scores, 1, k.rows())?, v).beta(shrink).run(out.block(0..1, 0..q.cols()))?;
-        }
-        vectorize!(kernel, |s| scale(s, out.row(0), 1.0 / sum));
-        log_sum.row(0)[0] = peak + sum.ln();
-        Ok(())
     }
 }
 

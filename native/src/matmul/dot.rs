@@ -2,9 +2,11 @@
 //! decoding a token, that operand is read once, in order, and never packed. Where A is one row or one column,
 //! each row of C is a sum of rows of B.
 
+use super::lookahead::Lookahead;
 use super::pack::Widen;
 use super::plan::DOT_SIDE;
 use super::{Matmul, PackedMatrix};
+use crate::Kernel;
 use crate::arch::prefetch;
 use crate::numbers::{BLOCK, Number, decode_row, integers_of, scale_of};
 use crate::simd::{Simd, Vector, vectorize};
@@ -13,6 +15,10 @@ use half::{bf16, f16};
 
 /// Rows of the long operand that are read side by side.
 const STREAMS: usize = 4;
+/// Rows of the short operand that meet those at once: twelve sums fill the registers of AVX2.
+const GROUP: usize = 3;
+/// And those that one sweep over the long operand serves.
+const SHORT_ROWS: usize = 64;
 /// How far ahead of its reads a stream asks for memory.
 pub(crate) const AHEAD: usize = 1024;
 
@@ -26,63 +32,95 @@ pub(crate) struct Bytes {
     pub sum: f32,
 }
 
-/// The dot product of a row of Q8 or Q4 blocks and as many [`Bytes`], on integer instructions.
-pub(crate) type BlockDot = unsafe fn(Number, &[u8], &[Bytes]) -> f32;
+/// The dot products of a row of Q8 or Q4 blocks with several vectors of as many [`Bytes`], which lie end to end, on
+/// integer instructions. There is a sum for each vector.
+pub(crate) type BlockDots = unsafe fn(Number, &[u8], &[Bytes], &mut [f32]);
 
-pub(crate) fn portable_block_dot(number: Number, blocks: &[u8], vector: &[Bytes]) -> f32 {
+/// Fills the `sums` of a [`BlockDots`], a vector at a time.
+#[inline(always)]
+pub(crate) fn one_by_one(vectors: &[Bytes], sums: &mut [f32], dot: impl Fn(&[Bytes]) -> f32) {
+    vectors.chunks(vectors.len() / sums.len()).zip(sums).for_each(|(vector, sum)| *sum = dot(vector));
+}
+
+pub(crate) fn portable_block_dots(number: Number, blocks: &[u8], vectors: &[Bytes], sums: &mut [f32]) {
     let dot = |(block, x): (&[u8], &Bytes)| {
         let sum: i32 =
             integers_of(number, block).iter().zip(x.integers).map(|(&w, x)| i32::from(w) * i32::from(x)).sum();
         scale_of(block) * x.scale * sum as f32
     };
-    blocks.chunks_exact(number.block_bytes()).zip(vector).map(dot).sum()
+    one_by_one(vectors, sums, |vector| blocks.chunks_exact(number.block_bytes()).zip(vector).map(dot).sum());
 }
 
 /// `c = alpha * a b + beta * c`, for one task's blocks of a product on the dot path.
 pub(super) fn dot_products(product: &Matmul, c: &mut MatMut, a: MatRef, b: MatRef, scratch: &mut [f32]) {
     let (k, kernel) = (a.cols(), product.kernel);
-    let a_is_short = product.a.rows() <= DOT_SIDE && b.shape.row_stride == 1;
-    let (mut short, long) = if a_is_short { (a, b.t()) } else { (b.t(), a) };
-    let (widened, scratch) = scratch.split_at_mut(short.rows() * k);
-    if !short.has_f32_rows() {
-        widened.chunks_mut(k).enumerate().for_each(|(row, to)| decode_row(kernel, to, short, row));
-        short = MatRef::new(widened, short.rows(), k).expect("it was cut to this size");
-    }
-    let mut store = |i: usize, j: usize, sum: f32| {
-        let value = if a_is_short { &mut c.row(i)[j] } else { &mut c.row(j)[i] };
-        *value = product.alpha * sum + if product.beta == 0.0 { 0.0 } else { product.beta * *value };
-    };
-
-    if long.number.is_blocked() {
-        // SAFETY: any bits are valid `Bytes`, which are aligned as f32 is.
-        let vectors = &mut unsafe { scratch.align_to_mut::<Bytes>() }.1[..short.rows() * k / BLOCK];
-        vectorize!(kernel, |s| for (i, vector) in vectors.chunks_mut(k / BLOCK).enumerate() {
-            quantize(s, vector, short.row(i));
-        });
-        for j in 0..long.rows() {
-            for (i, vector) in vectors.chunks(k / BLOCK).enumerate() {
-                // SAFETY: detection chose the function for this processor.
-                store(i, j, unsafe { (kernel.block_dot)(long.number, long.blocks(j, 0..k).0, vector) });
-            }
+    let a_is_short = product.planned_rows() <= DOT_SIDE && b.shape.row_stride == 1;
+    let (all, long) = if a_is_short { (a, b.t()) } else { (b.t(), a) };
+    // Half of the scratch is for rows that have been widened, and half for their integers.
+    for rows in pieces(0..all.rows(), (scratch.len() / 2 / k).min(SHORT_ROWS)) {
+        let (mut short, (widened, scratch)) = (all.block(0, rows.clone(), 0..k), scratch.split_at_mut(rows.len() * k));
+        if !short.has_f32_rows() {
+            widened.chunks_mut(k).enumerate().for_each(|(row, to)| decode_row(kernel, to, short, row));
+            short = MatRef::new(widened, short.rows(), k).expect("it was cut to this size");
         }
-        return;
+        let store = |i: usize, j: usize, sum: f32| {
+            let value = if a_is_short { &mut c.row(rows.start + i)[j] } else { &mut c.row(j)[rows.start + i] };
+            *value = product.alpha * sum + if product.beta == 0.0 { 0.0 } else { product.beta * *value };
+        };
+        match long.number {
+            Number::F32 => float_dots::<f32>(kernel, short, long, store),
+            Number::F16 => float_dots::<f16>(kernel, short, long, store),
+            Number::Bf16 => float_dots::<bf16>(kernel, short, long, store),
+            _ => integer_dots(kernel, short, long, scratch, store),
+        }
     }
+}
+
+/// Calls `store(i, j, short[i] · long[j])`, where `long` is in blocks.
+fn integer_dots(
+    kernel: Kernel,
+    short: MatRef,
+    long: MatRef,
+    scratch: &mut [f32],
+    mut store: impl FnMut(usize, usize, f32),
+) {
+    let (k, sums) = (short.cols(), &mut [0.0; SHORT_ROWS][..short.rows()]);
+    // SAFETY: any bits are valid `Bytes`, which are aligned as f32 is.
+    let vectors = &mut unsafe { scratch.align_to_mut::<Bytes>() }.1[..short.rows() * k / BLOCK];
+    vectorize!(kernel, |s| for (i, vector) in vectors.chunks_mut(k / BLOCK).enumerate() {
+        quantize(s, vector, short.row(i));
+    });
+    for j in 0..long.rows() {
+        // SAFETY: detection chose the function for this processor.
+        unsafe { (kernel.block_dots)(long.number, long.blocks(j, 0..k).0, vectors, sums) };
+        sums.iter().enumerate().for_each(|(i, &sum)| store(i, j, sum));
+    }
+}
+
+/// The same, where `long` holds `T`.
+fn float_dots<T: Widen>(kernel: Kernel, short: MatRef, long: MatRef, mut store: impl FnMut(usize, usize, f32)) {
     // Each stream takes a quarter of the rows, so that it is one long run through memory.
-    let quarter = long.rows().div_ceil(STREAMS);
+    let (k, quarter, groups) = (short.cols(), long.rows().div_ceil(STREAMS), short.rows().div_ceil(GROUP));
     for first in 0..quarter {
         let rows: [usize; STREAMS] = std::array::from_fn(|stream| first + stream * quarter);
         let starts = rows.map(|row| long.address(row.min(long.rows() - 1), 0));
-        for i in 0..short.rows() {
-            let vector = short.row(i);
-            // SAFETY: on this path the long operand's rows are contiguous, and as long as the vector.
-            let sums = unsafe {
-                match long.number {
-                    Number::F16 => vectorize!(kernel, |s| dots::<_, f16>(s, vector, starts)),
-                    Number::Bf16 => vectorize!(kernel, |s| dots::<_, bf16>(s, vector, starts)),
-                    _ => vectorize!(kernel, |s| dots::<_, f32>(s, vector, starts)),
+        // With several groups, the streams' next rows are asked for meanwhile.
+        let next = |row: usize| long.block(0, (row + 1).min(long.rows())..(row + 2).min(long.rows()), 0..k);
+        let mut ahead = (groups > 1).then(|| rows.map(|row| Lookahead::new(next(row), groups)));
+        for group in pieces(0..short.rows(), GROUP) {
+            ahead.iter_mut().flatten().for_each(Lookahead::advance);
+            let (mut sums, vector) = ([[0.0; STREAMS]; GROUP], |i: usize| short.row(group.start + i));
+            // SAFETY: on this path the long operand's rows are contiguous, and as long as the vectors.
+            vectorize!(kernel, |s| unsafe {
+                match group.len() {
+                    1 => dots::<_, T, 1>(s, &mut sums, [0].map(vector), starts),
+                    2 => dots::<_, T, 2>(s, &mut sums, [0, 1].map(vector), starts),
+                    _ => dots::<_, T, 3>(s, &mut sums, [0, 1, 2].map(vector), starts),
                 }
-            };
-            rows.into_iter().zip(sums).filter(|&(j, _)| j < long.rows()).for_each(|(j, sum)| store(i, j, sum));
+            });
+            for (i, sums) in group.zip(sums) {
+                rows.into_iter().zip(sums).filter(|&(j, _)| j < long.rows()).for_each(|(j, sum)| store(i, j, sum));
+            }
         }
     }
 }
@@ -107,38 +145,51 @@ fn quantize<S: Simd>(s: S, to: &mut [Bytes], values: &[f32]) {
     }
 }
 
-/// `vector` times each of `rows`.
+/// Each of `vectors` times each of `rows`. A sum's order does not depend on `N`.
 ///
 /// # Safety
-/// Each row has as many values as `vector`.
+/// The vectors and the rows all have as many values.
 #[inline(always)]
-unsafe fn dots<S: Simd, T: Widen>(s: S, vector: &[f32], rows: [*const u8; STREAMS]) -> [f32; STREAMS] {
-    // Two sums a row hide the latency of the multiply-add.
-    let mut sums = [[s.splat(0.0); 2]; STREAMS];
-    let whole = vector.len() - vector.len() % (2 * S::LANES);
-    for p in (0..whole).step_by(2 * S::LANES) {
-        for (sums, row) in sums.iter_mut().zip(rows) {
-            (0..(2 * S::LANES * size_of::<T>()).div_ceil(64))
-                .for_each(|line| prefetch(row.wrapping_add(p * size_of::<T>() + 64 * line + AHEAD)));
-            for (sum, p) in sums.iter_mut().zip([p, p + S::LANES]) {
-                // SAFETY: a whole vector lies at p, in `vector` and in the row.
-                *sum = unsafe {
-                    T::load(s, row.add(p * size_of::<T>()), S::LANES).mul_add(s.read(vector.as_ptr().add(p)), *sum)
-                };
+#[allow(clippy::needless_range_loop)] // indexed loops over constants are what unrolls into registers
+unsafe fn dots<S: Simd, T: Widen, const N: usize>(
+    s: S,
+    totals: &mut [[f32; STREAMS]; GROUP],
+    vectors: [&[f32]; N],
+    rows: [*const u8; STREAMS],
+) {
+    let (k, mut sums) = (vectors[0].len(), [[s.splat(0.0); STREAMS]; N]);
+    macro_rules! step {
+        ($p:expr, $lanes:expr, |$vector:ident| $load:expr) => {
+            let mut x = [s.splat(0.0); N];
+            for i in 0..N {
+                let $vector = vectors[i];
+                x[i] = $load;
             }
+            for stream in 0..STREAMS {
+                // SAFETY: the row has these values.
+                let w = unsafe { T::load(s, rows[stream].add($p * size_of::<T>()), $lanes) };
+                for i in 0..N {
+                    sums[i][stream] = w.mul_add(x[i], sums[i][stream]);
+                }
+            }
+        };
+    }
+    let line = (64 / size_of::<T>()).max(S::LANES);
+    for start in (0..k - k % line).step_by(line) {
+        rows.iter().for_each(|row| prefetch(row.wrapping_add(start * size_of::<T>() + AHEAD)));
+        for p in (0..line / S::LANES).map(|index| start + index * S::LANES) {
+            // SAFETY: a whole vector lies at p.
+            step!(p, S::LANES, |vector| unsafe { s.read(vector.as_ptr().add(p)) });
         }
     }
-    let mut totals = [0.0; STREAMS];
-    for ((total, [first, second]), row) in totals.iter_mut().zip(sums).zip(rows) {
-        let mut sum = first + second;
-        for p in (whole..vector.len()).step_by(S::LANES) {
-            // SAFETY: these are among the row's last values.
-            sum = unsafe { T::load(s, row.add(p * size_of::<T>()), S::LANES.min(vector.len() - p)) }
-                .mul_add(s.load(&vector[p..]), sum);
-        }
-        *total = sum.sum();
+    for p in (k - k % line..k).step_by(S::LANES) {
+        step!(p, S::LANES.min(k - p), |vector| s.load(&vector[p..]));
     }
-    totals
+    for i in 0..N {
+        for stream in 0..STREAMS {
+            totals[i][stream] = sums[i][stream].sum();
+        }
+    }
 }
 
 /// `c = alpha * a b + beta * c`, where b has rows of f32. A few of them at a time are added to each row of c.
@@ -160,28 +211,44 @@ pub(super) fn sums_of_rows(product: &Matmul, c: &mut MatMut, a: MatRef, b: MatRe
     });
 }
 
-/// As [`sums_of_rows`], for a few rows of A and the columns of a packed f32 matrix from `first` on.
-pub(super) fn sums_of_packed_rows(product: &Matmul, c: &mut MatMut, a: MatRef, (b, first): (&PackedMatrix, usize)) {
-    let (k, quarter, nr) = (a.cols(), a.cols().div_ceil(STREAMS), b.micro.nr);
-    vectorize!(product.kernel, |s| for cols in pieces(0..c.cols(), 2 * s.lanes()) {
-        assert!(nr.is_multiple_of(2 * s.lanes()) && first.is_multiple_of(nr));
-        let start = b.block(0..k, first + cols.start..first + cols.end).start.cast::<f32>();
-        for i in 0..c.rows() {
-            let (x, mut sums) = (a.row(i), [[s.splat(0.0); 2]; STREAMS]);
-            for p in 0..quarter {
-                for (stream, sums) in sums.iter_mut().enumerate() {
-                    let Some(&x) = x.get(p + stream * quarter) else { continue };
-                    let row = start.wrapping_add((p + stream * quarter) * nr);
-                    prefetch(row.cast::<u8>().wrapping_add(AHEAD));
-                    for (half, sum) in sums.iter_mut().enumerate() {
-                        // SAFETY: a panel's rows are padded to whole pairs of vectors.
-                        *sum = s.splat(x).mul_add(unsafe { s.read(row.add(half * s.lanes())) }, *sum);
+/// As [`sums_of_rows`], for a few rows of A and the columns of a packed f32 matrix from `first` on. Each sum runs along
+/// k in slices of `kc`, as a tile's does. Each stream takes a quarter of the columns.
+pub(super) fn sums_of_packed_rows(
+    product: &Matmul,
+    c: &mut MatMut,
+    a: MatRef,
+    (b, first): (&PackedMatrix, usize),
+    kc: usize,
+) {
+    let (k, n, nr) = (a.cols(), c.cols(), b.micro.nr);
+    vectorize!(product.kernel, |s| {
+        let width = 2 * s.lanes();
+        assert!(nr.is_multiple_of(width) && first.is_multiple_of(nr));
+        let quarter = n.div_ceil(STREAMS).next_multiple_of(width);
+        for offset in (0..quarter.min(n)).step_by(width) {
+            let cols: [_; STREAMS] = std::array::from_fn(|stream| offset + stream * quarter);
+            let starts = cols.map(|col| if col < n { col } else { offset });
+            let starts = starts.map(|col| b.block(0..k, first + col..first + col + 1).start.cast::<f32>());
+            for (depth, i) in pieces(0..k, kc).flat_map(|depth| (0..a.rows()).map(move |i| (depth.clone(), i))) {
+                let (beta, mut sums) =
+                    (if depth.start == 0 { product.beta } else { 1.0 }, [[s.splat(0.0); 2]; STREAMS]);
+                for (p, &x) in depth.clone().zip(&a.row(i)[depth]) {
+                    for (start, sums) in starts.iter().zip(&mut sums) {
+                        let row = start.wrapping_add(p * nr);
+                        (0..width.div_ceil(16))
+                            .for_each(|line| prefetch(row.cast::<u8>().wrapping_add(64 * line + AHEAD)));
+                        for (half, sum) in sums.iter_mut().enumerate() {
+                            // SAFETY: a panel's rows are padded to whole pairs of vectors.
+                            *sum = s.splat(x).mul_add(unsafe { s.read(row.add(half * s.lanes())) }, *sum);
+                        }
                     }
                 }
-            }
-            for (half, to) in c.row(i)[cols.clone()].chunks_mut(s.lanes()).enumerate() {
-                let sum = s.splat(product.alpha) * (sums[0][half] + sums[1][half] + sums[2][half] + sums[3][half]);
-                s.store(to, if product.beta == 0.0 { sum } else { s.splat(product.beta).mul_add(s.load(to), sum) });
+                for (col, sums) in cols.into_iter().zip(sums) {
+                    for (to, sum) in c.row(i)[col.min(n)..n.min(col + width)].chunks_mut(s.lanes()).zip(sums) {
+                        let sum = s.splat(product.alpha) * sum;
+                        s.store(to, if beta == 0.0 { sum } else { s.splat(beta).mul_add(s.load(to), sum) });
+                    }
+                }
             }
         }
     });

@@ -79,7 +79,9 @@ impl<'a> Task<'a> {
                 let b = self.b_block(b, 0..k);
                 thin::multiply(product, &mut self.c, a, b, scratch);
             }
-            (Path::Rows, Source::Packed(b)) => sums_of_packed_rows(product, &mut self.c, a, (b, self.at.col)),
+            (Path::Rows, Source::Packed(b)) => {
+                sums_of_packed_rows(product, &mut self.c, a, (b, self.at.col), self.plan.kc);
+            }
             (Path::Transposed, Source::Transposed(b)) => {
                 transposed::multiply(product, self.plan, &mut self.c, self.at, b, scratch);
             }

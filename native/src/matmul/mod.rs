@@ -42,6 +42,7 @@ pub struct Matmul<'a> {
     beta: f32,
     kernel: Kernel,
     max_threads: Option<usize>,
+    planned_rows: Option<usize>,
     epilogue: Epilogue<'a>,
 }
 
@@ -53,7 +54,8 @@ impl<'a> Matmul<'a> {
             Source::View(_) => Kernel::best(),
             Source::Packed(packed) | Source::Transposed(packed) => packed.kernel,
         };
-        Self { a, b, low_rank: None, alpha: 1.0, beta: 0.0, kernel, max_threads: None, epilogue: Epilogue::default() }
+        let epilogue = Epilogue::default();
+        Self { a, b, low_rank: None, alpha: 1.0, beta: 0.0, kernel, max_threads: None, planned_rows: None, epilogue }
     }
 
     /// Scales the product. The default is 1.
@@ -75,6 +77,13 @@ impl<'a> Matmul<'a> {
     /// The default is all of them, or two for each of the chip's matrix units.
     pub fn max_threads(self, threads: usize) -> Self {
         Self { max_threads: Some(threads.max(1)), ..self }
+    }
+
+    /// Sums in the order that suits an A of so many rows, however many it has. Each row of C then has the same bits
+    /// alone as among any others.
+    #[doc(hidden)]
+    pub fn planned_for(self, rows: usize) -> Self {
+        Self { planned_rows: Some(rows), ..self }
     }
 
     /// Adds `a · b`, unscaled and before the bias. At a small depth, as LoRA has, it rides along with the main product:
@@ -130,13 +139,18 @@ impl<'a> Matmul<'a> {
         }
         let plan = Plan::new(&self, &c.shape);
         if let Some([a, b]) = self.low_rank.take_if(|_| !plan.carries_low_rank) {
-            let first =
-                Matmul { beta: self.beta, kernel: self.kernel, max_threads: self.max_threads, ..Matmul::new(a, b) };
+            let Self { beta, kernel, max_threads, planned_rows, .. } = self;
+            let first = Matmul { beta, kernel, max_threads, planned_rows, ..Matmul::new(a, b) };
             first.run(c.block(0..c.rows(), 0..c.cols()))?;
             self.beta = 1.0;
         }
         driver::run(&self, &plan, c);
         Ok(())
+    }
+
+    /// The number of rows that the order of the sums is chosen by.
+    fn planned_rows(&self) -> usize {
+        self.planned_rows.unwrap_or(self.a.rows())
     }
 
     fn check(&self, c: &Geometry) -> Result<()> {

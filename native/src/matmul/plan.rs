@@ -70,7 +70,7 @@ pub(super) struct Plan {
 impl Plan {
     pub fn new(product: &Matmul, c: &Geometry) -> Self {
         let (a, kernel) = (product.a, product.kernel);
-        let (m, n, k) = (c.rows, c.cols, a.cols());
+        let (m, n, k) = (product.planned_rows(), c.cols, a.cols());
         let micro = match product.b {
             Source::Packed(b) | Source::Transposed(b) => pick_micro(kernel, b.number, b.number),
             Source::View(b) if m.min(n).min(k) < UNIT_SIDE => {
@@ -102,7 +102,8 @@ impl Plan {
                 path = Path::Dot;
             } else if (k == 1 || m == 1) && b.has_f32_rows() {
                 path = Path::Rows;
-            } else if m.min(n) <= thin::NARROW
+            } else if product.planned_rows.is_none()
+                && m.min(n) <= thin::NARROW
                 && m.max(n).min(k) > 2 * thin::NARROW
                 && a.t().has_f32_rows()
                 && b.has_f32_rows()
@@ -122,7 +123,6 @@ impl Plan {
         match product.b {
             // Rounding changes the values, and a matrix unit takes only its own panels: then B is packed again.
             _ if kernel.rounds_to_bf16 => {}
-            Source::Packed(b) if b.number == Number::F32 && m <= DOT_SIDE && a.has_f32_rows() => path = Path::Rows,
             Source::Packed(_) => {
                 (path, kc) = (Path::Tiled { pack_a: !a_in_place, pack_b: false }, kc.max(PACKED_DEPTH))
             }
@@ -132,6 +132,23 @@ impl Plan {
         }
         let kc =
             even_share(k.max(1), kc, if matches!(product.b, Source::Transposed(_)) { micro.nr.max(16) } else { 16 });
+        let can_ride =
+            |[a, b]: [MatRef; 2]| (1..=RIDING_RANK).contains(&a.cols()) && [a.number, b.number] == [Number::F32; 2];
+        // A few rows times a packed B need no tiles. They are summed in the tiles' order all the same.
+        let takes_rows = |rows: usize| {
+            matches!(product.b, Source::Packed(b) if b.number == Number::F32)
+                && (rows <= DOT_SIDE && a.has_f32_rows() && !kernel.rounds_to_bf16)
+        };
+        let carries_low_rank = product.low_rank.is_some_and(can_ride)
+            && (matches!(path, Path::Tiled { .. } | Path::Transposed) && !takes_rows(m))
+            && (micro.strided && micro.input == Number::F32 && !kernel.rounds_to_bf16)
+            && (product.alpha == 1.0 && k > 0);
+
+        // The order of the sums is settled, so from here on the real rows count.
+        let m = c.rows;
+        if takes_rows(m) && !carries_low_rank {
+            path = Path::Rows;
+        }
         // A shallow product spends its time writing C, which is quickest along the rows.
         let strip = match (path, product.b) {
             _ if kc < SHALLOW => micro.mr,
@@ -150,12 +167,6 @@ impl Plan {
 
         let tiled = matches!(path, Path::Tiled { .. });
         let widest = if tiled { (block_bytes / (kc * micro.input.bytes()) / micro.nr).max(1) * micro.nr } else { n };
-        let can_ride =
-            |[a, b]: [MatRef; 2]| (1..=RIDING_RANK).contains(&a.cols()) && [a.number, b.number] == [Number::F32; 2];
-        let carries_low_rank = product.low_rank.is_some_and(can_ride)
-            && (tiled || path == Path::Transposed)
-            && (micro.strided && micro.input == Number::F32 && !kernel.rounds_to_bf16)
-            && (product.alpha == 1.0 && k > 0);
         let widest = if carries_low_rank { widest.min(RIDING_COLS) } else { widest };
         let row_unit = if matches!(path, Path::Tiled { pack_a: true, .. }) { micro.a_panel } else { micro.mr };
         let (mut mc, mut nc) = (m, even_share(n, widest, micro.nr));

@@ -11,15 +11,9 @@ use crate::error::{ensure, error};
 
 impl Attention<'_> {
     pub(super) fn forward(self, gpu: &Gpu, outputs: [&Tensor; 2], qkv: &Tensor, cache: Option<&Tensor>) -> Result<()> {
-        let (new, cache) = (self.keys_and_values(qkv), cache.map(Tensor::whole));
-        for (cache, sequence) in
-            cache.iter().flat_map(|cache| self.sequences.list.iter().map(move |sequence| (cache, sequence)))
-        {
-            gpu.copy_block(
-                cache.block(sequence.new_cache_rows(), 0..new.cols),
-                new.block(sequence.own_rows(), 0..new.cols),
-            )?;
-        }
+        let new = self.keys_and_values(qkv);
+        cache.map_or(Ok(()), |cache| gpu.store_in_cache(cache, new, self.sequences))?;
+        let cache = cache.map(Tensor::whole);
         let (kv, [table, target_rows]) = (cache.unwrap_or(new), self.tables());
         let reads = [table, target_rows, qkv.buffer(), kv.buffer];
         self.dispatch(gpu, "forward", [&outputs.map(Tensor::buffer), &reads], qkv, cache)

@@ -38,6 +38,8 @@ pub(super) struct Multiply<'a> {
     pub finish: Finish<'a>,
     /// Instead of the tuned one.
     pub design: Option<Design>,
+    /// To choose the design by, instead of the result's own.
+    pub planned_rows: Option<usize>,
 }
 
 pub(super) fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
@@ -46,7 +48,7 @@ pub(super) fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = R
 
 impl<'a> Multiply<'a> {
     pub fn new(form: Form, a: View<'a>, accumulate: bool) -> Self {
-        Self { form, a, scale: 1.0, accumulate, finish: Finish::default(), design: None }
+        Self { form, a, scale: 1.0, accumulate, finish: Finish::default(), design: None, planned_rows: None }
     }
 
     /// Cuts the product at the shards' borders, then into pieces short enough for one submission.
@@ -61,8 +63,10 @@ impl<'a> Multiply<'a> {
         for ((first_row, out), (first_of_b, b)) in out.flat_map(|out| b.clone().map(move |b| (out, b))) {
             let (of_b, rows) = (first_of_b..first_of_b + b.rows, first_row..first_row + out.rows);
             let (cols, depths) = if form == Form::Forward { (of_b, 0..k) } else { (0..out.cols, of_b) };
-            let tuned = gpu.choices[form as usize][usize::from(is_large(rows.len(), cols.len()))];
-            let decoding = form == Form::Forward && rows.len() <= 4 && tuned != Design::Naive && gpu.has_vector_kernel;
+            let planned_rows = self.planned_rows.unwrap_or(rows.len());
+            let tuned = gpu.choices[form as usize][usize::from(is_large(planned_rows, cols.len()))];
+            let decoding =
+                form == Form::Forward && planned_rows <= 4 && tuned != Design::Naive && gpu.has_vector_kernel;
             let design = self.design.unwrap_or(if decoding { Design::Vector } else { tuned });
             for depth in pieces(depths, limits.depth) {
                 let cost =

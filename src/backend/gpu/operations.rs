@@ -11,9 +11,10 @@ use crate::backend::{
     AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Product, Shape, Tensor, Then,
     Trained,
 };
-use crate::backend::{Attended, Attention, Number, Role, Rotary};
+use crate::backend::{Attended, Attention, Number, Role, Rotary, Sequences};
 use crate::error::ensure;
 use std::iter::once;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// Moving one value takes about as long as this many of a matmul's operations.
@@ -44,9 +45,16 @@ impl Gpu {
     }
 
     /// `out` is contiguous, here and in `clear`.
-    pub(super) fn copy_block(&self, out: View, x: View) -> Result<()> {
+    fn copy_block(&self, out: View, x: View) -> Result<()> {
         let arguments = words![x.len(), x.cols, out.at, x.at, x.stride];
         self.run(("copy", ""), [&[out.buffer], &[x.buffer]], arguments, x.len().div_ceil(256), 2 * x.len())
+    }
+
+    /// Copies each sequence's rows of `x` to their places in `cache`.
+    pub(super) fn store_in_cache(&self, cache: &Tensor, x: View, sequences: &Sequences) -> Result<()> {
+        let arguments = words![x.len(), x.cols, 0u32, x.at, x.stride, 0f32, sequences.list.len()];
+        let reads = [x.buffer, sequences.table.buffer()];
+        self.run(("copy", "cache"), [&[cache.buffer()], &reads], arguments, x.len().div_ceil(256), 2 * x.len())
     }
 
     pub(super) fn clear(&self, out: View) -> Result<()> {
@@ -194,7 +202,7 @@ impl Backend for Gpu {
     }
 
     fn matmul(&self, out: Output, product: Product) -> Result<()> {
-        let Product { form, a, b, scale, .. } = product;
+        let Product { form, a, b, scale, planned_rows, .. } = product;
         let (then, activation, other) = match &product.then {
             Then::Nothing => ("", None, None),
             Then::Activate(activation, None) => ("activate", Some(*activation), None),
@@ -204,7 +212,8 @@ impl Backend for Gpu {
         };
         let (mut low_rank, mut accumulate) = (product.low_rank, out.accumulate);
         if let Some([a, b]) = low_rank.take_if(|[a, b]| a.cols() > MAX_RIDING_RANK || b.shards().count() > 1) {
-            Multiply::new(form, a.whole(), accumulate).run(self, out.tensor.shards(), b.shards())?;
+            let first = Multiply { planned_rows, ..Multiply::new(form, a.whole(), accumulate) };
+            first.run(self, out.tensor.shards(), b.shards())?;
             accumulate = true;
         }
         let finish = Finish {
@@ -213,7 +222,7 @@ impl Backend for Gpu {
             bias: product.bias.map(Tensor::whole),
             other,
         };
-        Multiply { scale, finish, ..Multiply::new(form, a.whole(), accumulate) }.run(
+        Multiply { scale, finish, planned_rows, ..Multiply::new(form, a.whole(), accumulate) }.run(
             self,
             out.tensor.shards(),
             b.shards(),
@@ -292,6 +301,12 @@ impl Backend for Gpu {
         self.copy_block(out.whole(), x.whole())
     }
 
+    fn copy_rows(&self, tensor: &mut Tensor, to: usize, from: Range<usize>) -> Result<()> {
+        let (cols, len) = (tensor.cols(), from.len() * tensor.cols());
+        let arguments = words![len, cols, to * cols, from.start * cols, cols];
+        self.run(("copy", "within"), [&[tensor.buffer()], &[]], arguments, len.div_ceil(256), 2 * len)
+    }
+
     fn dropout(&self, values: &mut Tensor, mask: Dropout, mask_rows: &Ids, residual: Option<&Tensor>) -> Result<()> {
         let arguments = words![values.len(), values.cols(), residual.is_some(), mask.key, mask.threshold, mask.scale];
         let reads = [&mask_rows.0, residual.unwrap_or(&mask_rows.0)].map(Tensor::buffer);
@@ -303,11 +318,6 @@ impl Backend for Gpu {
         self.run(("copy", "add"), [&[out.buffer()], &[x.buffer()]], arguments, x.len().div_ceil(256), 3 * x.len())
     }
 
-    fn softmax(&self, values: &mut Tensor, factor: f32) -> Result<()> {
-        let arguments = words![values.rows(), values.cols(), values.cols(), factor, 0u32, true];
-        self.run(("softmax", ""), [&[values.buffer()], &[]], arguments, values.rows(), 4 * values.len())
-    }
-
     fn head_loss(&self, loss: HeadLoss) -> Result<()> {
         let HeadLoss { total, d_hidden, d_head, workspace, hidden, head, targets, weights } = loss;
         let (losses, backward) = (workspace.losses.buffer(), d_hidden.is_some() || d_head.is_some());
@@ -315,9 +325,9 @@ impl Backend for Gpu {
             let logits = workspace.logits.whole().block(0..chunk.len(), 0..head.rows());
             let rows_of = |tensor| Tensor::whole(tensor).block(chunk.clone(), 0..hidden.cols());
             Multiply::new(Form::Forward, rows_of(hidden), false).run(self, once((0, logits)), head.shards())?;
-            let arguments = words![logits.rows, logits.cols, logits.stride, 1f32, chunk.start, backward];
+            let arguments = words![logits.rows, logits.cols, logits.stride, chunk.start, backward];
             self.run(
-                ("softmax", "loss"),
+                ("loss", ""),
                 [&[logits.buffer, losses], &[targets.0.buffer(), weights.buffer()]],
                 arguments,
                 chunk.len(),

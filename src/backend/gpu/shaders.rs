@@ -34,8 +34,8 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
         ($($name:literal)*) => { [$(($name, include_str!(concat!("../../../wgsl/", $name, ".wgsl")))),*] };
     }
     let files = files!(
-        "activation" "adamw" "attention" "bfs" "column_sums" "common" "copy" "counter" "dropout" "embedding" "matmul" "matmul_cooperative"
-        "matmul_naive" "matmul_tiled" "matmul_vector" "norm" "reduce" "rotary" "softmax" "sum" "swiglu" "weights"
+        "activation" "adamw" "attention" "bfs" "column_sums" "common" "copy" "counter" "dropout" "embedding" "loss" "matmul" "matmul_cooperative"
+        "matmul_naive" "matmul_tiled" "matmul_vector" "norm" "reduce" "rotary" "sequence" "sum" "swiglu" "weights"
     );
     let mut templates = Environment::new();
     templates.set_syntax(
@@ -98,6 +98,8 @@ impl Shader {
             ("copy", ""),
             ("copy", "clear"),
             ("copy", "add"),
+            ("copy", "within"),
+            ("copy", "cache"),
             ("bfs", "start"),
             ("bfs", "plan"),
             ("bfs", "expand"),
@@ -110,8 +112,7 @@ impl Shader {
             ("embedding", "backward"),
             ("norm", "forward"),
             ("norm", "backward"),
-            ("softmax", ""),
-            ("softmax", "loss"),
+            ("loss", ""),
             ("sum", ""),
         ];
         let mut variants = plain.map(|(file, pass)| Self::Plain(file, pass)).to_vec();

@@ -54,10 +54,11 @@ fn gpu() -> Device {
     .unwrap()
 }
 
-fn softmax(device: &Device) -> crate::Result<f32> {
-    let mut tensor = Memory::allocating(&*device.backend).tensor(1, 1)?;
-    device.backend.softmax(&mut tensor, 1.0)?;
-    block_on(device.backend.read_one(&tensor))
+fn double_a_half(device: &Device) -> crate::Result<f32> {
+    let memory = &mut Memory::allocating(&*device.backend);
+    let (mut sum, half) = (memory.tensor(1, 1)?, memory.table(1, 1, |_, _| 0.5)?);
+    device.backend.add_scaled(&mut sum, &half, 2.0)?;
+    block_on(device.backend.read_one(&sum))
 }
 
 #[test]
@@ -66,10 +67,10 @@ fn a_lost_device_or_a_killed_submission_is_an_error() {
     let failures: [fn(&super::Gpu); 2] = [|gpu| gpu.queue.device.destroy(), |gpu| gpu.queue.lose_a_submission()];
     for fail in failures {
         let device = gpu();
-        assert_eq!(softmax(&device).unwrap(), 1.0);
+        assert_eq!(double_a_half(&device).unwrap(), 1.0);
         fail(device.gpu.as_ref().unwrap());
         for _ in 0..2 {
-            let error = softmax(&device).unwrap_err();
+            let error = double_a_half(&device).unwrap_err();
             assert!(error.kind() == ErrorKind::Device && error.to_string().contains("resumed"), "{error}");
         }
     }
@@ -79,7 +80,7 @@ fn a_lost_device_or_a_killed_submission_is_an_error() {
 #[ignore = "needs a GPU; a software one will do"]
 fn dropped_tensors_give_their_memory_back() {
     let device = gpu();
-    let held = || softmax(&device).map(|_| device.gpu.as_ref().unwrap().queue.counts().bytes_held).unwrap();
+    let held = || double_a_half(&device).map(|_| device.gpu.as_ref().unwrap().queue.counts().bytes_held).unwrap();
     let before = held();
     let tensor = Memory::allocating(&*device.backend).tensor(1024, 1024).unwrap();
     assert_eq!(held(), before + (4 << 20));

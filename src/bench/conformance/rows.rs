@@ -53,17 +53,12 @@ impl Suite<'_> {
         Ok(())
     }
 
-    pub(super) async fn softmax(&mut self) -> Result<()> {
-        // In the last case every value is far below any maximum that a kernel might start from.
-        for (rows, cols, spread, mean) in
-            [(1, 1, 1.0, 0.0), (5, 33, 3.0, 0.0), (1, 3001, 40.0, 0.0), (3, 17, 1e4, 0.0), (2, 300, 64.0, -1e6)]
-        {
-            let values: Vec<_> = self.noise(rows * cols, spread).iter().map(|value| value + mean).collect();
-            let mut x = self.known(rows, cols, &values)?;
-            self.backend.softmax(&mut x.tensor, 0.5)?;
-            let halved: Vec<_> = x.values.iter().map(|value| 0.5 * value).collect();
-            self.expect("softmax", &x.tensor, &halved.chunks(cols).flat_map(plain::softmax).collect::<Vec<_>>())
-                .await?;
+    pub(super) async fn copy_rows(&mut self) -> Result<()> {
+        for (cols, to, from) in [(1, 0, 8..9), (70, 5, 1..5), (301, 1, 6..9)] {
+            let mut x = self.random(9, cols, 1.0)?;
+            self.backend.copy_rows(&mut x.tensor, to, from.clone())?;
+            x.values.copy_within(from.start * cols..from.end * cols, to * cols);
+            self.expect("copy of rows", &x.tensor, &x.values).await?;
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use std::collections::BTreeSet;
 /// The mark is one of these private characters that the conversation does not have.
 const MARKS: std::ops::RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
 
-pub(super) struct Literal(Tokenizer);
+pub(super) struct Literal(pub Tokenizer);
 
 /// A copy of `value` in which `change` has been applied to every text.
 fn with_texts(value: &Value, change: &mut dyn FnMut(&Value) -> Value) -> Value {

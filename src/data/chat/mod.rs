@@ -3,12 +3,16 @@
 mod abilities;
 mod adapt;
 mod literal;
+mod outline;
 mod python;
+mod question;
 mod replies;
 mod template;
 
 pub(super) use adapt::Omissions;
+pub(crate) use outline::Outline;
 pub(super) use python::to_json;
+pub(crate) use question::{Prompt, Question};
 pub(super) use replies::Example;
 pub(crate) use template::Template;
 pub(super) use template::{Layout, PLAIN_TEMPLATE};
@@ -56,6 +60,8 @@ pub(super) struct Conversation {
     pub variables: Vec<(Value, Value)>,
     /// Whether it is a prompt and a completion as two strings, which a model without a template takes as they are.
     pub is_bare: bool,
+    /// Whether it is one text from a file of prompts, which is continued as it is unless it is said to be a message.
+    pub is_lone_text: bool,
 }
 
 fn message(role: &str, content: &str) -> Value {

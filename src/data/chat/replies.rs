@@ -112,7 +112,13 @@ impl Template<'_> {
     }
 
     /// Where reply `index` starts in `through`, the text that ends with it.
-    fn reply_start(&self, conversation: &Conversation, index: usize, prompt: &str, through: &str) -> Result<usize> {
+    pub(super) fn reply_start(
+        &self,
+        conversation: &Conversation,
+        index: usize,
+        prompt: &str,
+        through: &str,
+    ) -> Result<usize> {
         if through.starts_with(prompt) {
             return Ok(prompt.len());
         }
@@ -129,7 +135,7 @@ impl Template<'_> {
     }
 
     /// Where the token that closes the reply ends, if there is one. A call to a tool may have a stop token of its own.
-    fn reply_end(&self, conversation: &Conversation, reply: &str) -> Option<usize> {
+    pub(super) fn reply_end(&self, conversation: &Conversation, reply: &str) -> Option<usize> {
         let end_of = |text: &str| reply.rfind(text).filter(|_| !text.is_empty()).map(|at| at + text.len());
         let closing = self.variant(conversation).closing.as_ref().and_then(|(_, text)| end_of(text));
         closing.or_else(|| {

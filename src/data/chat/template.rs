@@ -2,7 +2,7 @@
 
 use super::abilities::Abilities;
 use super::literal::Literal;
-use super::{Conversation, Message, python};
+use super::{Conversation, Message, Prompt, python};
 use crate::data::encode::Encoder;
 use crate::data::options::Settled;
 use crate::data::text::with_unix_lines;
@@ -128,11 +128,19 @@ impl<'a> Template<'a> {
         }
     }
 
-    /// The tokens that ask for the next reply.
-    pub fn prompt(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        let mut conversation = Conversation::of(messages);
+    /// What asks for the next reply.
+    pub fn prompt(&self, messages: &[Message]) -> Result<Prompt> {
+        self.prompt_after(Conversation::of(messages), messages.len())
+    }
+
+    pub fn prompt_text(&self, messages: &[Message]) -> Result<String> {
+        self.render(&Conversation::of(messages), messages.len(), true)
+    }
+
+    pub(super) fn prompt_after(&self, mut conversation: Conversation, count: usize) -> Result<Prompt> {
         let mark = self.literal.as_ref().map(|literal| literal.protect(&mut conversation)).transpose()?;
-        self.encode("", &self.render(&conversation, messages.len(), true)?, mark.flatten())
+        let tokens = self.encode("", &self.render(&conversation, count, true)?, mark.flatten())?;
+        Ok(Prompt { tokens, closing_token: self.variant(&conversation).closing.as_ref().map(|&(token, _)| token) })
     }
 }
 

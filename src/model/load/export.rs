@@ -50,14 +50,33 @@ pub(crate) fn write_texts(folder: &Path, texts: Vec<(&str, String)>) -> Result<(
 impl Model {
     /// Writes the model to `path`, replacing files of the same names. No file is ever left half written.
     /// GGUF takes any type of `weights`, a Hugging Face folder f32 or bf16, and the others f32.
+    ///
+    /// A folder gets a model card, and a GGUF file a Modelfile for Ollama. Neither replaces one that a user has written.
     pub async fn export(&self, format: ExportFormat, weights: WeightType, path: impl AsRef<Path>) -> Result<()> {
+        self.export_with_companion(format, weights, path.as_ref()).await.map(drop)
+    }
+
+    /// Returns the path of any card or Modelfile, and whether it was written.
+    pub(crate) async fn export_with_companion(
+        &self,
+        format: ExportFormat,
+        weights: WeightType,
+        path: &Path,
+    ) -> Result<Option<(PathBuf, bool)>> {
+        let whole = std::path::absolute(path).unwrap_or_default();
+        let name = if format == ExportFormat::Gguf { whole.file_stem() } else { whole.file_name() };
+        let (name, of_adapters) =
+            (name.map_or("model".into(), |name| name.to_string_lossy()), format == ExportFormat::Peft);
         match (format, weights) {
-            (ExportFormat::Gguf, _) => self.export_gguf(path.as_ref(), weights).await,
-            (ExportFormat::Hf, WeightType::F32 | WeightType::Bf16) => {
-                self.export_folder(path.as_ref(), weights, false).await
+            (ExportFormat::Gguf, _) => {
+                self.export_gguf(path, &name, weights).await?;
+                self.write_modelfile(path).map(Some)
             }
-            (ExportFormat::Peft, WeightType::F32) => self.export_folder(path.as_ref(), weights, true).await,
-            (ExportFormat::Llmc, WeightType::F32) => self.export_llmc(path.as_ref()).await,
+            (ExportFormat::Hf, WeightType::F32 | WeightType::Bf16) | (ExportFormat::Peft, WeightType::F32) => {
+                self.export_folder(path, weights, of_adapters).await?;
+                self.write_card(path, &name, of_adapters).map(Some)
+            }
+            (ExportFormat::Llmc, WeightType::F32) => self.export_llmc(path).await.map(|()| None),
             _ => Err(error!(
                 Usage,
                 "this format cannot hold those --weights: gguf takes any, hf takes f32 or bf16, and the others f32"
@@ -126,7 +145,9 @@ impl Model {
         }
         let tensors = named.iter().map(|(index, name)| (name.clone(), dtype, self.parameters()[*index].file_shape()));
         let mut file = AtomicFile::create(&folder.join(if adapters { peft::WEIGHTS } else { "model.safetensors" }))?;
-        file.write(&tensor_file::header([("format", "pt".to_owned())].into_iter(), tensors)?)?;
+        let base = self.parameters().lora.as_ref().and_then(|lora| lora.base_checksum).filter(|_| adapters);
+        let base = base.map(|checksum| (peft::BASE_CHECKSUM, checksum.to_string()));
+        file.write(&tensor_file::header([("format", "pt".to_owned())].into_iter().chain(base), tensors)?)?;
         for (index, _) in named {
             file.write(&encoded(weights.into(), &self.read_merged_as_in_file(index).await?)?)?;
         }

@@ -87,9 +87,9 @@ fn tokenizer_keys(tokenizer: &Tokenizer, config: &Config) -> Result<Vec<(String,
             "llama.cpp needs a byte-level tokenizer of a kind that it knows, with an end token; train with --tokenizer byte, bpe or gpt2, or use --format hf"
         )
     };
-    let ((splitting, merges), end_token) =
-        tokenizer.byte_level_merges()?.zip(tokenizer.end_token).ok_or_else(unsupported)?;
-    let mut merges: Vec<_> = merges.into_iter().map(|(left, right)| format!("{left} {right}")).collect();
+    let (splitting, end_token) =
+        tokenizer.splitting_for_llama_cpp()?.zip(tokenizer.end_token).ok_or_else(unsupported)?;
+    let mut merges: Vec<_> = tokenizer.merges()?.into_iter().map(|(left, right)| format!("{left} {right}")).collect();
     if merges.is_empty() {
         merges.push("<no> <merge>".to_owned()); // an empty list is refused; this pair never occurs
     }
@@ -130,7 +130,15 @@ fn interleave_halves(values: &[f32], row_len: usize, head_size: usize) -> Vec<f3
 }
 
 impl Model {
-    pub(super) async fn export_gguf(&self, path: &Path, weights: WeightType) -> Result<()> {
+    /// Whether llama.cpp has its architecture and its kind of tokenizer. It is quick, and takes no memory.
+    pub(crate) fn fits_gguf(&self) -> bool {
+        let is_known = |tokenizer: &Tokenizer| {
+            tokenizer.end_token.is_some() && tokenizer.splitting_for_llama_cpp().is_ok_and(|name| name.is_some())
+        };
+        architecture_keys(self.config()).is_ok() && self.tokenizer.as_ref().is_some_and(is_known)
+    }
+
+    pub(super) async fn export_gguf(&self, path: &Path, name: &str, weights: WeightType) -> Result<()> {
         let config = self.config();
         let file_type = match weights {
             WeightType::F32 => 0,
@@ -139,6 +147,7 @@ impl Model {
             WeightType::Bf16 => 32,
         };
         let mut keys = architecture_keys(config)?;
+        keys.push(("general.name".to_owned(), text(name)));
         keys.extend(
             [("general.file_type", file_type), ("general.quantization_version", 2)]
                 .map(|(key, value)| (key.to_owned(), Value::U32(value))),

@@ -1,7 +1,11 @@
 //! From the name that a user gives to a model on a device, and from there to files for other programs.
 
+mod adapters;
+mod companions;
 mod export;
 mod export_gguf;
+mod model_card;
+mod modelfile;
 mod place;
 mod stored;
 
@@ -12,11 +16,12 @@ pub(crate) use place::holds_model;
 pub(crate) use place::{Place, is_preset, lasting_name, tokenizer_paths};
 pub(crate) use stored::{read_in_parts, read_into, staging_lens, write_from};
 
-use super::architecture::HEAD;
 use super::parameters::WeightType;
-use super::{Architecture, Cost, Model};
+use super::{Architecture, Cost, Model, Origin};
 use crate::backend::{Job, Memory};
 use crate::error::{ensure, error};
+use crate::files::folder_of;
+use crate::formats::checkpoint::claimed_state;
 use crate::formats::config::Config;
 use crate::formats::llmc;
 use crate::formats::peft::{self, Lora};
@@ -43,6 +48,9 @@ pub struct ModelOptions {
     pub lora_targets: Vec<String>,
     /// Adapts only this many blocks, from the last one down, so that the backward pass stops there. The default is all.
     pub lora_layers: Option<usize>,
+    /// For adapters: where their base is, if it has gone elsewhere. Any other model than their own is refused.
+    #[serde(skip)]
+    pub base: Option<String>,
     /// Seeds the starting weights of a preset, or of new adapters.
     pub seed: u64,
     /// For a preset: the number of blocks.
@@ -84,27 +92,9 @@ pub(crate) fn load_tokenizer(name: &str, progress: &Progress) -> Result<Tokenize
         (_, Some(file)) if file.extension().is_some_and(|extension| extension == "json") => {
             Some(Tokenizer::read(&file)?)
         }
-        (_, Some(_)) => FoundModel::stored(name, None, progress)?.tokenizer,
+        (_, Some(_)) => FoundModel::stored(name, None, None, progress)?.tokenizer,
     };
     tokenizer.ok_or_else(|| error!(Input, "{name} has no tokenizer: there is no tokenizer.json or vocab.json"))
-}
-
-/// A base's configuration, as adapters with their own copy of the token table or the head change it.
-fn config_with_saved(base: &Architecture, lora: &mut Lora, file: &TensorFile) -> Config {
-    let (mut config, table) = (base.config.clone(), &base.parameters[0].name);
-    let is_table = |name: &String| name == table || name == HEAD;
-    lora.keeps_ties &= config.tied_head && lora.saved.contains(table);
-    config.tied_head &= lora.keeps_ties || !lora.saved.iter().any(is_table);
-    lora.saved.retain(|name| name != HEAD || !config.tied_head);
-    // Such copies are mostly saved because tokens were added.
-    let mut copies = file
-        .header
-        .tensors()
-        .into_iter()
-        .filter(|(name, _)| peft::saved_parameter(name).as_ref().is_some_and(is_table));
-    let rows = copies.next().and_then(|(_, tensor)| tensor.shape.first().copied());
-    config.vocabulary = rows.filter(|&rows| rows > 0 && !lora.saved.is_empty()).unwrap_or(config.vocabulary);
-    config
 }
 
 /// A model that has been found and checked, but has no memory yet.
@@ -115,6 +105,7 @@ pub(crate) struct FoundModel {
     base: Option<Stored>,
     adapters: Option<Stored>,
     seed: u64,
+    name: String,
 }
 
 impl FoundModel {
@@ -127,7 +118,7 @@ impl FoundModel {
                 Usage,
                 "{name} has its own size and tokenizer; those settings apply to the presets tiny, mini and d12"
             );
-            return Self::stored(name, None, &options.progress)?.adjusted(name, options);
+            return Self::stored(name, None, options.base.as_deref(), &options.progress)?.adjusted(name, options);
         };
         ensure!(
             options.lora_rank.is_none(),
@@ -146,11 +137,23 @@ impl FoundModel {
 
     /// Random weights and no tokenizer.
     pub fn random(config: Config) -> Self {
-        Self { architecture: Architecture::new(config, None), tokenizer: None, base: None, adapters: None, seed: 0 }
+        Self {
+            architecture: Architecture::new(config, None),
+            tokenizer: None,
+            base: None,
+            adapters: None,
+            seed: 0,
+            name: String::new(),
+        }
     }
 
     /// Applies what `options` say of any model: its seed, new adapters, and how it is stored.
     pub fn adjusted(mut self, name: &str, options: &ModelOptions) -> Result<Self> {
+        ensure!(
+            options.base.is_none() || self.adapters.is_some(),
+            Usage,
+            "--base names the base of LoRA adapters, and {name} has none"
+        );
         if let Some(rank) = options.lora_rank {
             ensure!(
                 self.adapters.is_none(),
@@ -204,7 +207,7 @@ impl FoundModel {
             );
         }
         self.architecture.parameters.store_as(options.weights);
-        Ok(Self { seed: options.seed, ..self })
+        Ok(Self { name: lasting_name(name), seed: options.seed, ..self })
     }
 
     fn base_checksum(&self) -> Result<Option<u32>> {
@@ -218,8 +221,8 @@ impl FoundModel {
             .transpose()
     }
 
-    /// With `adapters`, the model is their base.
-    fn stored(name: &str, adapters: Option<&Lora>, progress: &Progress) -> Result<Self> {
+    /// With `adapters`, the model is their base. If it has adapters itself, any `base` is theirs.
+    fn stored(name: &str, adapters: Option<&Lora>, base: Option<&str>, progress: &Progress) -> Result<Self> {
         let (place, file) = Place::locate(name, adapters.and_then(|lora| lora.base_revision.as_deref()), progress)?;
         if let Some(file) =
             file.as_ref().filter(|file| file.extension().is_none_or(|extension| extension != "safetensors"))
@@ -253,26 +256,7 @@ impl FoundModel {
         }
 
         ensure!(adapters.is_none(), Input, "{name} is itself an adapter; merge it first with export --format hf");
-        let mut lora = place
-            .parse(peft::CONFIG, |text| Lora::from_json(text, &tensors))?
-            .ok_or_else(|| error!(Input, "{name} has adapters, but no {}", peft::CONFIG))?;
-        let base = Self::stored(&lora.base, Some(&lora), progress)
-            .map_err(|error| error.within(format_args!("the base model that {} of {name} names", peft::CONFIG)))?;
-        let checksum = base.base_checksum()?;
-        ensure!(
-            lora.base_checksum.is_none_or(|then| Some(then) == checksum),
-            Input,
-            "{} has changed since the adapters in {name} were trained on it; put it back",
-            lora.base
-        );
-        (lora.base, lora.base_checksum) = (lasting_name(&lora.base), checksum);
-        let architecture = Architecture::new(config_with_saved(&base.architecture, &mut lora, &files[0]), Some(lora));
-        let adapters = Some(Stored::match_tensors(files, &architecture.parameters, true)?);
-        let mut tokenizer = if matches!(place, Place::Hub(_)) { None } else { place.tokenizer()? };
-        // An adapter's own copy of the tokenizer may come without its base's `generation_config.json`.
-        tokenizer.iter_mut().zip(&base.tokenizer).for_each(|(own, base)| own.inherit_stops(base));
-        let tokenizer = tokenizer.or(base.tokenizer);
-        Self { architecture, tokenizer: None, base: base.base, adapters, seed: 0 }.with_tokenizer(tokenizer)
+        Self::from_adapters(name, &place, files, base, progress)
     }
 
     /// A whole model, from the small files at `place` and its weights.
@@ -337,6 +321,10 @@ impl FoundModel {
         )
     }
 
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.tokenizer.as_ref().ok_or_else(super::no_tokenizer)
+    }
+
     pub fn is_from_scratch(&self) -> bool {
         self.base.is_none()
     }
@@ -350,6 +338,19 @@ impl FoundModel {
     pub fn trained_file(&self) -> Option<&TensorFile> {
         let Stored::Safetensors(files, _) = self.adapters.as_ref().or(self.base.as_ref())? else { return None };
         files.first()
+    }
+
+    /// If it is from a run: which, and after how many steps.
+    pub fn checkpoint(&self) -> Option<(RunFolder, u64)> {
+        let file = self.trained_file().filter(|file| Place::inside(file).is_none())?;
+        let run = RunFolder::at(std::path::absolute(folder_of(&file.path)).ok()?);
+        Some((run, claimed_state(file)?.step)).filter(|(run, _)| run.is_run())
+    }
+
+    /// For a model that will not be trained. The device may then lay its weights out as products read them best.
+    pub fn frozen(mut self) -> Self {
+        self.architecture.parameters.freeze_base();
+        self
     }
 
     /// As [`FoundModel::build`], on the device that suits the `job` if `auto` has left that open.
@@ -377,6 +378,7 @@ impl FoundModel {
             }
         }
         let (architecture, tokenizer) = (self.architecture.clone(), self.tokenizer.clone());
-        Ok(Model { device: device.clone(), architecture, weights, tokenizer, from_scratch })
+        let origin = Origin { name: self.name.clone(), checkpoint: self.checkpoint() };
+        Ok(Model { device: device.clone(), architecture, weights, tokenizer, from_scratch, origin })
     }
 }

@@ -11,8 +11,9 @@ pub(super) use settings::Settings;
 use super::Event;
 use super::optimizer::Optimizer;
 use crate::error::{IoContext, ensure, error};
-use crate::files::{AtomicFile, LockFile, is_at, path_of, write_whole};
+use crate::files::{AtomicFile, LockFile, is_at, path_of, read_json, write_json, write_whole};
 use crate::formats::checkpoint::State;
+use crate::formats::peft;
 use crate::formats::run_folder::RunFolder;
 use crate::formats::tensor_file::TensorFile;
 use crate::model::load::write_texts;
@@ -120,6 +121,14 @@ impl Run {
         let path = self.folder.metrics();
         self.metrics = Some(Metrics::open(&path, step).or_cannot("write", &path)?);
         Ok(())
+    }
+
+    /// Records where the adapters' base is now, if it has moved.
+    pub fn note_base(&self, base: &str) -> Result<()> {
+        let path = self.folder.path.join(peft::CONFIG);
+        let mut settings: serde_json::Map<_, _> = read_json(&path)?;
+        let old = settings.insert(peft::BASE.to_owned(), base.into());
+        if old.is_some_and(|old| old == base) { Ok(()) } else { write_json(&path, &settings) }
     }
 
     /// The best checkpoint and its state. A damaged one counts for none, and is replaced at the next validation.

@@ -1,14 +1,12 @@
-// Softmax of each row times `factor`, in place; a workgroup takes one row. For the loss, the row is a token's
-// logits: it also yields the weighted loss, and becomes its gradient, weight * (softmax - one-hot).
+// Cross-entropy. A workgroup takes one token's logits, and yields its weighted loss. With `writes_back`, they become
+// their gradient, weight * (softmax - one-hot).
 
-struct Arguments { rows: u32, cols: u32, stride: u32, factor: f32, first_token: u32, writes_back: u32 }
+struct Arguments { rows: u32, cols: u32, stride: u32, first_token: u32, writes_back: u32 }
 @group(0) @binding(0) var<uniform> args: Arguments;
 @group(0) @binding(1) var<storage, read_write> values: array<f32>;
-#if PASS == "loss"
 @group(0) @binding(2) var<storage, read_write> losses: array<f32>;
 @group(0) @binding(3) var<storage, read> targets: array<u32>;
 @group(0) @binding(4) var<storage, read> weights: array<f32>;
-#endif
 
 const THREADS = 256u;
 #include "reduce"
@@ -27,11 +25,10 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
     largest = group_max(thread, largest);
     var sum = 0.0;
     for (var j = thread; j < args.cols; j += THREADS) {
-        sum += exp((values[start + j] - largest) * args.factor);
+        sum += exp(values[start + j] - largest);
     }
     sum = group_sum(thread, sum);
 
-#if PASS == "loss"
     let token = args.first_token + row;
     let wanted = targets[token];
     let weight = weights[token];
@@ -39,12 +36,8 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
     if thread == wanted % THREADS {
         losses[token] = weight * (log(sum) + (largest - values[start + wanted]));
     }
-#else
-    let wanted = args.cols;
-    let weight = 1.0;
-#endif
     storageBarrier();
     for (var j = thread; j < args.cols && args.writes_back != 0u; j += THREADS) {
-        values[start + j] = weight * (exp((values[start + j] - largest) * args.factor) / sum - f32(j == wanted));
+        values[start + j] = weight * (exp(values[start + j] - largest) / sum - f32(j == wanted));
     }
 }

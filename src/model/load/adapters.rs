@@ -1,0 +1,127 @@
+//! Stored adapters, and the base that they belong to.
+
+use super::FoundModel;
+use super::place::{Place, lasting_name};
+use super::stored::Stored;
+use crate::error::{ensure, error};
+use crate::files::folder_of;
+use crate::formats::config::Config;
+use crate::formats::peft::{self, Lora};
+use crate::formats::tensor_file::TensorFile;
+use crate::formats::whereabouts;
+use crate::model::architecture::HEAD;
+use crate::model::parameters::Weights;
+use crate::model::{Architecture, Origin};
+use crate::{Model, ModelOptions, Progress, Result};
+use std::path::Path;
+
+/// A base's configuration, as adapters with their own copy of the token table or the head change it.
+fn config_with_saved(base: &Architecture, lora: &mut Lora, file: &TensorFile) -> Config {
+    let (mut config, table) = (base.config.clone(), &base.parameters[0].name);
+    let is_table = |name: &String| name == table || name == HEAD;
+    lora.keeps_ties &= config.tied_head && lora.saved.contains(table);
+    config.tied_head &= lora.keeps_ties || !lora.saved.iter().any(is_table);
+    lora.saved.retain(|name| name != HEAD || !config.tied_head);
+    // Such copies are mostly saved because tokens were added.
+    let mut copies = file
+        .header
+        .tensors()
+        .into_iter()
+        .filter(|(name, _)| peft::saved_parameter(name).as_ref().is_some_and(is_table));
+    let rows = copies.next().and_then(|(_, tensor)| tensor.shape.first().copied());
+    config.vocabulary = rows.filter(|&rows| rows > 0 && !lora.saved.is_empty()).unwrap_or(config.vocabulary);
+    config
+}
+
+impl FoundModel {
+    /// `given` is where the user says that their base is.
+    pub(super) fn from_adapters(
+        name: &str,
+        place: &Place,
+        files: Vec<TensorFile>,
+        given: Option<&str>,
+        progress: &Progress,
+    ) -> Result<Self> {
+        let mut lora = place
+            .parse(peft::CONFIG, |text| Lora::from_json(text, &files[0].header.offset_keys()))?
+            .ok_or_else(|| error!(Input, "{name} has adapters, but no {}", peft::CONFIG))?;
+        lora.base_checksum = lora.base_checksum.or_else(|| files[0].metadata(peft::BASE_CHECKSUM)?.parse().ok());
+        let (base_name, base) = match given {
+            Some(given) => (given.to_owned(), Self::given_base(name, given, &lora, progress)?),
+            None => Self::find_base(name, folder_of(&files[0].path), &lora, progress)?,
+        };
+        (lora.base, lora.base_checksum) = (lasting_name(&base_name), base.base_checksum()?);
+        let architecture = Architecture::new(config_with_saved(&base.architecture, &mut lora, &files[0]), Some(lora));
+        let adapters = Some(Stored::match_tensors(files, &architecture.parameters, true)?);
+        let mut tokenizer = if matches!(place, Place::Hub(_)) { None } else { place.tokenizer()? };
+        // An adapter's own copy of the tokenizer may come without its base's `generation_config.json`.
+        tokenizer.iter_mut().zip(&base.tokenizer).for_each(|(own, base)| own.inherit_stops(base));
+        let tokenizer = tokenizer.or(base.tokenizer);
+        Self { architecture, tokenizer: None, adapters, ..base }.with_tokenizer(tokenizer)
+    }
+
+    fn is_base_of(&self, lora: &Lora) -> Result<bool> {
+        Ok(lora.base_checksum.is_none() || lora.base_checksum == self.base_checksum()?)
+    }
+
+    fn given_base(name: &str, given: &str, lora: &Lora, progress: &Progress) -> Result<Self> {
+        let base = Self::stored(given, Some(lora), None, progress).map_err(|error| error.within("--base"))?;
+        ensure!(
+            base.is_base_of(lora)?,
+            Input,
+            "--base {given} is a different model from {}, which the adapters in {name} were trained on",
+            lora.base
+        );
+        Ok(base)
+    }
+
+    /// Where the adapters say that it is or, if their checksum can confirm it, near their `folder`.
+    fn find_base(name: &str, folder: &Path, lora: &Lora, progress: &Progress) -> Result<(String, Self)> {
+        let problem = match Self::stored(&lora.base, Some(lora), None, progress) {
+            Ok(base) if base.is_base_of(lora)? => return Ok((lora.base.clone(), base)),
+            Ok(_) => error!(
+                Input,
+                "{} has changed since the adapters in {name} were trained on it; put it back, or name a copy of it with --base",
+                lora.base
+            ),
+            Err(error) => {
+                let message = format!("the base model that {} of {name} names: {error}", peft::CONFIG);
+                crate::Error::new(error.kind(), message + "; if it is elsewhere, name it with --base")
+            }
+        };
+        let guesses = whereabouts::guesses(&[lora.base.clone().into()], folder).into_iter().flatten();
+        for guess in guesses.filter(|_| lora.base_checksum.is_some()).map(|path| path.to_string_lossy().into_owned()) {
+            let found = Self::stored(&guess, Some(lora), None, &Progress::silent());
+            if let Some(base) = found.ok().filter(|base| base.is_base_of(lora).unwrap_or(false)) {
+                progress.notice(&format!("The base model of {name} is now {guess}."));
+                return Ok((guess, base));
+            }
+        }
+        Err(problem)
+    }
+}
+
+impl Model {
+    /// Without its adapters, in the memory that it has. The tokenizer stays, so that prompts are laid out as before.
+    pub(crate) fn into_base(self) -> Result<Self> {
+        let Some(lora) = self.parameters().lora.clone() else { return Ok(self) };
+        let weights = self.parameters().weights;
+        // The base's own values of those parameters were never loaded.
+        if !lora.saved.is_empty() {
+            let device = self.device.clone();
+            drop(self);
+            let base = FoundModel::stored(&lora.base, Some(&lora), None, &Progress::default())?;
+            return base
+                .adjusted(&lora.base, &ModelOptions { weights, ..ModelOptions::default() })?
+                .frozen()
+                .build(&device);
+        }
+        let mut architecture = Architecture::new(self.config().clone(), None);
+        architecture.parameters.store_as(weights);
+        architecture.parameters.freeze_base();
+        let tensors = self.weights.0.into_iter().zip(self.architecture.parameters.iter());
+        let weights =
+            Weights(tensors.filter(|(_, parameter)| !parameter.is_adapter()).map(|(tensor, _)| tensor).collect());
+        Ok(Self { architecture, weights, origin: Origin { name: lora.base, checkpoint: None }, ..self })
+    }
+}
