@@ -139,6 +139,23 @@ def fine_tune(model: str, data: str) -> float:
     return seconds(run, 0, 1)
 
 
+def answer(model: str, data: str, max_tokens: int) -> dict[str, Any]:
+    """Greedy replies to all the examples, as one batch padded on the left. Loading is not timed."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(model, padding_side="left")
+    network: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    asked = [json.loads(line)["messages"][:-1] for line in Path(data).read_text(encoding="utf-8").splitlines()]
+    replies: list[str] = []
+
+    def run() -> None:
+        given = tokenizer.apply_chat_template(asked, add_generation_prompt=True, padding=True, return_tensors="pt")
+        tokens = network.generate(**given, do_sample=False, max_new_tokens=max_tokens)
+        replies.extend(tokenizer.batch_decode(tokens[:, given["input_ids"].size(1) :], skip_special_tokens=True))
+
+    return {"seconds": seconds(run, 0, 1), "replies": replies}
+
+
 def bfs(arcs_file: str, vertices: int, sources: list[int]) -> float:
     from scipy.sparse import csgraph, csr_matrix
 
@@ -149,5 +166,6 @@ def bfs(arcs_file: str, vertices: int, sources: list[int]) -> float:
 
 
 if __name__ == "__main__":
-    taken = globals()[sys.argv[1]](*json.loads(sys.argv[2]))
-    print(json.dumps({"seconds": taken, "mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024}))
+    result = globals()[sys.argv[1]](*json.loads(sys.argv[2]))
+    result = result if isinstance(result, dict) else {"seconds": result}
+    print(json.dumps(result | {"mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024}))

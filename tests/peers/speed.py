@@ -3,8 +3,9 @@
     cargo build --release --bins --examples
     python tests/peers/speed.py [--rounds N] [--no-compile] [--mnist DIR] [--text FILE] [SECTION...]
 
-The sections are steps, loss, matmul, generation, bfs, mnist, fine_tuning, main_job, memory, scaling, tokenising,
-reading and wasm. fine_tuning, main_job and reading read `chat/` in TILEGRAD_TEST_DATA. Run nothing else meanwhile.
+The sections are steps, loss, matmul, generation, bfs, mnist, fine_tuning, main_job, answering, many_at_once,
+chat_turns, memory, scaling, tokenising, reading and wasm. Some read `chat/` in TILEGRAD_TEST_DATA. Run nothing else
+meanwhile.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import answering
 import fine_tuning
 import limits
 import peers
@@ -188,6 +190,9 @@ def main() -> None:
     sections |= {
         "fine_tuning": lambda arguments: fine_tuning.fine_tuning(arguments.rounds),
         "main_job": lambda _: fine_tuning.main_job(),
+        "answering": lambda arguments: answering.answering(arguments.rounds),
+        "many_at_once": lambda arguments: answering.many_at_once(arguments.rounds),
+        "chat_turns": lambda arguments: answering.chat_turns(arguments.rounds),
         "memory": lambda _: limits.memory(),
         "scaling": lambda _: limits.scaling(),
         "tokenising": lambda arguments: limits.tokenising(arguments.text),
@@ -196,7 +201,7 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*")
-    parser.add_argument("--rounds", type=int, default=3, help="turns for each side in steps and fine_tuning")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each side, where there are several")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--mnist", help="the folder of MNIST's files; without it that section is left alone")
     parser.add_argument("--text", type=Path, default=ROOT / "src/data/tales.txt", help="what to tokenise, repeated")

@@ -57,6 +57,15 @@ fn llama_decodes_what_a_whole_pass_computes() {
 }
 
 #[test]
+#[ignore = "needs a GPU; a software one will do"]
+fn many_sequences_turns_of_a_chat_and_choices_are_as_on_the_cpu() {
+    let device = "--device gpu --gpu-limits default";
+    crate::prompts::check_many_are_as_alone(&["lora --weights q8"], device);
+    crate::dialogue::check_turns_keep_their_cache(device);
+    crate::multiple_choice::check_against_the_harness(device);
+}
+
+#[test]
 #[ignore = "needs a GPU, GPT-2 and TILEGRAD_TEST_DATA"]
 fn gpt2_gives_llmcs_first_losses_within_webgpus_default_limits() {
     let run =

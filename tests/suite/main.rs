@@ -1,9 +1,11 @@
 //! End-to-end tests, through the public API and the binary. They are one program, so that it links once.
 
+mod answers;
 mod chat;
 mod checkpoints;
 #[cfg(feature = "gpu")]
 mod choice;
+mod choosing;
 mod command_line;
 mod common;
 mod containers;
@@ -11,6 +13,7 @@ mod crashes;
 mod damaged_files;
 mod data;
 mod decoding;
+mod dialogue;
 mod doctor;
 mod examples;
 mod generation;
@@ -26,11 +29,16 @@ mod library;
 mod long_text;
 mod lora;
 mod models;
+mod moved;
+mod multiple_choice;
 mod pretrained;
+mod prompts;
+mod publishing;
 mod pytorch;
 mod ragged;
 mod ranks;
 mod released;
+mod settings;
 mod shapes;
 mod slips;
 mod splits;

@@ -56,6 +56,14 @@ mod with_mpi {
     }
 
     #[test]
+    fn all_ranks_end_well_when_patience_runs_out() {
+        let folder = Folder::new();
+        let train = format!("{} --steps 500 --patience 2 --json", crate::choosing::overfitting(&folder));
+        let done = run(&folder, 2, &train).succeeds().lines().pop().unwrap();
+        assert_eq!((&done["stopped_early"], done["step"].as_u64().unwrap() % 10), (&true.into(), 1));
+    }
+
+    #[test]
     fn gradients_of_several_buckets_are_summed() {
         let (folder, wide) = (Folder::new(), |size| {
             train(size, "--steps 3 --val-fraction 0")

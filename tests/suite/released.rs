@@ -47,6 +47,17 @@ fn a_run_of_version_2_resumes() {
     assert_within(&resumed.series("step", "loss"), &[5.602102, 5.541877, 5.498755], 1e-5);
 }
 
+/// It stores what was asked beside what was settled, its patience, and how many examples a validation takes.
+#[test]
+fn a_run_of_version_3_resumes() {
+    let folder = Folder::new();
+    folder.copy_fixture("version-3", ".");
+    let resumed = folder.run("train --resume run --epochs 2 --device cpu --json").succeeds();
+    assert_within(&resumed.series("step", "loss"), &[2.843477, 2.825490, 2.853868, 2.822786], 1e-5);
+    assert_within(&resumed.series("eval", "loss"), &[2.827646, 2.817383], 1e-5);
+    assert_within(&resumed.series("done", "loss_before"), &[2.971145], 1e-5);
+}
+
 /// Its dropout masks were laid over batches padded to their longest example, two batches to a step.
 pub fn resume_the_chat_run(flags: &str) {
     let resumed = stored().run(&format!("train --resume chat-run --steps 7 --json {flags}")).succeeds();

@@ -181,7 +181,8 @@ impl Plan {
             // Several tasks a thread even out the finish. Short tasks repack B and narrow ones reread A,
             // so halve whichever side is longer.
             let each = match path {
-                Path::Dot => 2,
+                // Each task widens or quantises all of the short operand.
+                Path::Dot => 2 - usize::from(m.min(n) > DOT_SIDE),
                 _ if m <= SKINNY_ROWS => 1,
                 _ => 3,
             };

@@ -37,6 +37,19 @@ impl Folder {
         std::fs::read(self.path(name)).unwrap()
     }
 
+    pub fn read_text(&self, name: &str) -> String {
+        String::from_utf8(self.read(name)).unwrap()
+    }
+
+    pub fn read_lines(&self, name: &str) -> Vec<Value> {
+        self.read_text(name).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    pub fn rename(&self, from: &str, to: &str) {
+        std::fs::create_dir_all(self.path(to).parent().unwrap()).unwrap();
+        std::fs::rename(self.path(from), self.path(to)).unwrap();
+    }
+
     pub fn edit_json(&self, name: &str, change: impl FnOnce(&mut Value)) {
         let mut value = serde_json::from_slice(&self.read(name)).unwrap();
         change(&mut value);
@@ -44,10 +57,14 @@ impl Folder {
     }
 
     pub fn copy_fixture(&self, name: &str, to: &str) {
-        for file in std::fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
-            let [from, to] = [name, to].map(|folder| format!("{folder}/{}", file.file_name().display()));
+        self.copy_in(&fixture(name), to);
+    }
+
+    pub fn copy_in(&self, folder: &std::path::Path, to: &str) {
+        for file in std::fs::read_dir(folder).unwrap().map(Result::unwrap) {
+            let to = format!("{to}/{}", file.file_name().display());
             if file.path().is_dir() {
-                self.copy_fixture(&from, &to);
+                self.copy_in(&file.path(), &to);
             } else {
                 self.write(&to, std::fs::read(file.path()).unwrap());
             }
@@ -83,6 +100,15 @@ impl Folder {
 
     pub fn run(&self, arguments: &str) -> Outcome {
         Outcome::of(&mut self.command(arguments))
+    }
+
+    /// With `more` arguments, which may hold spaces.
+    pub fn run_with(&self, arguments: &str, more: &[&str]) -> Outcome {
+        Outcome::of(self.command(arguments).args(more))
+    }
+
+    pub fn run_on_input(&self, arguments: &str, input: &str) -> Outcome {
+        Outcome::of(self.command(arguments).stdin(std::fs::File::open(self.write(".input", input)).unwrap()))
     }
 }
 
@@ -126,4 +152,9 @@ impl From<std::process::Output> for Outcome {
         assert!(!stderr.contains("panicked"), "{stderr}");
         Self { code: output.status.code(), stdout, stderr }
     }
+}
+
+/// One field of each line.
+pub fn column(lines: &[Value], field: &str) -> Vec<Value> {
+    lines.iter().map(|line| line[field].clone()).collect()
 }

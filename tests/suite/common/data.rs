@@ -65,3 +65,32 @@ pub fn learned_text(survey: &Value) -> Vec<String> {
 pub fn pairs(replies: &[&str]) -> Vec<Value> {
     replies.iter().map(|reply| json!({ "question": "q", "answer": reply })).collect()
 }
+
+/// What the model of [`taught`] knows by heart.
+pub const LESSONS: [(&str, &str); 4] =
+    [("cat", "meow"), ("dog", "woof woof"), ("sum", "2 and 3 make 5"), ("two\nlines", "seen")];
+
+pub fn write_examples(folder: &Folder, name: &str, examples: &[(&str, &str)]) {
+    let record = |(question, answer): &(&str, &str)| json!({ "question": question, "answer": answer });
+    write_records(folder, name, &examples.iter().map(record).collect::<Vec<_>>());
+}
+
+/// A folder with a run, `taught`, that has learned the `lessons.jsonl` beside it. Its replies start with a space.
+pub fn taught() -> Folder {
+    type Files = Vec<(String, Vec<u8>)>;
+    static FILES: std::sync::LazyLock<Files> = std::sync::LazyLock::new(|| {
+        let folder = Folder::new();
+        write_examples(&folder, "lessons.jsonl", &LESSONS);
+        let flags = "--layers 1 --heads 2 --width 64 --context 96 --val-fraction 0 --sample-every 0 --device cpu";
+        folder
+            .run(&format!("train {flags} --data lessons.jsonl --steps 300 --batch-size 4 --lr 5e-3 --out taught"))
+            .succeeds();
+        let names = std::fs::read_dir(folder.path("taught"))
+            .unwrap()
+            .map(|file| format!("taught/{}", file.unwrap().file_name().display()));
+        names.chain(["lessons.jsonl".to_owned()]).map(|name| (name.clone(), folder.read(&name))).collect()
+    });
+    let folder = Folder::new();
+    FILES.iter().for_each(|(name, bytes)| _ = folder.write(name, bytes));
+    folder
+}
