@@ -1,7 +1,7 @@
 //! `tilegrad chat`.
 
 use super::Out;
-use super::flags::{DeviceFlags, ModelFlags};
+use super::flags::{DeviceFlags, ModelFlags, remind_of_system};
 use super::generate::stream;
 use super::signals::Signals;
 use super::typing::{FENCE, Keyboard, Typed};
@@ -38,6 +38,7 @@ impl Chat {
         if model.tokenizer()?.chat_template.is_none() {
             to_stderr("The model has no chat template, so turns are laid out as `User:` and `Assistant:` lines.");
         }
+        remind_of_system(&model.origin, self.system.as_ref());
         let mut keyboard = Keyboard::open()?;
         if keyboard.is_terminal() {
             to_stderr(&format!(

@@ -20,6 +20,9 @@ const NO_SETTINGS: [&str; 4] = ["config", "resume", "overwrite", "help"];
 
 /// The flags that any `--config` among `arguments` adds to them.
 pub(super) fn flags_for(command: &Command, arguments: &[OsString]) -> Result<Vec<OsString>> {
+    if !arguments.iter().any(|argument| argument.as_encoded_bytes().starts_with(b"--config")) {
+        return Ok(Vec::new());
+    }
     // What is required may be in the file, so errors are left to the real parse.
     let Ok(matches) = command.clone().ignore_errors(true).try_get_matches_from(arguments) else {
         return Ok(Vec::new());

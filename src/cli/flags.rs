@@ -5,9 +5,9 @@ use crate::error::{ensure, error};
 use crate::formats::run_folder::RunFolder;
 use crate::formats::run_record::state_in;
 use crate::generate::MAX_SEQUENCES;
-use crate::model::Architecture;
 use crate::model::load::FoundModel;
-use crate::progress::to_stderr;
+use crate::model::{Architecture, Origin};
+use crate::progress::{ends, to_stderr};
 use crate::{
     DataFormat, DataOptions, Device, DeviceKind, DeviceOptions, Model, ModelOptions, Progress, Result, WeightType,
 };
@@ -91,6 +91,13 @@ impl StoredFlags {
                 Ok(model.to_owned())
             }
         }
+    }
+}
+
+/// A model answers worse without the system message that it was tuned with.
+pub(super) fn remind_of_system(origin: &Origin, given: Option<&String>) {
+    if let Some(own) = origin.setting("system").filter(|_| given.is_none()) {
+        to_stderr(&format!("The run was trained with --system {:?}; give that here too.", ends(&own)));
     }
 }
 

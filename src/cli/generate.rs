@@ -1,7 +1,7 @@
 //! `tilegrad generate`.
 
 use super::Out;
-use super::flags::{DeviceFlags, FieldFlags, ModelFlags, refuse, sequences};
+use super::flags::{DeviceFlags, FieldFlags, ModelFlags, refuse, remind_of_system, sequences};
 use crate::data::{Sources, Split, read_whole_text};
 use crate::error::ensure;
 use crate::generate::{Reply, USUAL_SEQUENCES};
@@ -63,6 +63,9 @@ impl Generate {
         messages.push(Message::new("user", &prompt));
 
         let mut model = self.model.load(&self.device, Cost::of_token_decoded).await?;
+        if is_chat {
+            remind_of_system(&model.origin, reading.system.as_ref());
+        }
         let write = async |model: &Model| {
             let mut generator =
                 if is_chat { model.chat(&messages, &self.options) } else { model.generate(&prompt, &self.options) }?;
@@ -75,6 +78,7 @@ impl Generate {
     async fn answer_all(&self, out: Out, reading: &DataOptions) -> Result<()> {
         let (found, progress) = (self.model.find()?, Progress::default());
         let questions = Sources::find(&self.data, Split::Test, reading)?.prompts(found.tokenizer()?, self.chat)?;
+        remind_of_system(&found.origin(), reading.system.as_ref());
         let prompts: Vec<_> = questions.iter().map(|question| &question.prompt).collect();
         let mut model = found.build_for(&self.device.open_with(&progress).await?, Cost::of_many_tokens_decoded)?;
         // Replies on a terminal show the progress themselves, and a bar would run through them.

@@ -16,7 +16,12 @@ pub(super) struct Outlook<'a> {
 
 /// A word as a shell takes it.
 pub(super) fn quoted(word: &str) -> String {
-    shlex::try_quote(word).map_or_else(|_| word.to_owned(), Into::into)
+    match shlex::try_quote(word) {
+        // A backslash escapes nothing there.
+        _ if cfg!(windows) && word.contains(' ') => format!("\"{word}\""),
+        Ok(quoted) if !cfg!(windows) => quoted.into(),
+        _ => word.to_owned(),
+    }
 }
 
 /// If the run overfitted, or did more harm than good.

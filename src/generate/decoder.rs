@@ -138,3 +138,69 @@ impl Decoder {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Device, ModelOptions, WeightType, block_on};
+
+    /// The logits of the last of some texts: after its prompt, which goes in `part` at a time, and after two more tokens.
+    fn last_logits(model: &Model, prompts: &[usize], part: usize) -> Vec<Vec<f32>> {
+        let (vocabulary, sequences) = (model.config().vocabulary, prompts.len());
+        let text =
+            |len: usize| Vec::from_iter((0..len as u64 + 2).map(|at| (crate::mix(&[len as u64, at]) % 256) as u32));
+        let decoder =
+            &mut Decoder::allocate(model, Room { sequences, positions: 150, cache_rows: 150 * sequences }).unwrap();
+        let mut found = Vec::new();
+        let mut run = |decoder: &mut Decoder| {
+            decoder.run(model).unwrap();
+            let logits = block_on(decoder.logits(model)).unwrap();
+            found.push(logits[logits.len() - vocabulary..].to_vec());
+        };
+        let last = prompts[sequences - 1];
+        for first in (0..last).step_by(part) {
+            decoder.begin(Pass::Prompts);
+            for (index, &len) in prompts.iter().enumerate().filter(|&(index, _)| first == 0 || index + 1 == sequences) {
+                let end = if index + 1 == sequences { len.min(first + part) } else { len };
+                assert_eq!(decoder.add(150 * index..150 * index + first, &text(len)[first..end]), end - first);
+            }
+            run(decoder);
+        }
+        for step in 0..2 {
+            decoder.begin(Pass::Drawn);
+            for (index, &len) in prompts.iter().enumerate() {
+                decoder.add(150 * index..150 * index + len + step, &[text(len)[len + step]]);
+            }
+            run(decoder);
+        }
+        found.split_off(found.len() - 3)
+    }
+
+    fn check_same_bits(device: &Device, types: &[WeightType]) {
+        for &weights in types {
+            let shape =
+                ModelOptions { layers: Some(2), width: Some(64), context: Some(150), weights, ..Default::default() };
+            let found = crate::model::load::FoundModel::find("tiny", &shape).unwrap();
+            for model in [found.build(device).unwrap(), found.frozen().build(device).unwrap()] {
+                let alone = last_logits(&model, &[131], 131);
+                for (prompts, part) in [(&[131][..], 65), (&[3, 131], 50), (&[1, 20, 7, 2, 9, 30, 131], 130)] {
+                    assert!(last_logits(&model, prompts, part) == alone, "{weights:?}, {prompts:?} by {part}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn logits_have_the_same_bits_alone_as_among_others() {
+        check_same_bits(&Device::cpu().unwrap(), &[WeightType::F32, WeightType::Bf16, WeightType::Q8, WeightType::Q4]);
+    }
+
+    #[cfg(feature = "gpu")]
+    #[test]
+    #[ignore = "needs a GPU; a software one will do"]
+    fn so_they_have_on_a_gpu() {
+        let (kind, gpu_limits) = (crate::DeviceKind::Gpu, Some("default".into()));
+        let device = block_on(Device::open(&crate::DeviceOptions { kind, gpu_limits, ..Default::default() })).unwrap();
+        check_same_bits(&device, &[WeightType::F32]);
+    }
+}

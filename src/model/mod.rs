@@ -22,6 +22,7 @@ pub(crate) use batch::{Capacity, Keep, Purpose};
 pub(crate) use context::Compute;
 pub(crate) use cost::Cost;
 pub(crate) use head::Head;
+pub(crate) use load::Origin;
 pub use load::{ExportFormat, ModelOptions};
 pub(crate) use network::Network;
 pub use parameters::WeightType;
@@ -29,7 +30,6 @@ pub use parameters::WeightType;
 use crate::backend::{Backend, Memory, Tensor};
 use crate::error::error;
 use crate::formats::config::Config;
-use crate::formats::run_folder::RunFolder;
 use crate::{Device, Result, Tokenizer};
 use parameters::{ParameterList, Weights};
 
@@ -42,15 +42,6 @@ pub struct Model {
     /// Whether the weights started from random values, which changes the defaults for training.
     pub(crate) from_scratch: bool,
     pub(crate) origin: Origin,
-}
-
-/// Where a model's weights are from, for its card.
-#[derive(Clone)]
-pub(crate) struct Origin {
-    /// As it was loaded.
-    pub name: String,
-    /// The run, and the steps that it had made, while the weights are still that checkpoint's.
-    pub checkpoint: Option<(RunFolder, u64)>,
 }
 
 fn no_tokenizer() -> crate::Error {

@@ -11,7 +11,7 @@ const BYTES_FOR_A_TENSOR: u64 = 2 << 10;
 /// Its stack. It has its scratch for packing already.
 const BYTES_FOR_A_THREAD: u64 = 96 << 10;
 /// Code that has not run yet, and small allocations.
-const BYTES_STILL_UNTOUCHED: u64 = if cfg!(debug_assertions) { 5 << 20 } else { 1 << 20 };
+const BYTES_STILL_UNTOUCHED: u64 = if cfg!(debug_assertions) { 4 << 20 } else { 1 << 20 };
 /// For holes in the heap, which grow with the model: a sixty-fourth of its buffers, and its tokenizer's leavings.
 const MARGIN_DIVISOR: u64 = 64;
 const BYTES_FOR_A_TOKEN: u64 = 64;

@@ -83,7 +83,7 @@ pub struct TrainOptions {
     /// The share of the data, from its end, held out for validation; 0 is none
     #[arg(long, value_name = "F", default_value_t = Self::default().val_fraction)]
     pub val_fraction: f64,
-    /// Steps between validations, besides the first and last; 0 is none between (default: an eighth of the steps, at least 50)
+    /// Steps between validations, besides the first and last; 0 is none between (default: an eighth of the steps, at least 50; with --patience, at most an epoch)
     #[arg(long, value_name = "N")]
     pub eval_every: Option<u64>,
     /// Examples or windows in a validation, spread over its data (default: 100 examples; of running text, 4096 tokens, or 16384 from scratch)
@@ -95,7 +95,7 @@ pub struct TrainOptions {
     /// Stop after this many validations in a row with no new lowest loss; 0 is never (default: 0)
     #[arg(long, value_name = "N")]
     pub patience: Option<u64>,
-    /// Steps between samples, besides the last; 0 is none at all (default: as for validation)
+    /// Steps between samples, besides the last; 0 is none at all (default: --eval-every, or an eighth of the steps and at least 50)
     #[arg(long, value_name = "N")]
     pub sample_every: Option<u64>,
     /// Steps between checkpoints, besides the last; 0 is none between (default: every five minutes)

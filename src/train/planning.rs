@@ -221,13 +221,15 @@ fn settle_steps(model: &Architecture, scratch: bool, options: &mut TrainOptions,
     } else {
         0
     });
-    let eval_every = *options.eval_every.get_or_insert((steps / 8).max(50));
-    options.sample_every.get_or_insert(if options.overfit_batch {
-        0
-    } else if eval_every == 0 {
-        steps
+    let usual_interval = (steps / 8).max(50);
+    let samples = options.eval_every.map_or(usual_interval, |every| if every == 0 { steps } else { every });
+    options.sample_every.get_or_insert(if options.overfit_batch { 0 } else { samples });
+    // A few examples can be learned by heart between two of the usual validations.
+    let is_patient = options.patience.is_some_and(|patience| patience > 0);
+    options.eval_every.get_or_insert(if is_patient {
+        usual_interval.min(steps_in(1.0).max(5))
     } else {
-        eval_every
+        usual_interval
     });
     Ok(Rates { schedule, peak, least, warmup, steps })
 }

@@ -166,7 +166,10 @@ fn with_no_data_a_run_is_judged_on_what_it_held_out() {
     let losses = [&loss["against"]["loss"], &loss["loss"]].map(|loss| loss.as_f64().unwrap());
     assert_within(&losses, &run.series("eval", "loss"), 1e-5);
 
-    folder.run(&format!("{train} --val-fraction 0 --out whole")).succeeds();
+    folder.run(&format!("{train} --val-fraction 0 --system brief --out whole")).succeeds();
+    let seen = folder
+        .run("eval --model whole --device cpu --data ./all.csv --prompt-field ask --reply-field say --skip-bad-rows");
+    assert_contains(&seen.succeeds().stderr, &["The run trained on ./all.csv", "--system \"brief\""]);
     folder.run("eval --model whole").fails(2, &["held no data out", "--data"]);
     folder.run("eval --model tiny").fails(2, &["--data"]);
     folder.write("all.csv", "ask,say\nother,rows\n");

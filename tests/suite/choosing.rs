@@ -81,6 +81,11 @@ fn patience_stops_a_run_at_the_same_step_across_a_resume() {
     assert_eq!([resume("--steps 500"), resume("")], [[step as f64]; 2]);
     assert_eq!(folder.read("parts/latest.safetensors"), folder.read("whole/latest.safetensors"));
     assert_eq!(resume(&format!("--patience 0 --steps {}", step + 15)), [step as f64 + 15.0]);
+    // Left to itself, it validates after every epoch of so short a text.
+    folder.write("short", &tilegrad::TALES[..340]);
+    let run =
+        folder.run(&format!("train {SMALL} --data short --val-data other --steps 20 --patience 9 --json")).succeeds();
+    assert_eq!(run.series("eval", "step"), [0.0, 10.0, 20.0]);
     folder.run(&format!("train {SMALL} --data tales --val-fraction 0 --patience 2")).fails(2, &["--patience"]);
 }
 

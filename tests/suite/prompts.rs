@@ -11,7 +11,6 @@ fn ragged_prompts() -> Vec<String> {
     shared.map(|(len, own)| format!("{}{own}", &TALES[..len])).to_vec()
 }
 
-/// A random model's draws at a high temperature show up any difference in its logits.
 pub fn check_many_are_as_alone(models: &[&str], device: &str) {
     let folder = Folder::new();
     write_llama(&folder.path("llama"));
@@ -49,7 +48,7 @@ fn a_shared_start_is_computed_once() {
     write_llama(&folder.path("llama"));
     let lines: String = ["b", "a", "c", "a", "d"].map(|own| format!("{}{own}?\n", "x".repeat(270))).concat();
     folder.write("prompts.txt", lines);
-    for flags in ["--batch-size 1", "--batch-size 2 --max-tokens 1", "--batch-size 9"] {
+    for flags in ["--batch-size 1 --max-tokens 9", "--batch-size 2 --max-tokens 1", "--batch-size 9"] {
         let run =
             folder.run(&format!("generate --model llama --data prompts.txt --json --device cpu {flags}")).succeeds();
         let mut cached: Vec<_> =
@@ -65,9 +64,11 @@ fn the_repetition_penalty_is_that_of_transformers() {
     let expected: Value = serde_json::from_slice(&std::fs::read(fixture("answers/expected.json")).unwrap()).unwrap();
     let cases: Vec<(String, f64, Vec<u32>)> = serde_json::from_value(expected["penalised"].clone()).unwrap();
     assert!(cases[0].2 != cases[1].2);
-    for (prompt, penalty, tokens) in cases {
+    let end_token = model.tokenizer().unwrap().encode("</s>").unwrap()[0];
+    for (prompt, penalty, mut tokens) in cases {
+        tokens.pop_if(|last| *last == end_token);
         let mut options = GenerateOptions::default();
-        (options.temperature, options.max_tokens, options.repetition_penalty) = (0.0, tokens.len(), penalty);
+        (options.temperature, options.max_tokens, options.repetition_penalty) = (0.0, 24, penalty);
         let mut generator = model.generate(&prompt, &options).unwrap();
         generator.by_ref().for_each(|piece| _ = piece.unwrap());
         assert_eq!(generator.generated(), tokens, "{prompt} {penalty}");

@@ -2,7 +2,6 @@
 //! decoding a token, that operand is read once, in order, and never packed. Where A is one row or one column,
 //! each row of C is a sum of rows of B.
 
-use super::lookahead::Lookahead;
 use super::pack::Widen;
 use super::plan::DOT_SIDE;
 use super::{Matmul, PackedMatrix};
@@ -101,28 +100,30 @@ fn integer_dots(
 fn float_dots<T: Widen>(kernel: Kernel, short: MatRef, long: MatRef, mut store: impl FnMut(usize, usize, f32)) {
     // Each stream takes a quarter of the rows, so that it is one long run through memory.
     let (k, quarter, groups) = (short.cols(), long.rows().div_ceil(STREAMS), short.rows().div_ceil(GROUP));
-    for first in 0..quarter {
+    let row_bytes = long.shape.row_stride * size_of::<T>();
+    vectorize!(kernel, |s| for first in 0..quarter {
         let rows: [usize; STREAMS] = std::array::from_fn(|stream| first + stream * quarter);
         let starts = rows.map(|row| long.address(row.min(long.rows() - 1), 0));
-        // With several groups, the streams' next rows are asked for meanwhile.
-        let next = |row: usize| long.block(0, (row + 1).min(long.rows())..(row + 2).min(long.rows()), 0..k);
-        let mut ahead = (groups > 1).then(|| rows.map(|row| Lookahead::new(next(row), groups)));
-        for group in pieces(0..short.rows(), GROUP) {
-            ahead.iter_mut().flatten().for_each(Lookahead::advance);
+        for (index, group) in pieces(0..short.rows(), GROUP).enumerate() {
+            // With several groups, each asks for its part of the streams' next rows.
+            let part = (k * size_of::<T>()).div_ceil(64 * groups);
+            for line in (index * part..(index + 1) * part).filter(|_| groups > 1) {
+                starts.iter().for_each(|start| prefetch(start.wrapping_add(row_bytes + 64 * line)));
+            }
             let (mut sums, vector) = ([[0.0; STREAMS]; GROUP], |i: usize| short.row(group.start + i));
             // SAFETY: on this path the long operand's rows are contiguous, and as long as the vectors.
-            vectorize!(kernel, |s| unsafe {
+            unsafe {
                 match group.len() {
-                    1 => dots::<_, T, 1>(s, &mut sums, [0].map(vector), starts),
-                    2 => dots::<_, T, 2>(s, &mut sums, [0, 1].map(vector), starts),
-                    _ => dots::<_, T, 3>(s, &mut sums, [0, 1, 2].map(vector), starts),
+                    1 => dots::<_, T, 1>(s, &mut sums, [vector(0)], starts),
+                    2 => dots::<_, T, 2>(s, &mut sums, [vector(0), vector(1)], starts),
+                    _ => dots::<_, T, 3>(s, &mut sums, [vector(0), vector(1), vector(2)], starts),
                 }
-            });
+            }
             for (i, sums) in group.zip(sums) {
                 rows.into_iter().zip(sums).filter(|&(j, _)| j < long.rows()).for_each(|(j, sum)| store(i, j, sum));
             }
         }
-    }
+    });
 }
 
 #[inline(always)]
@@ -158,36 +159,38 @@ unsafe fn dots<S: Simd, T: Widen, const N: usize>(
     rows: [*const u8; STREAMS],
 ) {
     let (k, mut sums) = (vectors[0].len(), [[s.splat(0.0); STREAMS]; N]);
-    macro_rules! step {
-        ($p:expr, $lanes:expr, |$vector:ident| $load:expr) => {
-            let mut x = [s.splat(0.0); N];
-            for i in 0..N {
-                let $vector = vectors[i];
-                x[i] = $load;
-            }
-            for stream in 0..STREAMS {
-                // SAFETY: the row has these values.
-                let w = unsafe { T::load(s, rows[stream].add($p * size_of::<T>()), $lanes) };
-                for i in 0..N {
-                    sums[i][stream] = w.mul_add(x[i], sums[i][stream]);
-                }
-            }
-        };
-    }
     let line = (64 / size_of::<T>()).max(S::LANES);
     for start in (0..k - k % line).step_by(line) {
         rows.iter().for_each(|row| prefetch(row.wrapping_add(start * size_of::<T>() + AHEAD)));
         for p in (0..line / S::LANES).map(|index| start + index * S::LANES) {
-            // SAFETY: a whole vector lies at p.
-            step!(p, S::LANES, |vector| unsafe { s.read(vector.as_ptr().add(p)) });
+            let mut x = [s.splat(0.0); N];
+            for i in 0..N {
+                // SAFETY: a whole vector lies at p, here and in each row.
+                x[i] = unsafe { s.read(vectors[i].as_ptr().add(p)) };
+            }
+            for stream in 0..STREAMS {
+                // SAFETY: as above.
+                let w = unsafe { T::load(s, rows[stream].add(p * size_of::<T>()), S::LANES) };
+                for i in 0..N {
+                    sums[i][stream] = w.mul_add(x[i], sums[i][stream]);
+                }
+            }
         }
-    }
-    for p in (k - k % line..k).step_by(S::LANES) {
-        step!(p, S::LANES.min(k - p), |vector| s.load(&vector[p..]));
     }
     for i in 0..N {
         for stream in 0..STREAMS {
             totals[i][stream] = sums[i][stream].sum();
+        }
+    }
+    // The last values have sums of their own. Loading part of a vector is a call, which would push the others out of
+    // their registers.
+    for p in (k - k % line..k).step_by(S::LANES) {
+        for stream in 0..STREAMS {
+            // SAFETY: these are among the row's last values.
+            let w = unsafe { T::load(s, rows[stream].add(p * size_of::<T>()), S::LANES.min(k - p)) };
+            for i in 0..N {
+                totals[i][stream] += (w * s.load(&vectors[i][p..])).sum();
+            }
         }
     }
 }

@@ -3,18 +3,21 @@
 mod report;
 
 use super::Out;
-use super::flags::{DATA_HELP, DeviceFlags, FieldFlags, ModelFlags, TextFlags, output_path, refuse, sequences};
+use super::flags::{
+    DATA_HELP, DeviceFlags, FieldFlags, ModelFlags, TextFlags, output_path, refuse, remind_of_system, sequences,
+};
 use crate::data::{Sources, Split};
 use crate::error::{ensure, error};
 use crate::evaluate::{Answering, Exam, Grader, Marks};
 use crate::files::check_apart;
-use crate::formats::run_record::StoredSettings;
 use crate::formats::whereabouts;
 use crate::generate::USUAL_SEQUENCES;
-use crate::model::Cost;
 use crate::model::load::{FoundModel, is_preset};
+use crate::model::{Cost, Origin};
+use crate::progress::to_stderr;
 use crate::train::HeldOut;
 use crate::{DataFormat, Dataset, GenerateOptions, Model, ModelOptions, Progress, Result};
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 /// What `--against` takes for the model that `--model` was tuned from.
@@ -150,10 +153,9 @@ impl Eval {
             return Ok(None);
         }
         if name == BASE {
-            let started_from = model.checkpoint().and_then(|(run, _)| {
-                let name = StoredSettings::read(&run).ok()?.settled().remove("model")?;
-                Some(whereabouts::existing(name.as_str().filter(|name| !is_preset(name))?, &run.path))
-            });
+            let origin = model.origin();
+            let named = origin.setting("model").filter(|name| !is_preset(name)).zip(origin.checkpoint);
+            let started_from = named.map(|(name, (run, _))| whereabouts::existing(&name, &run.path));
             name = started_from.or(std::path::Path::new(BASE).exists().then_some(name)).ok_or_else(|| {
                 error!(Usage, "{} does not say what it was tuned from; give --against that model", self.model.model)
             })?;
@@ -165,7 +167,7 @@ impl Eval {
     fn material(&self, model: &FoundModel, flags: &clap::ArgMatches, progress: &Progress) -> Result<Material> {
         if self.data.is_empty() {
             let no_data = || error!(Usage, "give --data; only a run has held-out data of its own");
-            let (run, _) = model.checkpoint().ok_or_else(no_data)?;
+            let (run, _) = model.origin().checkpoint.ok_or_else(no_data)?;
             let ids =
                 [&FieldFlags::OF_FILES[..], &["system", "literal_special_tokens", "choices_field", "chat"]].concat();
             refuse(flags, &ids, "needs --data; a run's held-out data is read as the run read it")?;
@@ -179,6 +181,8 @@ impl Eval {
             || options.format == DataFormat::Text;
         if self.choices.choices_field.is_empty() && (names_a_shape || !sources.holds_multiple_choice()) {
             refuse(flags, &["chat"], "applies to multiple-choice data; examples are always laid out by the template")?;
+            remind_of_system(&model.origin(), options.system.as_ref());
+            note_trained_files(&model.origin(), &sources);
             return Ok(Material::Files(sources));
         }
         let why = "does not apply to multiple-choice data; to read it as examples, name a field with --reply-field";
@@ -224,5 +228,15 @@ impl Eval {
                 loss(&held_out.data, self.seq_len.unwrap_or(held_out.seq_len))
             }
         }
+    }
+}
+
+/// A score on what a model has seen proves little.
+fn note_trained_files(origin: &Origin, sources: &Sources) {
+    let trained: Vec<PathBuf> =
+        origin.settings().remove("data").and_then(|paths| serde_json::from_value(paths).ok()).unwrap_or_default();
+    let trained: HashSet<_> = trained.iter().filter_map(|path| path.canonicalize().ok()).collect();
+    if let Some(path) = sources.paths().find(|path| path.canonicalize().is_ok_and(|path| trained.contains(&path))) {
+        to_stderr(&format!("The run trained on {}. Without --data, it is judged on what it held out.", path.display()));
     }
 }

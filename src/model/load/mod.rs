@@ -6,18 +6,20 @@ mod export;
 mod export_gguf;
 mod model_card;
 mod modelfile;
+mod origin;
 mod place;
 mod stored;
 
 pub use export::ExportFormat;
 pub(crate) use export::write_texts;
+pub(crate) use origin::Origin;
 #[cfg(feature = "gui")]
 pub(crate) use place::holds_model;
 pub(crate) use place::{Place, is_preset, lasting_name, tokenizer_paths};
 pub(crate) use stored::{read_in_parts, read_into, staging_lens, write_from};
 
 use super::parameters::WeightType;
-use super::{Architecture, Cost, Model, Origin};
+use super::{Architecture, Cost, Model};
 use crate::backend::{Job, Memory};
 use crate::error::{ensure, error};
 use crate::files::folder_of;
@@ -340,11 +342,11 @@ impl FoundModel {
         files.first()
     }
 
-    /// If it is from a run: which, and after how many steps.
-    pub fn checkpoint(&self) -> Option<(RunFolder, u64)> {
-        let file = self.trained_file().filter(|file| Place::inside(file).is_none())?;
-        let run = RunFolder::at(std::path::absolute(folder_of(&file.path)).ok()?);
-        Some((run, claimed_state(file)?.step)).filter(|(run, _)| run.is_run())
+    pub fn origin(&self) -> Origin {
+        let checkpoint = self.trained_file().filter(|file| Place::inside(file).is_none()).and_then(|file| {
+            Some((RunFolder::at(std::path::absolute(folder_of(&file.path)).ok()?), claimed_state(file)?.step))
+        });
+        Origin { name: self.name.clone(), checkpoint: checkpoint.filter(|(run, _)| run.is_run()) }
     }
 
     /// For a model that will not be trained. The device may then lay its weights out as products read them best.
@@ -378,7 +380,6 @@ impl FoundModel {
             }
         }
         let (architecture, tokenizer) = (self.architecture.clone(), self.tokenizer.clone());
-        let origin = Origin { name: self.name.clone(), checkpoint: self.checkpoint() };
-        Ok(Model { device: device.clone(), architecture, weights, tokenizer, from_scratch, origin })
+        Ok(Model { device: device.clone(), architecture, weights, tokenizer, from_scratch, origin: self.origin() })
     }
 }

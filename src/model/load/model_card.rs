@@ -4,7 +4,7 @@ use super::companions::write_unless_users;
 use super::place::is_preset;
 use crate::formats::hub::repository_id;
 use crate::formats::run_folder::RunFolder;
-use crate::formats::run_record::{Flags, History, StoredSettings};
+use crate::formats::run_record::{Flags, History};
 use crate::formats::whereabouts::public_name;
 use crate::progress::{json_line, printable};
 use crate::{Model, Result};
@@ -55,11 +55,6 @@ fn results_section(run: &RunFolder, step: u64) -> String {
 }
 
 impl Model {
-    /// The settings of its run, if it is from one whose files can be read.
-    pub(super) fn run_settings(&self) -> Option<Flags> {
-        Some(StoredSettings::read(&self.origin.checkpoint.as_ref()?.0).ok()?.settled())
-    }
-
     /// Returns the card's path, and whether it was written there.
     pub(super) fn write_card(&self, folder: &Path, name: &str, of_adapters: bool) -> Result<(PathBuf, bool)> {
         let path = folder.join("README.md");
@@ -68,7 +63,7 @@ impl Model {
     }
 
     fn card(&self, name: &str, of_adapters: bool) -> String {
-        let (mut settings, lora) = (self.run_settings().unwrap_or_default(), self.parameters().lora.as_ref());
+        let (mut settings, lora) = (self.origin.settings(), self.parameters().lora.as_ref());
         let started_from = settings.get("model").and_then(Value::as_str);
         let base = lora.map(|lora| lora.base.as_str()).or(started_from);
         let base = base.or(self.origin.checkpoint.is_none().then_some(&self.origin.name)).map(str::to_owned);

@@ -44,7 +44,7 @@ impl Model {
         let template = Template::new(tokenizer, false).ok().filter(|_| tokenizer.chat_template.is_some());
         let closing = template.as_ref().and_then(Template::closing_token).filter(|&token| !tokenizer.stops_at(token));
         let stops = tokenizer.stop_tokens().chain(closing).filter_map(|token| tokenizer.decode(&[token]).ok());
-        let system = self.run_settings().and_then(|settings| Some(settings.get("system")?.as_str()?.to_owned()));
+        let system = self.origin.setting("system");
         let outline = template.and_then(|template| template.outline());
         let commands = (outline.map(|outline| ("TEMPLATE", go_template(outline, tokenizer))).into_iter())
             .chain(system.map(|system| ("SYSTEM", system)))
