@@ -83,13 +83,15 @@ impl Chat {
     ) -> Result<FinishReason> {
         let ctrl_c = may_be_stopped.then(|| signals.catch_ctrl_c());
         let (mut generator, forgotten) = dialogue.answer(model, &self.options)?;
+        let (is_full, unseen) =
+            (format!("The context of {} tokens is full", model.config().context), generator.unseen());
         if forgotten > 0 {
-            let context = model.config().context;
-            to_stderr(&format!(
-                "The context of {context} tokens is full, so the model forgets the oldest {forgotten} messages."
-            ));
+            to_stderr(&format!("{is_full}, so the model forgets the oldest {forgotten} messages."));
         }
         let reason = stream(out, &mut generator, || ctrl_c.as_ref().is_some_and(|ctrl_c| ctrl_c.was_pressed())).await?;
+        if generator.unseen() > unseen {
+            to_stderr(&format!("{is_full}, so the end of that reply was written without the conversation's start."));
+        }
         dialogue.hear(generator);
         Ok(reason)
     }

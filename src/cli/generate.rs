@@ -114,10 +114,10 @@ pub(super) async fn stream(
     generator: &mut Generator<'_>,
     is_interrupted: impl Fn() -> bool,
 ) -> Result<FinishReason> {
-    if generator.unseen_prompt() > 0 {
+    if generator.unseen() > 0 {
         to_stderr(&format!(
             "The prompt is longer than the model's context; it does not see the first {} tokens.",
-            generator.unseen_prompt()
+            generator.unseen()
         ));
     }
     let (start, mut wait) = (Instant::now(), None);

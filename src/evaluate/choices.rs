@@ -3,6 +3,7 @@
 use super::Evaluation;
 use crate::data::MultipleChoice;
 use crate::{Dataset, Model, Progress, Result};
+use std::collections::HashMap;
 
 /// What a model makes of one question.
 pub(super) struct Choosing {
@@ -30,7 +31,10 @@ impl Model {
         self.evaluate_each(examples, self.config().context, progress, Some(&mut losses)).await?;
         let (mut all, mut first, mut sum, mut tokens) = (Vec::new(), 0, 0.0, 0);
         for MultipleChoice { choices, answer, .. } in questions {
-            let scores: Vec<_> = losses[first..][..choices.len()].iter().map(|loss| -loss).collect();
+            // A choice that is listed twice ties with itself, however its sums were rounded.
+            let mut by_text = HashMap::new();
+            let score = |(choice, loss): (_, &f64)| *by_text.entry(choice).or_insert(-loss);
+            let scores: Vec<_> = choices.iter().zip(&losses[first..]).map(score).collect();
             let by_length = scores.iter().zip(choices).map(|(score, choice)| score / choice.chars().count() as f64);
             let (likeliest, likeliest_by_length) = (highest(scores.iter().copied()), highest(by_length));
             let right = examples.window((first + answer) as u64, 0);

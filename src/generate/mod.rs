@@ -117,8 +117,8 @@ impl<'a> Generator<'a> {
         self.text.reply()
     }
 
-    /// At the start: the tokens of the prompt that do not fit in the context.
-    pub(crate) fn unseen_prompt(&self) -> usize {
+    /// The tokens at the start that do not fit in the context, or no longer do.
+    pub(crate) fn unseen(&self) -> usize {
         self.text.unseen()
     }
 }

@@ -48,6 +48,9 @@ fn a_full_context_is_announced_and_the_chat_goes_on() {
     assert_contains(&run.stderr, &["The context of 96 tokens is full"]);
     let lengths = column(&run.lines(), "prompt_tokens");
     assert!(lengths.len() == 9 && lengths.iter().all(|len| len.as_u64().unwrap() <= 96 - 9), "{lengths:?}");
+    let run = taught()
+        .run_on_input("chat --model taught --temperature 99 --top-k 3 --max-tokens 99 --device cpu", &"a".repeat(78));
+    assert_contains(&run.succeeds().stderr, &["is full, so the end of that reply"]);
 }
 
 #[cfg(unix)]

@@ -88,5 +88,6 @@ fn a_doubtful_answer_is_refused() {
     folder.write("a.csv", "question,A,B,answer\n1+0?,1,2,1\n");
     folder.run(&format!("{eval} a.csv")).fails(1, &["both one choice's text and another's place"]);
     // Once a field is named, the rows are examples.
-    assert!(folder.run(&format!("{eval} a.csv --reply-field answer")).json().get("acc").is_none());
+    let named = folder.run(&format!("{eval} a.csv --reply-field answer"));
+    assert!(named.stderr.contains("--choices-field") && named.json().get("acc").is_none());
 }

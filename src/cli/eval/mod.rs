@@ -16,7 +16,7 @@ use crate::model::load::{FoundModel, is_preset};
 use crate::model::{Cost, Origin};
 use crate::progress::to_stderr;
 use crate::train::HeldOut;
-use crate::{DataFormat, Dataset, GenerateOptions, Model, ModelOptions, Progress, Result};
+use crate::{Dataset, GenerateOptions, Model, ModelOptions, Progress, Result};
 use std::collections::HashSet;
 use std::path::PathBuf;
 
@@ -141,9 +141,10 @@ impl Eval {
             };
             other = Some((name.as_str(), sit(&mut model, other_exam.as_ref().unwrap_or(&exam)).await?));
         }
-        report::print(out, &own, other.as_ref(), is_paired)?;
-        let other = other.as_ref().map(|(_, marks)| marks);
-        self.predictions.iter().try_for_each(|path| report::write_predictions(path, &own.1, other))
+        // Neither is lost for the other's failure.
+        let other_marks = other.as_ref().map(|(_, marks)| marks);
+        let written = self.predictions.iter().try_for_each(|path| report::write_predictions(path, &own.1, other_marks));
+        report::print(out, &own, other.as_ref(), is_paired).and(written)
     }
 
     /// The model to put beside it, unless there is none or it is this one without its adapters.
@@ -175,11 +176,12 @@ impl Eval {
         }
         let options = self.text.options();
         let sources = Sources::find(&self.data, Split::Test, &options)?;
-        let names_a_shape = options.text_field.is_some()
-            || options.reply_field.is_some()
-            || !options.prompt_fields.is_empty()
-            || options.format == DataFormat::Text;
-        if self.choices.choices_field.is_empty() && (names_a_shape || !sources.holds_multiple_choice()) {
+        let is_named = !self.choices.choices_field.is_empty();
+        let seems_so = !is_named && options.text_field.is_none() && sources.holds_multiple_choice();
+        if !is_named && (!seems_so || options.reply_field.is_some()) {
+            if seems_so {
+                to_stderr("The rows have choices too. To judge by those, name them with --choices-field.");
+            }
             refuse(flags, &["chat"], "applies to multiple-choice data; examples are always laid out by the template")?;
             remind_of_system(&model.origin(), options.system.as_ref());
             note_trained_files(&model.origin(), &sources);
