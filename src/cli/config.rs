@@ -6,6 +6,7 @@ use crate::files::{folder_of, read_small_text};
 use crate::formats::run_folder::RunFolder;
 use crate::formats::run_record::{Flags, StoredSettings};
 use crate::formats::whereabouts;
+use crate::progress::to_stderr;
 use crate::train::TOKENIZER_KINDS;
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command};
@@ -49,7 +50,15 @@ fn run_at(path: &Path) -> Option<RunFolder> {
 fn from_run(run: &RunFolder) -> Result<Flags> {
     ensure!(run.is_run(), Usage, "--config takes a TOML file or a run, and {run} is not a run");
     let mut settings = StoredSettings::read(run)?.asked();
-    relocate(&mut settings, |name| whereabouts::existing(name, &run.path));
+    relocate(&mut settings, |name| {
+        let found = whereabouts::existing(name, &run.path);
+        let mut others = whereabouts::guesses(&[name.into()], &run.path).into_iter().flatten();
+        if let Some(other) = others.find(|other| found == name && !same_file::is_same_file(other, name).unwrap_or(true))
+        {
+            to_stderr(&format!("The run {run} names {name}, not {}; a flag can name that instead.", other.display()));
+        }
+        found
+    });
     Ok(settings)
 }
 

@@ -174,7 +174,7 @@ impl Train {
             val_data: self.val_data,
             data_options: self.text.options(),
             options: self.options,
-            asked: None,
+            ..Request::default()
         })
     }
 

@@ -8,21 +8,23 @@ use crate::error::{ensure, error};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-/// These are scored as they are.
-const CONTEXTS: [&str; 4] = ["context", "ctx", "query", "prompt"];
+/// These are scored as they are. Beside a question, the last is its passage.
+const CONTEXTS: [&str; 4] = ["ctx", "query", "prompt", "context"];
 /// These are framed as the harness frames ARC's and PIQA's.
 const QUESTIONS: [&str; 2] = ["question", "goal"];
+/// What a question may be about. It goes on the line before.
+const PASSAGES: [&str; 4] = ["context", "passage", "article", "paragraph"];
 const ANSWERS: [&str; 4] = ["answer", "answerKey", "label", "gold"];
 /// A list, or a field for each, of which two are needed.
 const CHOICES: [&[&str]; 5] =
     [&["choices"], &["endings"], &["options"], &["A", "B", "C", "D", "E", "F", "G", "H"], &["sol1", "sol2"]];
 
 pub(crate) struct MultipleChoice {
+    /// What the choices continue.
     pub context: String,
     pub choices: Vec<String>,
     /// The place of the right one.
     pub answer: usize,
-    is_question: bool,
 }
 
 /// The fields that a shape needs: its context, its answer and its first choices. Then those of any further choices.
@@ -31,7 +33,7 @@ pub(super) type Names<'a> = (Vec<&'a str>, Vec<&'a str>);
 /// Every combination of the fields that are named, and otherwise of the usual ones.
 pub(super) fn names<'a>(options: &'a DataOptions, choices: &'a [String]) -> impl Iterator<Item = Names<'a>> {
     let or_usual = |named: Option<&'a String>, usual: Vec<&'a str>| named.map_or(usual, |name| vec![name.as_str()]);
-    let contexts = or_usual(options.prompt_fields.first(), [&CONTEXTS[..], &QUESTIONS].concat());
+    let contexts = or_usual(options.prompt_fields.first(), [&CONTEXTS[..3], &QUESTIONS, &CONTEXTS[3..]].concat());
     let answers = or_usual(options.reply_field.as_ref(), ANSWERS.to_vec());
     let mut sets = vec![choices.iter().map(String::as_str).collect::<Vec<_>>()];
     if choices.is_empty() {
@@ -44,6 +46,30 @@ pub(super) fn names<'a>(options: &'a DataOptions, choices: &'a [String]) -> impl
         }
     }
     all.into_iter()
+}
+
+/// From the field `name` of a record, and any others that are `named`, a line each.
+pub(super) fn context(fields: &Fields, name: &str, named: &[String]) -> Result<String> {
+    let text = |name: &str| fields.get(name).map(|value| text_of(value, name)).transpose();
+    let own = text(name)?.ok_or_else(|| error!(Input, "`{name}` is empty"))?;
+    let lines = match named {
+        [_, _, ..] => named.iter().map(|name| text(name)).collect::<Result<Vec<_>>>()?,
+        _ if is_question(name) => {
+            let passage = PASSAGES.into_iter().find(|passage| fields.has(passage)).map_or(Ok(None), text)?;
+            vec![passage, Some(format!("Question: {own}\nAnswer:"))]
+        }
+        _ => return Ok(own),
+    };
+    Ok(Vec::from_iter(lines.into_iter().flatten().filter(|line| !line.is_empty())).join("\n"))
+}
+
+/// The fields besides `name` that [`context`] may read.
+pub(super) fn beside(name: &str, named: &[String]) -> Vec<String> {
+    if named.len() < 2 && is_question(name) { PASSAGES.map(str::to_owned).to_vec() } else { named.to_vec() }
+}
+
+fn is_question(name: &str) -> bool {
+    QUESTIONS.iter().any(|question| is_same_name(question, name))
 }
 
 pub(super) fn is_meant_as_list(value: &Value) -> bool {
@@ -95,7 +121,7 @@ fn place_of((name, answer): (&str, &Value), choices: &[String], labels: &[String
     place.filter(|&place| place < choices.len()).ok_or_else(|| {
         error!(
             Input,
-            "`{name}` is {:?}, which is not the text, the letter or the place, counted from 0, of any of the {} choices",
+            "`{name}` is {:?}, which is not the text, the letter or the place, counted from 0, of any of the {} choices (to take it as a reply, give --reply-field)",
             &text[..text.floor_char_boundary(40)],
             choices.len()
         )
@@ -105,7 +131,7 @@ fn place_of((name, answer): (&str, &Value), choices: &[String], labels: &[String
 impl MultipleChoice {
     /// Each field comes with its name.
     pub(super) fn new(
-        (name, context): (&str, &Value),
+        context: String,
         fields: &[(&str, Option<&Value>)],
         answer: (&str, &Value),
         in_cells: bool,
@@ -120,25 +146,18 @@ impl MultipleChoice {
         };
         ensure!(choices.len() >= 2, Input, "there are {} choices, and at least 2 are needed", choices.len());
         ensure!(choices.iter().all(|choice| !choice.is_empty()), Input, "one of the choices is empty");
-        let is_question = QUESTIONS.iter().any(|question| is_same_name(question, name));
-        Ok(Self {
-            context: text_of(context, name)?,
-            answer: place_of(answer, &choices, &labels, in_cells)?,
-            choices,
-            is_question,
-        })
-    }
-
-    pub(super) fn add_line(&mut self, line: &str) {
-        self.context += &format!("\n{line}");
+        Ok(Self { context, answer: place_of(answer, &choices, &labels, in_cells)?, choices })
     }
 
     /// An example for each choice, in which that is learned. With a `template`, the context is a user's message.
-    pub fn examples(&self, tokenizer: &Tokenizer, template: Option<&Template>) -> Result<Vec<Vec<(u32, bool)>>> {
+    /// Each has at most `most` inputs.
+    pub fn examples(
+        &self,
+        tokenizer: &Tokenizer,
+        template: Option<&Template>,
+        most: usize,
+    ) -> Result<Vec<Vec<(u32, bool)>>> {
         let mut context = self.context.clone();
-        if self.is_question {
-            context = format!("Question: {context}\nAnswer:");
-        }
         let (mut start, mut space) = (tokenizer.start_token, " ");
         if let Some(template) = template {
             (context, start, space) = (template.prompt_text(&[Message::new("user", context)])?, None, "");
@@ -150,7 +169,7 @@ impl MultipleChoice {
         ensure!(!given.is_empty(), Input, "the context is empty, and the model has no token to start a text with");
         let example = |choice: &String| {
             let whole = tokenizer.encode(&format!("{context}{space}{choice}"))?;
-            let (scored, most) = (whole.get(own.len()..).unwrap_or_default(), tokenizer.context.unwrap_or(usize::MAX));
+            let scored = whole.get(own.len()..).unwrap_or_default();
             ensure!(
                 (1..=most).contains(&scored.len()),
                 Input,

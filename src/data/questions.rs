@@ -7,6 +7,7 @@ use super::reading::Piece;
 use super::shapes::Use;
 use super::{Dataset, Sources, Tokenizer};
 use crate::error::{ensure, error};
+use crate::progress::listed;
 use crate::{ErrorKind, Result};
 
 impl Sources {
@@ -27,11 +28,18 @@ impl Sources {
 
     /// Each record's prompt, or each line of plain text. With `as_messages`, a text alone is a user's message.
     pub fn prompts(&self, tokenizer: &Tokenizer, as_messages: bool) -> Result<Vec<Question>> {
-        let template = self.template(tokenizer)?;
-        self.questions(Use::Prompts, usize::MAX, &mut |mut conversation, omissions| {
+        let (template, mut has_lone_text) = (self.template(tokenizer)?, false);
+        let questions = self.questions(Use::Prompts, usize::MAX, &mut |mut conversation, omissions| {
             conversation.is_lone_text &= !as_messages;
+            has_lone_text |= conversation.is_lone_text;
             template.ask(conversation, omissions).map(|found| found.map_or(Asked::Nothing, Asked::This))
-        })
+        })?;
+        if has_lone_text && tokenizer.chat_template.is_some() {
+            self.options
+                .progress
+                .notice("A prompt alone is continued as it is; with --chat it is answered as a message.");
+        }
+        Ok(questions)
     }
 
     /// At most `limit` questions, and a dataset with an example for each choice of each. `fields` hold the choices,
@@ -40,6 +48,7 @@ impl Sources {
         &self,
         tokenizer: &Tokenizer,
         (fields, as_messages): (&[String], bool),
+        seq_len: usize,
         limit: usize,
     ) -> Result<(Vec<MultipleChoice>, Dataset)> {
         let literal = self.options.literal_special_tokens.then(|| tokenizer.literal());
@@ -50,7 +59,7 @@ impl Sources {
             let Piece::MultipleChoice(question, place) = piece else {
                 return Err(error!(Input, "this is running text, not multiple-choice questions; add --data-format"));
             };
-            match question.examples(literal.as_ref().unwrap_or(tokenizer), template.as_ref()) {
+            match question.examples(literal.as_ref().unwrap_or(tokenizer), template.as_ref(), seq_len) {
                 Ok(own) => {
                     examples.extend(own);
                     questions.push(question);
@@ -60,6 +69,7 @@ impl Sources {
             Ok(questions.len() < limit)
         })?;
         ensure!(!questions.is_empty(), Input, "the data holds no questions");
+        self.read_before.set(true);
         Ok((questions, Dataset::from_examples(&examples)?))
     }
 
@@ -112,7 +122,14 @@ impl Sources {
             Ok(())
         });
         result.or_else(|error| if error.kind() == ErrorKind::Interrupted { Ok(()) } else { Err(error) })?;
-        review(&self.reading.take(), &self.options, true)
+        let reading = self.reading.take();
+        if matches!(purpose, Use::Choices(_)) && !reading.unused_fields.is_empty() {
+            let unused = listed(&reading.unused_fields);
+            self.notice(&format!(
+                "The model is not shown these fields: {unused}. --prompt-field names those that it is."
+            ));
+        }
+        review(&reading, &self.options, true)
     }
 }
 

@@ -42,6 +42,8 @@ pub(super) struct Shape {
     needed: Vec<String>,
     /// Fields that join the prompt, or the choices, where they are not empty.
     optional: Vec<String>,
+    /// Others that it reads if they are there.
+    beside: Vec<String>,
 }
 
 /// What any conversation may have beside its shape's own fields.
@@ -70,7 +72,9 @@ pub(super) struct Shapes<'a> {
 impl Shape {
     fn new(name: &'static str, form: Form, needed: &[&str], optional: &[impl AsRef<str>]) -> Self {
         let optional = optional.iter().map(|name| name.as_ref().to_owned()).collect();
-        Self { name, form, needed: needed.iter().map(|&name| name.to_owned()).collect(), optional }
+        let beside = BESIDE.into_iter().filter(|_| matches!(form, Form::Messages | Form::Pair));
+        let beside = beside.chain((form == Form::Pair).then_some(HISTORY)).map(str::to_owned).collect();
+        Self { name, form, needed: needed.iter().map(|&name| name.to_owned()).collect(), optional, beside }
     }
 
     fn is_among<'a>(&self, names: impl Iterator<Item = &'a str> + Clone) -> bool {
@@ -82,9 +86,7 @@ impl Shape {
     }
 
     fn may_use(&self, name: &str) -> bool {
-        let beside = BESIDE.into_iter().filter(|_| matches!(self.form, Form::Messages | Form::Pair));
-        let mut beside = beside.chain((self.form == Form::Pair).then_some(HISTORY));
-        self.names(name) || beside.any(|own| is_same_name(name, own))
+        self.names(name) || self.beside.iter().any(|own| is_same_name(name, own))
     }
 
     /// Whether it takes nothing from the field `name` of a record.
@@ -116,13 +118,18 @@ impl<'a> Shapes<'a> {
             Use::Answers => list.retain(|shape| !shape.is_text() || options.text_field.is_some()),
             Use::Prompts => {
                 let with_prompt = list.iter().filter(|shape| shape.form != Form::Messages);
-                let lone = with_prompt.map(|shape| Shape::new(LONE, Form::Pair, &[&shape.needed[0]], &shape.optional));
+                // Under its usual name, or as a document, a prompt alone is a text to continue.
+                let name = |shape: &Shape| if shape.is_text() || shape.name == COMPLETION { LONE } else { shape.name };
+                let lone =
+                    with_prompt.map(|shape| Shape::new(name(shape), Form::Pair, &[&shape.needed[0]], &shape.optional));
                 list.extend(lone.collect::<Vec<_>>());
                 list.retain(|shape| !shape.is_text());
             }
             Use::Choices(fields) => {
-                let shape =
-                    |(needed, optional): choices::Names| Shape::new(MULTIPLE_CHOICE, Form::Choices, &needed, &optional);
+                let shape = |(needed, optional): choices::Names| Shape {
+                    beside: choices::beside(needed[0], &options.prompt_fields),
+                    ..Shape::new(MULTIPLE_CHOICE, Form::Choices, &needed, &optional)
+                };
                 list = choices::names(options, fields).map(shape).collect();
             }
         }
@@ -234,15 +241,11 @@ impl<'a> Shapes<'a> {
         match shape.form {
             Form::Text => return needed(0).and_then(|(name, text)| text_of(text, name)).map(Row::Document),
             Form::Choices => {
-                let (context, choices) = (needed(0)?, shape.needed[2..].iter().chain(&shape.optional));
+                let context = choices::context(fields, &shape.needed[0], &self.options.prompt_fields)?;
+                let choices = shape.needed[2..].iter().chain(&shape.optional);
                 let choices: Vec<_> = choices.map(|name| (name.as_str(), fields.get(name))).collect();
-                let mut question = MultipleChoice::new(context, &choices, needed(1)?, container.has_cells())?;
-                for name in self.options.prompt_fields.iter().skip(1) {
-                    fields
-                        .get(name)
-                        .map_or(Ok(()), |value| text_of(value, name).map(|line| question.add_line(&line)))?;
-                }
-                return Ok(Row::MultipleChoice(question));
+                return MultipleChoice::new(context, &choices, needed(1)?, container.has_cells())
+                    .map(Row::MultipleChoice);
             }
             Form::Messages => {
                 needed(0).and_then(|(name, list)| messages::extend(&mut conversation, list, name, true))?

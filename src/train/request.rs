@@ -28,6 +28,8 @@ pub(crate) struct Request {
     pub options: TrainOptions,
     /// The same before the plan settled them, so that another run can start from what was chosen alone.
     pub asked: Option<TrainOptions>,
+    /// Of a sample of the weights that it starts from.
+    pub model_checksum: Option<u32>,
 }
 
 impl Request {
@@ -36,6 +38,7 @@ impl Request {
     pub(super) fn open(&mut self, progress: &Progress) -> Result<(FoundModel, Vec<Dataset>, Vec<PathBuf>)> {
         let sources = self.find_sources(progress)?;
         let model = self.find_model(self.choose_tokenizer(&sources, progress)?, progress)?;
+        self.model_checksum = model.base_checksum()?;
         let data = self.read(&sources, model.tokenizer.as_ref(), model.architecture.config.context)?;
         let mut inputs = [model.paths(), self.data.clone(), self.val_data.clone()].concat();
         inputs.extend(sources.iter().flat_map(Sources::paths));

@@ -1,4 +1,4 @@
-"""Checks that exports of a tuned chat model answer and stop in transformers, llama.cpp's chat and Ollama as they do here.
+"""Checks that a tuned chat model answers and stops in transformers, llama.cpp and Ollama as it does here.
 
     python tests/peers/shipping.py
 

@@ -138,6 +138,9 @@ fn two_models_are_put_side_by_side() {
             (&both["against"]["loss"], &both["difference"]["better"]),
             (&loss("--model taught")["loss"], &json!(7))
         );
+
+        folder.run("train --resume taught --steps 301 --device cpu").succeeds();
+        folder.run(&format!("{EVAL} --model tuned --data test.jsonl --against base")).fails(1, &["taught has changed"]);
     }
     taught().run(&format!("{EVAL} --model taught --data lessons.jsonl --against base")).fails(2, &["tuned from"]);
 }
@@ -171,6 +174,11 @@ fn with_no_data_a_run_is_judged_on_what_it_held_out() {
         .run("eval --model whole --device cpu --data ./all.csv --prompt-field ask --reply-field say --skip-bad-rows");
     assert_contains(&seen.succeeds().stderr, &["The run trained on ./all.csv", "--system \"brief\""]);
     folder.run("eval --model whole").fails(2, &["held no data out", "--data"]);
+    let both: Vec<_> =
+        (0..20).map(|row| json!({ "question": "q", "answer": "a", "text": format!("row {row} of some") })).collect();
+    write_records(&folder, "both.jsonl", &both);
+    folder.run("train --model taught --data both.jsonl --seq-len 8 --steps 1 --device cpu --out text").succeeds();
+    folder.run(&format!("{EVAL} --model text")).fails(2, &["held out no prompts"]);
     folder.run("eval --model tiny").fails(2, &["--data"]);
     folder.write("all.csv", "ask,say\nother,rows\n");
     folder.run(&format!("{EVAL} --model run")).fails(1, &["the data has changed"]);

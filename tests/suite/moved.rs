@@ -41,7 +41,8 @@ fn a_moved_or_copied_project_goes_on() {
         assert_eq!([text_of(&folder, run), text_of(&folder, "elsewhere/renamed/adapters")], [&*text; 2]);
         folder.run(&format!("export --model {run} --format hf --out merged")).succeeds();
         folder.run(&format!("eval --model {run} --against base --device cpu")).succeeds();
-        folder.run(&format!("train --config {run} --dry-run --device cpu")).succeeds();
+        let again = folder.run(&format!("train --config {run} --dry-run --device cpu")).succeeds();
+        assert_eq!(again.stderr.contains("a flag can name that instead"), is_copied);
         assert_eq!(resume(&folder, run), losses);
         // It has noted the new places.
         folder.rename(run, "alone");

@@ -55,6 +55,16 @@ fn every_shape_gives_the_same() {
     ] {
         assert_eq!(of_record(record.clone()), expected, "{record}");
     }
+    let framed = json!({ "context": "It is far.\nQuestion: How far?\nAnswer:", "choices": choices, "answer": 1 });
+    for passage in ["context", "Passage"] {
+        let record = json!({ passage: "It is far.", "question": "How far?", "choices": choices, "answer": 1 });
+        assert_eq!(of_record(record), of_record(framed.clone()));
+    }
+    of_record(json!({ "hint": "far", "question": "How far?", "choices": choices, "answer": 1 }));
+    let run = folder.run("eval --model model --device cpu --data a.jsonl --seq-len 9").succeeds();
+    assert!(run.stderr.contains("not shown these fields: hint."), "{}", run.stderr);
+    judge("a.jsonl --prompt-field hint,question");
+    assert_eq!(folder.read_lines("out")[0]["prompt"], "far\nHow far?");
     for (table, flags) in [
         ("Quiz\n\nquestion;A;B;C;D;answer\nHow far?;7;a mile;far;;B\n", ""),
         ("question,choices,answer\nHow far?,\"[\"\"7\"\", \"\"a mile\"\", \"\"far\"\"]\",1\n", ""),

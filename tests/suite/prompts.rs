@@ -117,6 +117,7 @@ fn prompts_come_from_files_of_any_shape() {
     folder.write("lines.txt", "dog\r\n\r\n  \r\ncat");
     folder.write("table.csv", "id,Prompt\n1,dog\n2,cat\n");
     folder.write("named.tsv", "ask\tid\ndog\t1\ncat\t2\n");
+    folder.write("asked.csv", "instruction\ndog\ncat\n");
     folder.write("half.csv", "question,answer\ndog,\ncat,meow\n");
     let turns = json!([{ "role": "user", "content": "dog" }]);
     write_records(
@@ -125,13 +126,14 @@ fn prompts_come_from_files_of_any_shape() {
         &[json!({ "messages": turns }), json!({ "instruction": "cat", "output": "x" })],
     );
     for data in
-        ["lines.txt --chat", "table.csv --chat", "named.tsv --chat --prompt-field ask", "half.csv", "mixed.jsonl"]
+        ["lines.txt --chat", "table.csv --chat", "named.tsv --prompt-field ask", "asked.csv", "half.csv", "mixed.jsonl"]
     {
         assert_eq!(texts(&format!("--data {data}")), [" woof woof", " meow"], "{data}");
     }
     // A text alone is continued as it is.
     write_records(&folder, "raw.jsonl", &[json!({ "text": "User: sum\nAssistant: 2 and" })]);
     assert_eq!(texts("--data raw.jsonl"), [" 3 make 5"]);
+    assert_contains(&folder.run(&format!("{generate} --data table.csv")).stderr, &["--chat"]);
     assert_contains(
         &folder.run("generate --model taught --temperature 0 --device cpu --data half.csv").stdout,
         &["> cat\n meow\n"],

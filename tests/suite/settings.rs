@@ -63,6 +63,7 @@ fn an_earlier_run_gives_what_was_asked_of_it() {
 
     folder.copy_fixture("version-1", ".");
     assert_eq!(losses("--config lora-run").len(), 4);
+    assert_eq!(plan(&folder, "--config run --lr 1e-9")["lr"], 1e-9);
 }
 
 #[test]

@@ -6,19 +6,18 @@ use super::Out;
 use super::flags::{
     DATA_HELP, DeviceFlags, FieldFlags, ModelFlags, TextFlags, output_path, refuse, remind_of_system, sequences,
 };
-use crate::data::{Sources, Split};
+use crate::data::{Sources, Split, check_length};
 use crate::error::{ensure, error};
 use crate::evaluate::{Answering, Exam, Grader, Marks};
 use crate::files::check_apart;
-use crate::formats::whereabouts;
 use crate::generate::USUAL_SEQUENCES;
-use crate::model::load::{FoundModel, is_preset};
+use crate::model::load::FoundModel;
 use crate::model::{Cost, Origin};
 use crate::progress::to_stderr;
 use crate::train::HeldOut;
 use crate::{Dataset, GenerateOptions, Model, ModelOptions, Progress, Result};
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// What `--against` takes for the model that `--model` was tuned from.
 const BASE: &str = "base";
@@ -41,8 +40,8 @@ pub(super) struct Eval {
     /// Replace that file even if it is not earlier predictions
     #[arg(long, requires = "predictions")]
     overwrite: bool,
-    /// Tokens in one window of a loss (default: the model's context, up to 1024)
-    #[arg(long, value_name = "T", conflicts_with_all = ["generate", "choices_field"])]
+    /// Tokens in one window (default: the model's context; for a loss, up to 1024)
+    #[arg(long, value_name = "T", conflicts_with = "generate")]
     seq_len: Option<usize>,
     #[command(flatten)]
     answers: AnswerFlags,
@@ -128,7 +127,9 @@ impl Eval {
             model.wherever_it_fits(async |model| exam.sit(model, &progress).await).await
         };
         let mut model = found.build_for(&device, job)?;
-        let own = (self.model.model.as_str(), sit(&mut model, &exam).await?);
+        // A run's best checkpoint may be put against its latest.
+        let name = if self.against.as_ref() == Some(&self.model.model) { "--model" } else { &self.model.model };
+        let own = (name, sit(&mut model, &exam).await?);
         let mut other = None;
         if let Some(name) = &self.against {
             // One model is in memory at a time.
@@ -149,20 +150,24 @@ impl Eval {
 
     /// The model to put beside it, unless there is none or it is this one without its adapters.
     fn find_rival(&self, model: &FoundModel) -> Result<Option<FoundModel>> {
-        let Some(mut name) = self.against.clone() else { return Ok(None) };
+        let Some(name) = &self.against else { return Ok(None) };
         if name == BASE && model.architecture.parameters.lora.is_some() {
             return Ok(None);
         }
-        if name == BASE {
-            let origin = model.origin();
-            let named = origin.setting("model").filter(|name| !is_preset(name)).zip(origin.checkpoint);
-            let started_from = named.map(|(name, (run, _))| whereabouts::existing(&name, &run.path));
-            name = started_from.or(std::path::Path::new(BASE).exists().then_some(name)).ok_or_else(|| {
-                error!(Usage, "{} does not say what it was tuned from; give --against that model", self.model.model)
-            })?;
-        }
-        let options = ModelOptions { weights: self.model.weights, ..ModelOptions::default() };
-        FoundModel::find(&name, &options).map(|rival| Some(rival.frozen())).map_err(|error| error.within("--against"))
+        let find = || {
+            let (weights, own) = (self.model.weights, &self.model.model);
+            let start = (name == BASE).then(|| FoundModel::start_of(&model.origin(), weights, &Progress::default()));
+            if let Some(start) = start.transpose()?.flatten() {
+                return Ok(start);
+            }
+            ensure!(
+                name != BASE || Path::new(BASE).exists(),
+                Usage,
+                "{own} does not say what it was tuned from; name that model"
+            );
+            FoundModel::find(name, &ModelOptions { weights, ..ModelOptions::default() })
+        };
+        find().map(|rival| Some(rival.frozen())).map_err(|error| error.within("--against"))
     }
 
     fn material(&self, model: &FoundModel, flags: &clap::ArgMatches, progress: &Progress) -> Result<Material> {
@@ -172,7 +177,13 @@ impl Eval {
             let ids =
                 [&FieldFlags::OF_FILES[..], &["system", "literal_special_tokens", "choices_field", "chat"]].concat();
             refuse(flags, &ids, "needs --data; a run's held-out data is read as the run read it")?;
-            return HeldOut::of(&run, model, progress).map(Material::HeldOut);
+            let held_out = HeldOut::of(&run, model, progress)?;
+            ensure!(
+                !self.answers.generate || held_out.data.example_count().is_some(),
+                Usage,
+                "the run {run} learned running text, so it held out no prompts; leave out --generate, or give --data"
+            );
+            return Ok(Material::HeldOut(held_out));
         }
         let options = self.text.options();
         let sources = Sources::find(&self.data, Split::Test, &options)?;
@@ -188,7 +199,7 @@ impl Eval {
             return Ok(Material::Files(sources));
         }
         let why = "does not apply to multiple-choice data; to read it as examples, name a field with --reply-field";
-        refuse(flags, &["generate", "seq_len", "system"], why)?;
+        refuse(flags, &["generate", "system"], why)?;
         Ok(Material::MultipleChoice(sources))
     }
 
@@ -209,8 +220,10 @@ impl Eval {
         match material {
             Material::MultipleChoice(sources) => {
                 let ChoiceFlags { choices_field, chat } = &self.choices;
+                let context = model.architecture.config.context;
+                let seq_len = self.seq_len.map_or(Ok(context), |len| check_length(len, context).map(|()| len))?;
                 let (questions, examples) =
-                    sources.multiple_choice(model.tokenizer()?, (choices_field, *chat), most)?;
+                    sources.multiple_choice(model.tokenizer()?, (choices_field, *chat), seq_len, most)?;
                 Ok(Exam::Choices(questions, examples))
             }
             Material::Files(sources) if self.answers.generate => answers(sources, 0),

@@ -1,6 +1,6 @@
 //! From the name that a user gives to a model on a device, and from there to files for other programs.
 
-mod adapters;
+mod base;
 mod companions;
 mod export;
 mod export_gguf;
@@ -212,7 +212,8 @@ impl FoundModel {
         Ok(Self { name: lasting_name(name), seed: options.seed, ..self })
     }
 
-    fn base_checksum(&self) -> Result<Option<u32>> {
+    /// Of a sample of its weights, without any adapters.
+    pub fn base_checksum(&self) -> Result<Option<u32>> {
         self.base
             .as_ref()
             .map(|base| {

@@ -1,18 +1,19 @@
-//! Stored adapters, and the base that they belong to.
+//! The base that a model was tuned from: that of stored adapters, or the start of a run.
 
 use super::FoundModel;
-use super::place::{Place, lasting_name};
+use super::place::{Place, is_preset, lasting_name};
 use super::stored::Stored;
 use crate::error::{ensure, error};
 use crate::files::folder_of;
 use crate::formats::config::Config;
 use crate::formats::peft::{self, Lora};
+use crate::formats::run_record::StoredSettings;
 use crate::formats::tensor_file::TensorFile;
 use crate::formats::whereabouts;
 use crate::model::architecture::HEAD;
 use crate::model::parameters::Weights;
 use crate::model::{Architecture, Origin};
-use crate::{Model, ModelOptions, Progress, Result};
+use crate::{Error, Model, ModelOptions, Progress, Result, WeightType};
 use std::path::Path;
 
 /// A base's configuration, as adapters with their own copy of the token table or the head change it.
@@ -48,7 +49,11 @@ impl FoundModel {
         lora.base_checksum = lora.base_checksum.or_else(|| files[0].metadata(peft::BASE_CHECKSUM)?.parse().ok());
         let (base_name, base) = match given {
             Some(given) => (given.to_owned(), Self::given_base(name, given, &lora, progress)?),
-            None => Self::find_base(name, folder_of(&files[0].path), &lora, progress)?,
+            None => Self::find_base(&lora.base, Some(&lora), lora.base_checksum, folder_of(&files[0].path), progress)
+                .map_err(|error| {
+                let message = format!("the base model that {} of {name} names: {error}", peft::CONFIG);
+                Error::new(error.kind(), message + "; if it is elsewhere, name it with --base")
+            })?,
         };
         (lora.base, lora.base_checksum) = (lasting_name(&base_name), base.base_checksum()?);
         let architecture = Architecture::new(config_with_saved(&base.architecture, &mut lora, &files[0]), Some(lora));
@@ -60,14 +65,14 @@ impl FoundModel {
         Self { architecture, tokenizer: None, adapters, ..base }.with_tokenizer(tokenizer)
     }
 
-    fn is_base_of(&self, lora: &Lora) -> Result<bool> {
-        Ok(lora.base_checksum.is_none() || lora.base_checksum == self.base_checksum()?)
+    fn has_checksum(&self, checksum: Option<u32>) -> Result<bool> {
+        Ok(checksum.is_none() || checksum == self.base_checksum()?)
     }
 
     fn given_base(name: &str, given: &str, lora: &Lora, progress: &Progress) -> Result<Self> {
         let base = Self::stored(given, Some(lora), None, progress).map_err(|error| error.within("--base"))?;
         ensure!(
-            base.is_base_of(lora)?,
+            base.has_checksum(lora.base_checksum)?,
             Input,
             "--base {given} is a different model from {}, which the adapters in {name} were trained on",
             lora.base
@@ -75,26 +80,43 @@ impl FoundModel {
         Ok(base)
     }
 
-    /// Where the adapters say that it is or, if their checksum can confirm it, near their `folder`.
-    fn find_base(name: &str, folder: &Path, lora: &Lora, progress: &Progress) -> Result<(String, Self)> {
-        let problem = match Self::stored(&lora.base, Some(lora), None, progress) {
-            Ok(base) if base.is_base_of(lora)? => return Ok((lora.base.clone(), base)),
-            Ok(_) => error!(
-                Input,
-                "{} has changed since the adapters in {name} were trained on it; put it back, or name a copy of it with --base",
-                lora.base
-            ),
-            Err(error) => {
-                let message = format!("the base model that {} of {name} names: {error}", peft::CONFIG);
-                crate::Error::new(error.kind(), message + "; if it is elsewhere, name it with --base")
-            }
+    /// The model that a run of all the weights started from, if the run names one.
+    pub fn start_of(origin: &Origin, weights: WeightType, progress: &Progress) -> Result<Option<Self>> {
+        let Some(((run, _), name)) = origin.checkpoint.as_ref().zip(origin.setting("model")) else { return Ok(None) };
+        if is_preset(&name) {
+            return Ok(None);
+        }
+        let checksum = StoredSettings::read(run)?.0["model_checksum"].as_u64().map(|checksum| checksum as u32);
+        let options = ModelOptions { weights, ..ModelOptions::default() };
+        let name = if checksum.is_some() { name } else { whereabouts::existing(&name, &run.path) };
+        let (name, found) = Self::find_base(&name, None, checksum, &run.path, progress)?;
+        found.adjusted(&name, &options).map(Some)
+    }
+
+    /// The model of this `name` or, if its `checksum` can confirm it, one near the `folder` of what was trained on it.
+    fn find_base(
+        name: &str,
+        adapters: Option<&Lora>,
+        checksum: Option<u32>,
+        folder: &Path,
+        progress: &Progress,
+    ) -> Result<(String, Self)> {
+        let changed =
+            |name: &str| error!(Input, "{name} has changed since {} was trained on it; put it back", folder.display());
+        let mut problem = match Self::stored(name, adapters, None, progress) {
+            Ok(base) if base.has_checksum(checksum)? => return Ok((name.to_owned(), base)),
+            Ok(_) => changed(name),
+            Err(error) => error,
         };
-        let guesses = whereabouts::guesses(&[lora.base.clone().into()], folder).into_iter().flatten();
-        for guess in guesses.filter(|_| lora.base_checksum.is_some()).map(|path| path.to_string_lossy().into_owned()) {
-            let found = Self::stored(&guess, Some(lora), None, &Progress::silent());
-            if let Some(base) = found.ok().filter(|base| base.is_base_of(lora).unwrap_or(false)) {
-                progress.notice(&format!("The base model of {name} is now {guess}."));
-                return Ok((guess, base));
+        let guesses = whereabouts::guesses(&[name.into()], folder).into_iter().flatten();
+        for guess in guesses.filter(|_| checksum.is_some()).map(|path| path.to_string_lossy().into_owned()) {
+            match Self::stored(&guess, adapters, None, &Progress::silent()) {
+                Ok(base) if base.has_checksum(checksum)? => {
+                    progress.notice(&format!("The base model of {} is now {guess}.", folder.display()));
+                    return Ok((guess, base));
+                }
+                Ok(_) if !Path::new(name).exists() => problem = changed(&guess),
+                _ => {}
             }
         }
         Err(problem)
