@@ -3,6 +3,7 @@
 use super::Backend;
 use super::choice::Candidates;
 use super::cpu::Cpu;
+use super::measurements::median;
 use crate::error::{ensure, error};
 use crate::{ErrorKind, Progress, Result};
 use std::sync::Arc;
@@ -183,18 +184,22 @@ impl Device {
         self.backend.run(work)
     }
 
-    /// Measures the CPU's multiply-adds on registers alone, on all the device's threads, for a twentieth of a
+    /// Measures the CPU's multiply-adds on registers alone, on all the device's threads, for about a twentieth of a
     /// second. `None` for a GPU.
     pub fn peak_gflops(&self) -> Option<f64> {
         let (kernel, _) = self.cpu?;
-        let rate = |_: rayon::BroadcastContext| {
+        let burst = || {
             let (start, mut flop) = (web_time::Instant::now(), 0.0);
-            while start.elapsed().as_millis() < 50 {
+            while start.elapsed().as_micros() < 250 {
                 flop += tilegrad_native::internal::multiply_add_loop(kernel, 20_000);
             }
             flop / start.elapsed().as_secs_f64() / 1e9
         };
-        self.run(|| Ok(rayon::broadcast(rate).iter().sum())).ok()
+        // On a busy machine, a mean would count the turns of other programs, and a short product could pass it. The
+        // median also leaves out the turns of our own threads, so only one of those for each core may count.
+        let rates = self.run(|| Ok(rayon::broadcast(|_| median((0..200).map(|_| burst()).collect())))).ok()?;
+        let running = rates.len().min(thread_count(None).ok()?);
+        Some(rates.iter().sum::<f64>() * running as f64 / rates.len() as f64)
     }
 
     /// The name of the kernel in use, such as `avx512`.
