@@ -215,46 +215,54 @@ pub(super) fn sums_of_rows(product: &Matmul, c: &mut MatMut, a: MatRef, b: MatRe
 }
 
 /// As [`sums_of_rows`], for a few rows of A and the columns of a packed f32 matrix from `first` on. Each sum runs along
-/// k in slices of `kc`, as a tile's does. Each stream takes a quarter of the columns.
-pub(super) fn sums_of_packed_rows(
+/// k in slices of `kc`, as a tile's does.
+pub(super) fn sums_of_packed_rows(product: &Matmul, c: &mut MatMut, a: MatRef, b: (&PackedMatrix, usize), kc: usize) {
+    // A stream takes a panel's whole width, so that it is one long run through memory. At most 16 sums are in registers.
+    vectorize!(product.kernel, |s| match b.0.micro.nr / s.lanes() {
+        2 => sums_of_panels::<_, STREAMS, 2>(s, product, c, a, b, kc),
+        4 => sums_of_panels::<_, STREAMS, 4>(s, product, c, a, b, kc),
+        _ => sums_of_panels::<_, 2, 8>(s, product, c, a, b, kc),
+    });
+}
+
+/// Reads `PANELS` panels side by side, each `VECTORS` vectors wide. Each stream takes an equal share of the columns.
+#[inline(always)]
+fn sums_of_panels<S: Simd, const PANELS: usize, const VECTORS: usize>(
+    s: S,
     product: &Matmul,
     c: &mut MatMut,
     a: MatRef,
     (b, first): (&PackedMatrix, usize),
     kc: usize,
 ) {
-    let (k, n, nr) = (a.cols(), c.cols(), b.micro.nr);
-    vectorize!(product.kernel, |s| {
-        let width = 2 * s.lanes();
-        assert!(nr.is_multiple_of(width) && first.is_multiple_of(nr));
-        let quarter = n.div_ceil(STREAMS).next_multiple_of(width);
-        for offset in (0..quarter.min(n)).step_by(width) {
-            let cols: [_; STREAMS] = std::array::from_fn(|stream| offset + stream * quarter);
-            let starts = cols.map(|col| if col < n { col } else { offset });
-            let starts = starts.map(|col| b.block(0..k, first + col..first + col + 1).start.cast::<f32>());
-            for (depth, i) in pieces(0..k, kc).flat_map(|depth| (0..a.rows()).map(move |i| (depth.clone(), i))) {
-                let (beta, mut sums) =
-                    (if depth.start == 0 { product.beta } else { 1.0 }, [[s.splat(0.0); 2]; STREAMS]);
-                for (p, &x) in depth.clone().zip(&a.row(i)[depth]) {
-                    for (start, sums) in starts.iter().zip(&mut sums) {
-                        let row = start.wrapping_add(p * nr);
-                        (0..width.div_ceil(16))
-                            .for_each(|line| prefetch(row.cast::<u8>().wrapping_add(64 * line + AHEAD)));
-                        for (half, sum) in sums.iter_mut().enumerate() {
-                            // SAFETY: a panel's rows are padded to whole pairs of vectors.
-                            *sum = s.splat(x).mul_add(unsafe { s.read(row.add(half * s.lanes())) }, *sum);
-                        }
-                    }
-                }
-                for (col, sums) in cols.into_iter().zip(sums) {
-                    for (to, sum) in c.row(i)[col.min(n)..n.min(col + width)].chunks_mut(s.lanes()).zip(sums) {
-                        let sum = s.splat(product.alpha) * sum;
-                        s.store(to, if beta == 0.0 { sum } else { s.splat(beta).mul_add(s.load(to), sum) });
+    let (k, n, nr) = (a.cols(), c.cols(), VECTORS * S::LANES);
+    assert!(b.micro.nr == nr && first.is_multiple_of(nr));
+    let share = n.div_ceil(PANELS).next_multiple_of(nr);
+    for offset in (0..share.min(n)).step_by(nr) {
+        let cols: [_; PANELS] = std::array::from_fn(|stream| offset + stream * share);
+        let starts = cols.map(|col| if col < n { col } else { offset });
+        let starts = starts.map(|col| b.block(0..k, first + col..first + col + 1).start.cast::<f32>());
+        for (depth, i) in pieces(0..k, kc).flat_map(|depth| (0..a.rows()).map(move |i| (depth.clone(), i))) {
+            let (beta, mut sums) =
+                (if depth.start == 0 { product.beta } else { 1.0 }, [[s.splat(0.0); VECTORS]; PANELS]);
+            for (p, &x) in depth.clone().zip(&a.row(i)[depth]) {
+                for (start, sums) in starts.iter().zip(&mut sums) {
+                    let row = start.wrapping_add(p * nr);
+                    (0..nr.div_ceil(16)).for_each(|line| prefetch(row.cast::<u8>().wrapping_add(64 * line + AHEAD)));
+                    for (vector, sum) in sums.iter_mut().enumerate() {
+                        // SAFETY: a panel's rows are padded to its whole width.
+                        *sum = s.splat(x).mul_add(unsafe { s.read(row.add(vector * S::LANES)) }, *sum);
                     }
                 }
             }
+            for (col, sums) in cols.into_iter().zip(sums) {
+                for (to, sum) in c.row(i)[col.min(n)..n.min(col + nr)].chunks_mut(S::LANES).zip(sums) {
+                    let sum = s.splat(product.alpha) * sum;
+                    s.store(to, if beta == 0.0 { sum } else { s.splat(beta).mul_add(s.load(to), sum) });
+                }
+            }
         }
-    });
+    }
 }
 
 /// `c = beta * c + Σ factor * row`.
