@@ -218,10 +218,11 @@ pub(super) fn sums_of_rows(product: &Matmul, c: &mut MatMut, a: MatRef, b: MatRe
 /// k in slices of `kc`, as a tile's does.
 pub(super) fn sums_of_packed_rows(product: &Matmul, c: &mut MatMut, a: MatRef, b: (&PackedMatrix, usize), kc: usize) {
     // A stream takes a panel's whole width, so that it is one long run through memory. At most 16 sums are in registers.
-    vectorize!(product.kernel, |s| match b.0.micro.nr / s.lanes() {
-        2 => sums_of_panels::<_, STREAMS, 2>(s, product, c, a, b, kc),
-        4 => sums_of_panels::<_, STREAMS, 4>(s, product, c, a, b, kc),
-        _ => sums_of_panels::<_, 2, 8>(s, product, c, a, b, kc),
+    // Matching on the lanes keeps other widths' loops out of each instruction set's code.
+    vectorize!(product.kernel, |s| match (s.lanes(), b.0.micro.nr) {
+        (4, 32) => sums_of_panels::<_, 2, 8>(s, product, c, a, b, kc),
+        (4, 16) | (16, _) => sums_of_panels::<_, STREAMS, 4>(s, product, c, a, b, kc),
+        _ => sums_of_panels::<_, STREAMS, 2>(s, product, c, a, b, kc),
     });
 }
 
