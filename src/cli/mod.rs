@@ -114,12 +114,12 @@ impl Out {
 
 /// Runs the command that the process was given.
 pub fn main() -> ExitCode {
-    let mut arguments: Vec<_> = std::env::args_os().collect();
-    match config::flags_for(&Arguments::command(), &arguments) {
+    let (parser, mut arguments) = (Arguments::command(), Vec::from_iter(std::env::args_os()));
+    match config::flags_for(&parser, &arguments) {
         Ok(flags) => arguments.extend(flags),
         Err(error) => return fail(&error),
     }
-    let matches = match Arguments::command().try_get_matches_from(arguments) {
+    let matches = match parser.try_get_matches_from(arguments) {
         Ok(matches) => matches,
         Err(help) if !help.use_stderr() => help.exit(),
         // It quotes the argument, which may be a file's name.

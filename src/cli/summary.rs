@@ -16,12 +16,11 @@ pub(super) struct Outlook<'a> {
 
 /// A word as a shell takes it.
 pub(super) fn quoted(word: &str) -> String {
-    match shlex::try_quote(word) {
+    if cfg!(windows) {
         // A backslash escapes nothing there.
-        _ if cfg!(windows) && word.contains(' ') => format!("\"{word}\""),
-        Ok(quoted) if !cfg!(windows) => quoted.into(),
-        _ => word.to_owned(),
+        return if word.contains(' ') { format!("\"{word}\"") } else { word.to_owned() };
     }
+    shlex::try_quote(word).map_or_else(|_| word.to_owned(), Into::into)
 }
 
 /// If the run overfitted, or did more harm than good.

@@ -8,8 +8,8 @@ use crate::error::{ensure, error};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-/// These are scored as they are. Beside a question, the last is its passage.
-const CONTEXTS: [&str; 4] = ["ctx", "query", "prompt", "context"];
+/// These are scored as they are. So is `context`, unless there is a question, whose passage it then is.
+const CONTEXTS: [&str; 3] = ["ctx", "query", "prompt"];
 /// These are framed as the harness frames ARC's and PIQA's.
 const QUESTIONS: [&str; 2] = ["question", "goal"];
 /// What a question may be about. It goes on the line before.
@@ -33,7 +33,7 @@ pub(super) type Names<'a> = (Vec<&'a str>, Vec<&'a str>);
 /// Every combination of the fields that are named, and otherwise of the usual ones.
 pub(super) fn names<'a>(options: &'a DataOptions, choices: &'a [String]) -> impl Iterator<Item = Names<'a>> {
     let or_usual = |named: Option<&'a String>, usual: Vec<&'a str>| named.map_or(usual, |name| vec![name.as_str()]);
-    let contexts = or_usual(options.prompt_fields.first(), [&CONTEXTS[..3], &QUESTIONS, &CONTEXTS[3..]].concat());
+    let contexts = or_usual(options.prompt_fields.first(), [&CONTEXTS[..], &QUESTIONS, &["context"]].concat());
     let answers = or_usual(options.reply_field.as_ref(), ANSWERS.to_vec());
     let mut sets = vec![choices.iter().map(String::as_str).collect::<Vec<_>>()];
     if choices.is_empty() {

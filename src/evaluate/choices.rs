@@ -2,6 +2,7 @@
 
 use super::Evaluation;
 use crate::data::MultipleChoice;
+use crate::generate::place_of_highest;
 use crate::{Dataset, Model, Progress, Result};
 use std::collections::HashMap;
 
@@ -12,11 +13,6 @@ pub(super) struct Choosing {
     /// The place of the highest; and of the highest for each of its characters.
     pub likeliest: usize,
     pub likeliest_by_length: usize,
-}
-
-/// The first, on a tie.
-fn highest(scores: impl Iterator<Item = f64>) -> usize {
-    scores.enumerate().reduce(|best, next| if next.1 > best.1 { next } else { best }).map_or(0, |(place, _)| place)
 }
 
 impl Model {
@@ -36,7 +32,7 @@ impl Model {
             let score = |(choice, loss): (_, &f64)| *by_text.entry(choice).or_insert(-loss);
             let scores: Vec<_> = choices.iter().zip(&losses[first..]).map(score).collect();
             let by_length = scores.iter().zip(choices).map(|(score, choice)| score / choice.chars().count() as f64);
-            let (likeliest, likeliest_by_length) = (highest(scores.iter().copied()), highest(by_length));
+            let (likeliest, likeliest_by_length) = (place_of_highest(&scores), place_of_highest(by_length));
             let right = examples.window((first + answer) as u64, 0);
             sum -= scores[*answer];
             tokens += examples.marked(&right).filter(|&(_, is_target)| is_target).count() as u64;

@@ -16,6 +16,7 @@ pub(crate) use decoder::{Decoder, Pass, Room};
 pub(crate) use dialogue::Dialogue;
 pub(crate) use many::{MAX_SEQUENCES, USUAL_SEQUENCES};
 pub use options::{FinishReason, GenerateOptions};
+pub(crate) use sampling::place_of_highest;
 
 use crate::data::Prompt;
 use crate::error::ensure;

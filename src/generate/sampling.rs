@@ -25,7 +25,7 @@ pub(super) fn pick(
     }
     // Below this, dividing by the temperature overflows, and the draw is certain anyway.
     if options.temperature < 1e-6 || options.top_k == 1 {
-        return Ok(likeliest(logits));
+        return Ok(place_of_highest(logits.iter().copied()) as u32);
     }
     native::softmax(Kernel::best(), logits, logits.len(), (1.0 / options.temperature) as f32)?;
     Ok(draw(logits, options, order, random))
@@ -43,9 +43,9 @@ fn penalise(logits: &mut [f32], tokens: &mut Vec<u32>, penalty: f32) {
 }
 
 /// The first, on a tie.
-fn likeliest(values: &[f32]) -> u32 {
-    let later = |best: (usize, f32), next: (usize, f32)| if next.1 > best.1 { next } else { best };
-    values.iter().copied().enumerate().fold((0, f32::NEG_INFINITY), later).0 as u32
+pub(crate) fn place_of_highest<T: PartialOrd>(scores: impl IntoIterator<Item = T>) -> usize {
+    let highest = scores.into_iter().enumerate().reduce(|best, next| if next.1 > best.1 { next } else { best });
+    highest.map_or(0, |(place, _)| place)
 }
 
 /// Draws among the `top_k` likeliest tokens, within those the fewest that hold `top_p` of their probability, and within
@@ -78,7 +78,7 @@ fn draw(
     };
     order.truncate(count_to(order, top_p));
     if min_p > 0.0 {
-        let least = min_p * probability(&likeliest(probabilities));
+        let least = min_p * f64::from(probabilities[place_of_highest(probabilities)]);
         order.retain(|token| probability(token) >= least);
     }
     order[count_to(order, random.random()) - 1]

@@ -9,7 +9,7 @@ pub const RUN: &str =
 
 /// The step and loss of each `step` line in the metrics.
 fn recorded(folder: &Folder, run: &str) -> Vec<(f64, f64)> {
-    let stdout = String::from_utf8(folder.read(&format!("{run}/metrics.jsonl"))).unwrap();
+    let stdout = folder.read_text(&format!("{run}/metrics.jsonl"));
     let metrics = Outcome { code: None, stdout, stderr: String::new() };
     metrics.series("step", "step").into_iter().zip(metrics.series("step", "loss")).collect()
 }

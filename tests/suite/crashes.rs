@@ -36,7 +36,7 @@ fn kill_repeatedly(model: &str, kills: usize, seed: u64) {
     }
     assert!(mid_save > 0, "no kill came during a save");
 
-    let metrics = String::from_utf8(folder.read("killed/metrics.jsonl")).unwrap();
+    let metrics = folder.read_text("killed/metrics.jsonl");
     let steps = metrics.matches("\"event\":\"step\"").count() + 5;
     let resumed =
         folder.run(&format!("train --resume killed --steps {steps} --save-every 0 --json --device cpu")).succeeds();

@@ -40,7 +40,7 @@ fn the_report_has_checks_peaks_the_ladder_and_a_step_and_no_paths() {
     folder.run("doctor --report notes").fails(1, &["notes exists"]);
     folder.write("report.json", "{\"tilegrad_report\": 1}");
     folder.run("doctor --report report.json --device cpu").succeeds();
-    let text = String::from_utf8(folder.read("report.json")).unwrap();
+    let text = folder.read_text("report.json");
     let report: Value = serde_json::from_str(&text).unwrap();
     let kernels = report["kernels"].as_array().unwrap();
     assert_eq!((kernels.len(), &kernels[0]["kernel"]), (Kernel::available().len(), &Kernel::best().name().into()));

@@ -16,7 +16,7 @@ fn runs_of_version_1_resume() {
         let folder = stored();
         let resumed = folder.run(&format!("train --resume {run} --steps 7 --device cpu --json")).succeeds();
         assert_within(&resumed.series("step", "loss"), &losses, 1e-5);
-        let metrics = String::from_utf8(folder.read(&format!("{run}/metrics.jsonl"))).unwrap();
+        let metrics = folder.read_text(&format!("{run}/metrics.jsonl"));
         assert_eq!(metrics.matches("\"event\":\"step\"").count(), 7);
     }
 }

@@ -92,9 +92,7 @@ fn a_run_starts_pauses_writes_resumes_and_is_saved_on_closing() {
     wait_for(window, "is saved in");
     let saved = step(window);
     assert!(
-        String::from_utf8(folder.read("run/metrics.jsonl")).unwrap().matches("\"event\":\"step\"").count() as u64
-            == saved
-            && saved > paused
+        folder.read_text("run/metrics.jsonl").matches("\"event\":\"step\"").count() as u64 == saved && saved > paused
     );
     folder.run("generate --model run --max-tokens 3 --device cpu").succeeds();
 }

@@ -182,7 +182,8 @@ impl Plan {
             // so halve whichever side is longer.
             let each = match path {
                 // Each task widens or quantises all of the short operand.
-                Path::Dot => 2 - usize::from(m.min(n) > DOT_SIDE),
+                Path::Dot if m.min(n) > DOT_SIDE => 1,
+                Path::Dot => 2,
                 _ if m <= SKINNY_ROWS => 1,
                 _ => 3,
             };
