@@ -2,8 +2,7 @@
 
 use crate::arch::{self, Isa};
 use crate::error::{Error, Result};
-use crate::matmul::dot::{BlockDots, portable_block_dots};
-use crate::matmul::micro::Micro;
+use crate::matmul::micro::{Integers, Micro};
 use crate::numbers::Number;
 use std::sync::OnceLock;
 
@@ -23,7 +22,9 @@ pub struct Kernel {
     pub(crate) f32: &'static Micro,
     pub(crate) bf16: Option<&'static Micro>,
     pub(crate) unit: Option<MatrixUnit>,
-    pub(crate) block_dots: BlockDots,
+    pub(crate) integers: &'static Integers,
+    /// Whether a product with a B in blocks rounds A to 8 bits, however many rows it has.
+    pub(crate) rounds_to_int8: bool,
     /// Whether every product first rounds both operands to bf16.
     pub(crate) rounds_to_bf16: bool,
 }
@@ -39,7 +40,8 @@ pub(crate) struct MatrixUnit {
 
 impl Kernel {
     pub(crate) fn new(name: &'static str, isa: Isa, f32: &'static Micro) -> Self {
-        Self { name, isa, f32, bf16: None, unit: None, block_dots: portable_block_dots, rounds_to_bf16: false }
+        let integers = isa.integers().pop().expect("every instruction set has a way");
+        Self { name, isa, f32, bf16: None, unit: None, integers, rounds_to_int8: false, rounds_to_bf16: false }
     }
 
     /// Every kernel that runs here, slowest first. `portable` is always the first.
@@ -82,6 +84,26 @@ pub fn vector_kernel(kernel: Kernel) -> Kernel {
 /// `kernel`, with both operands of every product rounded to bf16 on the way in. Sums stay f32.
 pub fn rounding_to_bf16(kernel: Kernel) -> Kernel {
     Kernel { rounds_to_bf16: true, ..kernel }
+}
+
+/// `kernel`, multiplying any B that is packed in blocks on integers. A is rounded to 8 bits on the way in.
+pub fn rounding_to_int8(kernel: Kernel) -> Kernel {
+    Kernel { rounds_to_int8: true, ..kernel }
+}
+
+/// `kernel` with each of its ways to multiply integers that run here, slowest first. It has the last by itself.
+pub fn integer_variants(kernel: Kernel) -> Vec<Kernel> {
+    kernel.isa.integers().into_iter().map(|integers| Kernel { integers, ..kernel }).collect()
+}
+
+/// The instructions with which `kernel` multiplies integers.
+pub fn integer_instructions(kernel: Kernel) -> &'static str {
+    kernel.integers.name
+}
+
+/// Whether they do more in a cycle than its f32 products.
+pub fn gains_from_int8(kernel: Kernel) -> bool {
+    kernel.integers.outruns_f32 && kernel.unit.is_none()
 }
 
 /// Whether `kernel` has instructions that multiply bf16.

@@ -27,6 +27,7 @@ mod adamw;
 mod arch;
 mod attention;
 mod buffer;
+mod caches;
 mod dropout;
 mod embedding;
 mod error;
@@ -68,7 +69,10 @@ pub mod internal {
     pub use crate::buffer::{Buffer, reserve_scratch};
     pub use crate::dropout::{Dropout, dropout};
     pub use crate::embedding::{embedding, embedding_backward};
-    pub use crate::kernel::{multiplies_bf16, rounding_to_bf16, vector_kernel};
+    pub use crate::kernel::{
+        gains_from_int8, integer_instructions, integer_variants, multiplies_bf16, rounding_to_bf16, rounding_to_int8,
+        vector_kernel,
+    };
     pub use crate::norm::{Normed, norm, norm_backward_input, norm_backward_weight};
     pub use crate::numbers::{BLOCK, Number, decode, encode};
     pub use crate::parallel::{Shared, record_sharing};

@@ -33,6 +33,8 @@ use std::ops::Range;
 pub struct HeadLoss<'a> {
     hidden: MatRef<'a>,
     head: Operand<'a>,
+    /// The same, as the hidden gradient's product takes it.
+    head_backward: Operand<'a>,
     targets: &'a [u32],
     weights: Option<&'a [f32]>,
     d_hidden: Option<MatMut<'a>>,
@@ -50,13 +52,24 @@ impl<'a> HeadLoss<'a> {
     /// `hidden` is [tokens, width] and `head` is [vocabulary, width]. With no gradient asked for,
     /// this is the forward pass alone.
     pub fn new(hidden: MatRef<'a>, head: MatRef<'a>, targets: &'a [u32]) -> Self {
-        Self::of_operand(hidden, head.into(), targets)
+        Self::of_operands(hidden, [head.into(); 2], targets)
     }
 
+    /// The head may have a copy for each pass.
     #[doc(hidden)]
-    pub fn of_operand(hidden: MatRef<'a>, head: Operand<'a>, targets: &'a [u32]) -> Self {
+    pub fn of_operands(hidden: MatRef<'a>, [head, head_backward]: [Operand<'a>; 2], targets: &'a [u32]) -> Self {
         let kernel = Kernel::best();
-        Self { hidden, head, targets, weights: None, d_hidden: None, d_head: None, accumulate: false, kernel }
+        Self {
+            hidden,
+            head,
+            head_backward,
+            targets,
+            weights: None,
+            d_hidden: None,
+            d_head: None,
+            accumulate: false,
+            kernel,
+        }
     }
 
     /// The f32 values of workspace that give the fewest equal chunks within `budget_bytes`.
@@ -109,7 +122,9 @@ impl<'a> HeadLoss<'a> {
 
             let d_logits = MatRef::strided(logits, chunk.len(), vocabulary, stride, 1)?;
             if let Some(d_hidden) = &mut self.d_hidden {
-                Matmul::new(d_logits, self.head).kernel(self.kernel).run(d_hidden.block(chunk.clone(), 0..width))?;
+                Matmul::new(d_logits, self.head_backward)
+                    .kernel(self.kernel)
+                    .run(d_hidden.block(chunk.clone(), 0..width))?;
             }
             if let Some(d_head) = &mut self.d_head {
                 let beta = f32::from(self.accumulate || chunk.start > 0);

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Result, same};
 use crate::parallel::{PIECE, Region};
-use crate::simd::{Simd, vectorize};
+use crate::simd::{ROUNDER, Simd, vectorize};
 use crate::{Kernel, MatRef};
 use half::f16;
 use rayon::prelude::*;
@@ -64,7 +64,7 @@ pub(crate) fn scale_of(block: &[u8]) -> f32 {
 }
 
 #[inline(always)]
-pub(crate) fn integers_of(number: Number, block: &[u8]) -> [i8; BLOCK] {
+fn integers_of(number: Number, block: &[u8]) -> [i8; BLOCK] {
     let mut integers = [0; BLOCK];
     if number == Number::Q8 {
         integers.iter_mut().zip(&block[2..2 + BLOCK]).for_each(|(to, &byte)| *to = byte as i8);
@@ -100,20 +100,42 @@ pub(crate) fn decode_blocks(number: Number, to: &mut [f32], blocks: &[u8], first
     }
 }
 
-/// Rounds as llama.cpp's reference quantisers do.
+/// The scale of a block whose value furthest from zero is `extreme`. This and [`integer_of`] round as llama.cpp's
+/// reference quantisers do.
+#[inline(always)]
+pub(crate) fn scale_for(number: Number, extreme: f32) -> f32 {
+    if number == Number::Q8 { extreme.abs() / 127.0 } else { extreme / -8.0 }
+}
+
+#[inline(always)]
+pub(crate) fn inverse_of(scale: f32) -> f32 {
+    if scale == 0.0 { 0.0 } else { 1.0 / scale }
+}
+
+/// What is stored for a value of so many times its scale. It has no call, so loops over it vectorise.
+#[inline(always)]
+pub(crate) fn integer_of(number: Number, steps: f32) -> i32 {
+    let floor = |x: f32, most: f32| {
+        let x = if x < most { x } else { most };
+        let nearest = x + ROUNDER;
+        (nearest.to_bits() as i32).wrapping_sub(ROUNDER.to_bits() as i32 + i32::from(nearest - ROUNDER > x))
+    };
+    if number == Number::Q4 {
+        return floor(steps + 8.5, 15.0).max(0) - 8;
+    }
+    let size = floor(steps.abs() + 0.5f32.next_down(), 127.0);
+    if steps < 0.0 { -size } else { size }
+}
+
 fn encode_block(number: Number, to: &mut [u8], values: &[f32]) {
     let extreme =
         values.iter().fold(0.0f32, |extreme, &value| if value.abs() > extreme.abs() { value } else { extreme });
-    let scale = if number == Number::Q8 { extreme.abs() / 127.0 } else { extreme / -8.0 };
-    let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
+    let scale = scale_for(number, extreme);
     to[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
-    let nibble = |value: f32| ((value * inverse + 8.5) as u8).min(15);
+    let integer = |index: usize| integer_of(number, values[index] * inverse_of(scale));
     for (i, byte) in to[2..].iter_mut().enumerate() {
-        *byte = if number == Number::Q8 {
-            (values[i] * inverse).round() as i8 as u8
-        } else {
-            nibble(values[i]) | nibble(values[i + BLOCK / 2]) << 4
-        };
+        *byte =
+            if number == Number::Q8 { integer(i) } else { (integer(i) + 8) | (integer(i + BLOCK / 2) + 8) << 4 } as u8;
     }
 }
 

@@ -12,20 +12,21 @@ pub(crate) fn rows_per_piece(width: usize) -> usize {
     (PIECE / width.max(1)).max(1)
 }
 
-/// Runs `task(0..tasks)` on at most `threads` threads. Each takes the next task when it is free,
-/// so fast and slow cores finish together.
-pub(crate) fn for_each_task(tasks: usize, threads: usize, task: &(dyn Fn(usize) + Sync)) {
+/// Runs `task(index, following)` for each index below `tasks`, on at most `threads` threads. While plenty are left, a
+/// thread takes its following task early, so that it can prefetch for it. After that it takes one when it is free, so
+/// fast and slow cores finish together.
+pub(crate) fn for_each_task(tasks: usize, threads: usize, task: &(dyn Fn(usize, Option<usize>) + Sync)) {
     if tasks.min(threads) <= 1 {
-        return (0..tasks).for_each(task);
+        return (0..tasks).for_each(|index| task(index, Some(index + 1).filter(|&next| next < tasks)));
     }
     let next = AtomicUsize::new(0);
+    let take = || Some(next.fetch_add(1, Relaxed)).filter(|&index| index < tasks);
     on_threads(threads.min(tasks), &|| {
-        loop {
-            let index = next.fetch_add(1, Relaxed);
-            if index >= tasks {
-                break;
-            }
-            task(index);
+        let mut current = take();
+        while let Some(index) = current {
+            let following = if next.load(Relaxed) + threads < tasks { take() } else { None };
+            task(index, following);
+            current = following.or_else(take);
         }
     });
 }

@@ -2,21 +2,31 @@
 
 use crate::Kernel;
 use crate::buffer::with_scratch;
-use crate::matmul::micro::{Micro, Tile};
+use crate::matmul::micro::{Micro, Tile, pick_micro};
+use crate::numbers::Number;
 use crate::simd::{Simd, Vector, vectorize};
 use std::hint::black_box;
 
-/// Runs independent multiply-adds, and returns how many operations that was. Vector kernels use
-/// registers alone; a matrix unit, which cannot, multiplies one small panel by itself.
-pub fn multiply_add_loop(kernel: Kernel, iterations: usize) -> f64 {
-    if let Some(unit) = kernel.unit {
-        return panel_loop(&unit.micros[0], iterations);
+/// Chains of multiply-adds that keep four pipes of latency four busy, with room to spare; or two.
+pub(crate) const CHAINS: usize = if cfg!(target_arch = "aarch64") { 24 } else { 12 };
+
+/// Runs independent multiply-adds on operands of type `number`, or on what the kernel widens those to, and returns how
+/// many operations that was. Vector kernels use registers alone; a matrix unit, which cannot, multiplies one small panel
+/// by itself.
+pub fn multiply_add_loop(kernel: Kernel, number: Number, iterations: usize) -> f64 {
+    let micro = pick_micro(kernel, number, number);
+    match micro.peak {
+        // SAFETY: detection chose the micro-kernel.
+        Some(peak) => unsafe { peak(iterations) },
+        None if !micro.strided => panel_loop(micro, iterations),
+        None => vectorize!(kernel, |s| floats(s, iterations)),
     }
-    vectorize!(kernel, |s| if cfg!(target_arch = "aarch64") {
-        chains::<_, 24>(s, iterations) // four pipes of latency four, and room to spare
-    } else {
-        chains::<_, 12>(s, iterations)
-    })
+}
+
+#[inline(always)]
+fn floats<S: Simd>(s: S, iterations: usize) -> f64 {
+    // Unfused, a product of two constants would be hoisted out of the loop.
+    chains::<S, CHAINS>(s, iterations, |a, b, sum| if S::FUSED { a.mul_add(b, sum) } else { sum.mul_add(a, b) })
 }
 
 fn panel_loop(micro: &Micro, iterations: usize) -> f64 {
@@ -35,6 +45,7 @@ fn panel_loop(micro: &Micro, iterations: usize) -> f64 {
             a_stride: micro.item_bytes(),
             a_in_panels: false,
             tail: Default::default(),
+            ahead: &[],
             a_step: step,
             b: a,
             b_step: step,
@@ -49,8 +60,13 @@ fn panel_loop(micro: &Micro, iterations: usize) -> f64 {
     2.0 * (rows * cols * steps * micro.group) as f64 * calls as f64
 }
 
+/// Repeats `sum = step(a, b, sum)` on many sums, and counts one multiply-add for each lane of each.
 #[inline(always)]
-fn chains<S: Simd, const CHAINS: usize>(s: S, iterations: usize) -> f64 {
+pub(crate) fn chains<S: Simd, const CHAINS: usize>(
+    s: S,
+    iterations: usize,
+    step: impl Fn(S::V, S::V, S::V) -> S::V,
+) -> f64 {
     // Full mantissas: zeros draw less power, and would let the clock run higher than any real product does.
     let (a, b) = (s.splat(black_box(-0.987_654_3)), s.splat(black_box(1.234_567e-3)));
     let mut sums = [a; CHAINS];
@@ -59,8 +75,7 @@ fn chains<S: Simd, const CHAINS: usize>(s: S, iterations: usize) -> f64 {
     }
     for _ in 0..iterations {
         for sum in &mut sums {
-            // Unfused, a product of two constants would be hoisted out of the loop.
-            *sum = if S::FUSED { a.mul_add(b, *sum) } else { sum.mul_add(a, b) };
+            *sum = step(a, b, *sum);
         }
     }
     // Whole vectors leave. Given sums across lanes, the compiler would regroup `portable`'s, and shuffle in the loop.

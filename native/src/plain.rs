@@ -109,6 +109,17 @@ pub fn stored_as(number: Number, values: &[f32]) -> Vec<f32> {
     }
 }
 
+/// What the rows of a product's A become on their way to an integer micro-kernel: in each 32 values, whole 127ths of
+/// the largest.
+pub fn rounded_to_int8(values: &[f32], cols: usize) -> Vec<f64> {
+    let in_block = |block: &[f32]| {
+        let step = block.iter().fold(1e-30f32, |most, value| most.max(value.abs())) / 127.0;
+        let steps = |value: f32| (f64::from(value) * f64::from(1.0 / step)).round_ties_even();
+        block.iter().map(|&value| steps(value) * f64::from(step)).collect::<Vec<_>>()
+    };
+    values.chunks(cols.max(1)).flat_map(|row| row.chunks(32)).flat_map(in_block).collect()
+}
+
 pub fn log_sum_exp(row: &[f64]) -> f64 {
     let largest = row.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     largest + row.iter().map(|x| (x - largest).exp()).sum::<f64>().ln()

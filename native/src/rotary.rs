@@ -41,7 +41,7 @@ pub fn rotary(kernel: Kernel, out: MatMut, x: MatRef, rotation: Rotation) -> Res
     }
     let (piece, sign) = (rows_per_piece(x.cols()).min(narrow.div_ceil(32)).max(1), if backward { -1.0 } else { 1.0 });
     let _region = Region::of(narrow.div_ceil(piece));
-    for_each_task(narrow.div_ceil(piece), rayon::current_num_threads(), &|index| {
+    for_each_task(narrow.div_ceil(piece), rayon::current_num_threads(), &|index, _| {
         for row in index * piece..narrow.min((index + 1) * piece) {
             let wide_row = rows.map_or(row, |rows| rows[row] as usize);
             let (to, x) = if backward { (row, x.row(wide_row)) } else { (wide_row, x.row(row)) };

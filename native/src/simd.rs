@@ -8,6 +8,10 @@ use std::ops::{Add, Div, Mul, Sub};
 
 /// The widest vector, in f32 lanes.
 pub(crate) const MAX_LANES: usize = 16;
+/// Vectors whose exponentials are best computed together.
+pub(crate) const ABREAST: usize = 4;
+/// Adding 1.5 * 2^23 rounds a value below 2^22 to a whole number, and leaves that in the low bits.
+pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
 /// Proof that an instruction set is present: values come only from detection, and vectors only from them.
 pub(crate) trait Simd: Copy + Send + Sync {
@@ -78,11 +82,32 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Fills `to`, which is shorter than a vector, with the first lanes.
     #[inline(always)]
     fn store_short(self, to: &mut [f32], v: Self::V) {
+        to.copy_from_slice(&self.spilled(v)[..to.len()]);
+    }
+
+    /// The lanes, then zeros.
+    #[inline(always)]
+    fn spilled(self, v: Self::V) -> [f32; MAX_LANES] {
         let mut lanes = [0.0; MAX_LANES];
         // SAFETY: no vector is wider than `MAX_LANES`.
         unsafe { v.write(lanes.as_mut_ptr()) };
-        to.copy_from_slice(&lanes[..to.len()]);
+        lanes
     }
+
+    /// Writes the lowest byte of each lane's bits.
+    ///
+    /// # Safety
+    /// `LANES` bytes must be writable at `to`.
+    #[inline(always)]
+    unsafe fn write_low_bytes(self, to: *mut i8, v: Self::V) {
+        for (i, lane) in self.spilled(v)[..Self::LANES].iter().enumerate() {
+            // SAFETY: the caller vouches for `LANES` bytes.
+            unsafe { to.add(i).write(lane.to_bits() as i8) };
+        }
+    }
+
+    /// The low half of each byte of its bits, and the high half, as bytes.
+    fn nibbles(self, v: Self::V) -> [Self::V; 2];
 
     /// Writes as many lanes as `to` has room for.
     #[inline(always)]
@@ -107,6 +132,18 @@ pub(crate) trait Simd: Copy + Send + Sync {
         square
     }
 
+    /// Lane i of the result combines all the lanes of vector i.
+    #[inline(always)]
+    fn reduce_each(self, mut vectors: [Self::V; MAX_LANES], combine: impl Fn(Self::V, Self::V) -> Self::V) -> Self::V {
+        for level in (0..Self::LANES.ilog2()).rev() {
+            for i in 0..1 << level {
+                let (low, high) = vectors[i].zip(vectors[i + (1 << level)]);
+                vectors[i] = combine(low, high);
+            }
+        }
+        vectors[0]
+    }
+
     /// The index at which each vector of a slice of `len` values starts.
     #[inline(always)]
     fn steps(self, len: usize) -> std::iter::StepBy<std::ops::Range<usize>> {
@@ -117,20 +154,34 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// keeps subnormals, slow on many processors, out of the products that follow.
     #[inline(always)]
     fn exp(self, x: Self::V) -> Self::V {
+        self.exp_of_each([x.min(self.splat(80.0))])[0]
+    }
+
+    /// The same, for values that are known to be no more than 80. Each step waits for the last, so several take it
+    /// together.
+    #[inline(always)]
+    fn exp_of_each<const N: usize>(self, x: [Self::V; N]) -> [Self::V; N] {
         const LN_2_HIGH: f32 = 355.0 / 512.0; // few enough bits that n times it is exact
         const LN_2_LOW: f32 = (std::f64::consts::LN_2 - 355.0 / 512.0) as f32;
-        // Adding 1.5 * 2^23 rounds to a whole number n, and leaves n + 127 in the low bits.
-        let rounder = self.splat(12_582_912.0 + 127.0);
-        let low = self.splat(-70.0);
-        let clamped = x.max(low).min(self.splat(80.0));
-        let biased = clamped.mul_add(self.splat(std::f32::consts::LOG2_E), rounder);
-        let n = biased - rounder;
-        let r = n.mul_add(self.splat(-LN_2_LOW), n.mul_add(self.splat(-LN_2_HIGH), clamped));
-        let mut taylor = self.splat(1.0 / 5040.0);
-        for coefficient in [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
-            taylor = taylor.mul_add(r, self.splat(coefficient));
+        // This rounds to a whole number n, and leaves n + 127 in the low bits.
+        let (rounder, low) = (self.splat(ROUNDER + 127.0), self.splat(-70.0));
+        let (mut powers, mut rests, mut taylor) = (x, x, [self.splat(1.0 / 5040.0); N]);
+        for i in 0..N {
+            let clamped = x[i].max(low);
+            let biased = clamped.mul_add(self.splat(std::f32::consts::LOG2_E), rounder);
+            let n = biased - rounder;
+            rests[i] = n.mul_add(self.splat(-LN_2_LOW), n.mul_add(self.splat(-LN_2_HIGH), clamped));
+            powers[i] = x[i].if_less(low, self.splat(0.0), biased.low_bits_to_exponent());
         }
-        x.if_less(low, self.splat(0.0), taylor * biased.low_bits_to_exponent())
+        for coefficient in [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+            for i in 0..N {
+                taylor[i] = taylor[i].mul_add(rests[i], self.splat(coefficient));
+            }
+        }
+        for i in 0..N {
+            taylor[i] = taylor[i] * powers[i];
+        }
+        taylor
     }
 }
 

@@ -2,6 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::numbers::{BLOCK, Number, decode_blocks};
+use crate::simd::MAX_LANES;
 use half::{bf16, f16};
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -160,12 +161,6 @@ impl<'a> MatRef<'a> {
         (unsafe { std::slice::from_raw_parts(self.start.add(first / BLOCK * size), count * size) }, first % BLOCK)
     }
 
-    /// Whether each row is a whole number of blocks.
-    pub(crate) fn has_whole_blocks(&self) -> bool {
-        let row_stride = if self.rows() == 1 { 0 } else { self.shape.row_stride };
-        [self.first, self.cols(), row_stride, self.shape.batch_stride].iter().all(|size| size.is_multiple_of(BLOCK))
-    }
-
     #[inline(always)]
     pub(crate) fn address(&self, row: usize, col: usize) -> *const u8 {
         self.start.wrapping_add((row * self.shape.row_stride + col * self.shape.col_stride) * self.number.bytes())
@@ -196,6 +191,12 @@ impl<'a> MatRef<'a> {
         let aligned = self.start.cast::<f32>().is_aligned() && row_stride.is_multiple_of(2);
         let shape = Geometry { cols: cols / 2, row_stride: row_stride / 2, len: len / 2, ..self.shape };
         (self.number.bytes() == 2 && col_stride == 1 && aligned).then_some(Self { number: Number::F32, shape, ..self })
+    }
+
+    /// Whether each row may be read in whole vectors: the slice goes on far enough past the last.
+    pub(crate) fn has_room_for_vectors(&self) -> bool {
+        let Geometry { rows, cols, row_stride, len, .. } = self.shape;
+        rows.saturating_sub(1) * row_stride + cols.next_multiple_of(MAX_LANES) <= len
     }
 
     pub(crate) fn has_f32_rows(&self) -> bool {
@@ -290,6 +291,15 @@ impl<'a> MatMut<'a> {
     pub(crate) fn block(&mut self, rows: Range<usize>, cols: Range<usize>) -> MatMut<'_> {
         // SAFETY: `&mut self` is exclusive.
         unsafe { self.claim(0, rows, cols) }
+    }
+
+    /// Fills its first matrix with zeros.
+    pub(crate) fn clear(&mut self) {
+        if self.shape.row_stride == self.cols() && !self.shape.is_empty() {
+            // SAFETY: the rows lie end to end, and `&mut self` is exclusive.
+            return unsafe { self.start.write_bytes(0, self.rows() * self.cols()) };
+        }
+        (0..self.rows()).for_each(|i| self.row(i).fill(0.0));
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{Dice, assert_close, at_any_thread_count, kernels, nans};
+use common::{Dice, assert_close, at_any_thread_count, kernels, nans, packed_weight};
 use tilegrad_native::internal as native;
 use tilegrad_native::internal::{self, Number as Stored};
 use tilegrad_native::{
@@ -222,10 +222,11 @@ fn low_precision_weights_and_rounding_to_bf16() {
             }
             let (weight, what) = (plain::noise(outputs * inputs, 1), (kernel, rounds, [m, outputs, inputs], number));
             let (words, stored) = (encode(kernel, number, &weight), plain::stored_as(number, &weight));
-            let (weight, mut decoded) =
-                (internal::encoded(&words, number, outputs, inputs).unwrap(), nans(stored.len()));
-            internal::decode(kernel, &mut decoded, weight).unwrap();
+            let (view, mut decoded) = (internal::encoded(&words, number, outputs, inputs).unwrap(), nans(stored.len()));
+            internal::decode(kernel, &mut decoded, view).unwrap();
             assert!(decoded == stored, "{what:?}");
+            let packed = number.is_blocked().then(|| packed_weight(kernel, number, &weight, [outputs, inputs], 64));
+            let weight = packed.as_ref().map_or(view.into(), |packed| Operand::from(packed).t());
 
             // Whole 127ths, with a 1 in each block, survive decoding's own rounding to 8 bits.
             let input = |count| {
@@ -238,10 +239,10 @@ fn low_precision_weights_and_rounding_to_bf16() {
             let (x, d_out) = (input(m * inputs), input(m * outputs));
             let [forward, backward, gradient] = at_any_thread_count(|| {
                 let (x, d_out) = (MatRef::new(&x, m, inputs).unwrap(), MatRef::new(&d_out, m, outputs).unwrap());
-                [(x, weight.t()), (d_out, weight), (d_out.t(), x)].map(|(a, b)| {
+                [(x, weight.t(), outputs), (d_out, weight, inputs), (d_out.t(), x.into(), inputs)].map(|(a, b, n)| {
                     let (mut c, kernel) =
-                        (nans(a.rows() * b.cols()), if rounds { internal::rounding_to_bf16(kernel) } else { kernel });
-                    Matmul::new(a, b).kernel(kernel).run(MatMut::new(&mut c, a.rows(), b.cols()).unwrap()).unwrap();
+                        (nans(a.rows() * n), if rounds { internal::rounding_to_bf16(kernel) } else { kernel });
+                    Matmul::new(a, b).kernel(kernel).run(MatMut::new(&mut c, a.rows(), n).unwrap()).unwrap();
                     c
                 })
             });
@@ -366,11 +367,7 @@ fn a_packed_weight_multiplies_from_both_sides() {
         let sizes: Vec<_> = (0..40).map(|_| [(); 3].map(|()| dice.pick(&EDGES))).chain(large).collect();
         for (case, [m, outputs, inputs]) in sizes.into_iter().enumerate() {
             let (weight, part) = (dice.noise(outputs * inputs), dice.pick(&[5, 64, 1000]));
-            let mut packed = PackedMatrix::zeroed(inputs, outputs, native::Number::F32, kernel).unwrap();
-            for first in (0..outputs).step_by(part) {
-                let rows = MatRef::new(&weight[first * inputs..], part.min(outputs - first), inputs).unwrap();
-                packed.write_columns(first, rows.t()).unwrap();
-            }
+            let packed = packed_weight(kernel, Stored::F32, &weight, [outputs, inputs], part);
             let (mut row, packed) = (nans(inputs), Operand::from(&packed));
             for output in 0..outputs {
                 packed.t().read(kernel, &mut row, output, 0);
@@ -430,14 +427,12 @@ fn a_planned_row_has_the_same_bits_alone_as_among_others() {
     {
         let rank = dice.pick(&[1, 8, 20]);
         let [a, b, low_a, low_b] = [m * k, n * k, m * rank, n * rank].map(|count| dice.noise(count));
-        let stored = [Stored::F32, Stored::Bf16, Stored::Q8, Stored::Q4].map(|number| {
-            let mut bytes = vec![0; 4 * b.len()];
-            native::encode(kernel, number, &mut bytes[..number.bytes_of(b.len() as u64) as usize], &b).unwrap();
-            (number, bytes.as_chunks().0.iter().map(|&word| f32::from_ne_bytes(word)).collect::<Vec<_>>())
-        });
+        let stored = [Stored::F32, Stored::Bf16].map(|number| (number, encode(kernel, number, &b)));
         let views = stored.each_ref().map(|(number, words)| native::encoded(words, *number, n, k).unwrap().t());
-        let packed = PackedMatrix::new(views[0], kernel).unwrap();
-        for (kind, b) in views.map(Operand::from).into_iter().chain([Operand::from(&packed)]).enumerate() {
+        let packed = [Stored::F32, Stored::Q8, Stored::Q4].map(|number| packed_weight(kernel, number, &b, [n, k], n));
+        let operands = views.map(Operand::from).into_iter().chain(packed.iter().map(Operand::from));
+        let in_int8 = (native::rounding_to_int8(kernel), Operand::from(&packed[1]));
+        for (kind, (kernel, b)) in operands.map(|b| (kernel, b)).chain([in_int8]).enumerate() {
             for (planned, has_adapter) in [(1, false), (1, true), (256, false), (256, true)] {
                 let rows = |first: usize, count: usize| {
                     let (a, mut c) = (MatRef::new(&a[first * k..][..count * k], count, k).unwrap(), nans(count * n));

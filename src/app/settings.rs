@@ -165,5 +165,6 @@ fn numbers(ui: &mut Ui, setup: &mut Setup) {
         ui.end_row();
     }
     ui.label("Precision");
-    choose(ui, &mut setup.precision, &[(Precision::F32, "f32"), (Precision::Bf16, "bf16")]);
+    let precisions = [Precision::F32, Precision::Bf16, Precision::Int8].map(|precision| (precision, precision.name()));
+    choose(ui, &mut setup.precision, &precisions);
 }

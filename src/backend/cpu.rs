@@ -5,7 +5,7 @@ use super::{
     AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Product, Shape, Tensor, Then,
     Trained,
 };
-use super::{Attended, Attention, Number, Role, Rotary};
+use super::{Attended, Attention, Number, Precision, Role, Rotary};
 use crate::Result;
 use crate::error::error;
 use rayon::prelude::*;
@@ -19,13 +19,14 @@ type NativeResult<T> = std::result::Result<T, tilegrad_native::Error>;
 /// Tokens in a chunk of the loss that repay reading a head which needs no packing. More would only take memory.
 const PACKED_LOSS_TOKENS: usize = 96;
 
-/// Frozen matrices are packed once, as they are loaded, and serve both passes from there.
-fn is_packed((rows, _): Shape, role: Role) -> bool {
-    role == Role::Frozen && rows > 1
+/// Frozen matrices are packed once, as they are loaded, and serve both passes from there. Blocks are always frozen.
+fn is_packed((rows, _): Shape, number: Number, role: Role) -> bool {
+    number.is_blocked() || (role == Role::Frozen && rows > 1)
 }
 
 pub(super) struct Cpu {
     kernel: Kernel,
+    precision: Precision,
     /// A browser tab has no threads to start.
     pool: Option<Arc<rayon::ThreadPool>>,
 }
@@ -37,7 +38,7 @@ impl Cpu {
         let pool = (!cfg!(target_arch = "wasm32")).then(|| builder.build().map(Arc::new)).transpose();
         let pool = pool.map_err(|cause| error!(Device, "cannot start {threads} threads ({cause}); lower --threads"))?;
         pool.iter().for_each(|pool| drop(pool.broadcast(|_| native::reserve_scratch())));
-        Ok(Self { kernel, pool })
+        Ok(Self { kernel, precision: Precision::F32, pool })
     }
 
     /// From a thread of the pool, as inside `enqueue`, this is a plain call.
@@ -50,6 +51,15 @@ impl Cpu {
 
     fn run<T: Send>(&self, operation: impl FnOnce(Kernel) -> NativeResult<T> + Send) -> Result<T> {
         Ok(self.in_pool(|| operation(self.kernel))?)
+    }
+
+    /// A weight [O, I], or in int8 its copy for products of this `form`.
+    fn weight<'a>(&self, weight: &'a Tensor, form: Form) -> NativeResult<Operand<'a>> {
+        match (self.precision, form, &weight.int8_copies) {
+            (Precision::Int8, Form::InputGradient, [_, Some(backward)]) => Ok(Operand::from(&**backward)),
+            (Precision::Int8, _, [Some(forward), _]) => Ok(Operand::from(&**forward).t()),
+            _ => weight.operand(),
+        }
     }
 }
 
@@ -105,19 +115,36 @@ impl<'a> Attention<'a> {
 }
 
 impl Backend for Cpu {
-    fn in_bf16(&self) -> Option<Arc<dyn Backend>> {
-        Some(Arc::new(Self { kernel: native::rounding_to_bf16(self.kernel), pool: self.pool.clone() }))
+    fn rounding_to(&self, precision: Precision) -> Option<Arc<dyn Backend>> {
+        let kernel = match precision {
+            Precision::F32 => return None,
+            Precision::Bf16 => native::rounding_to_bf16(self.kernel),
+            Precision::Int8 => native::rounding_to_int8(self.kernel),
+        };
+        Some(Arc::new(Self { kernel, precision, pool: self.pool.clone() }))
+    }
+
+    fn add_int8_copy(&self, weight: &mut Tensor, form: Form) -> Result<()> {
+        let copy = self.run(|kernel| match (form, &weight.int8_copies) {
+            (Form::Forward, _) => PackedMatrix::in_q8(weight.operand()?.t(), kernel),
+            (_, [Some(forward), _]) => PackedMatrix::in_q8(Operand::from(&**forward).t(), kernel),
+            _ => PackedMatrix::in_q8(weight.operand()?, kernel),
+        })?;
+        weight.int8_copies[usize::from(form != Form::Forward)] = Some(Box::new(copy));
+        Ok(())
     }
 
     fn measure(&self, shape @ (rows, cols): Shape, number: Number, role: Role) -> Result<u64> {
-        let packed = is_packed(shape, role).then(|| PackedMatrix::lens(cols, rows, number, self.kernel)[1] as u64);
-        Ok(number.bytes_of(packed.unwrap_or((rows as u64).saturating_mul(cols as u64))))
+        Ok(match is_packed(shape, number, role) {
+            true => Number::F32.bytes_of(PackedMatrix::lens(cols, rows, number, self.kernel)[1] as u64),
+            false => number.bytes_of((rows as u64).saturating_mul(cols as u64)),
+        })
     }
 
     fn allocate(&self, shapes: &[Shape], number: Number, role: Role) -> Result<Vec<Tensor>> {
         let tensor = |&shape @ (rows, cols): &Shape| {
             let words = self.measure(shape, number, role)?.div_ceil(4);
-            let storage = match is_packed(shape, role) {
+            let storage = match is_packed(shape, number, role) {
                 true => Storage::Packed(PackedMatrix::zeroed(cols, rows, number, self.kernel)?),
                 false => Storage::Cpu(Buffer::zeroed(words.try_into().unwrap_or(usize::MAX))?),
             };
@@ -193,7 +220,8 @@ impl Backend for Cpu {
 
     fn embedding(&self, out: Output, table: &Tensor, ids: &Ids) -> Result<()> {
         self.run(|kernel| {
-            native::embedding(kernel, out.tensor.values_mut(), table.operand()?, ids.values(), out.accumulate)
+            let table = self.weight(table, Form::Forward)?;
+            native::embedding(kernel, out.tensor.values_mut(), table, ids.values(), out.accumulate)
         })
     }
 
@@ -244,11 +272,8 @@ impl Backend for Cpu {
     fn matmul(&self, out: Output, product: Product) -> Result<()> {
         let Product { form, a, b, scale, low_rank, bias, then, planned_rows } = product;
         self.run(|kernel| {
-            let (a, b) = match form {
-                Form::Forward => (a.view()?, b.operand()?.t()),
-                Form::InputGradient => (a.view()?, b.operand()?),
-                Form::WeightGradient => (a.view()?.t(), b.operand()?),
-            };
+            let a = if form == Form::WeightGradient { a.view()?.t() } else { a.view()? };
+            let b = if form == Form::Forward { self.weight(b, form)?.t() } else { self.weight(b, form)? };
             let mut product = Matmul::new(a, b).kernel(kernel).alpha(scale).beta(out.accumulate.into());
             if let Some([a, b]) = low_rank {
                 product = product.plus(a.view()?, if form == Form::Forward { b.view()?.t() } else { b.view()? });
@@ -355,7 +380,8 @@ impl Backend for Cpu {
         let HeadLoss { total, d_hidden, d_head, workspace, hidden, head, targets, weights } = loss;
         let losses = &mut workspace.losses.values_mut()[..hidden.rows()];
         self.run(|kernel| {
-            let mut loss = tilegrad_native::HeadLoss::of_operand(hidden.view()?, head.operand()?, targets.values());
+            let head = [self.weight(head, Form::Forward)?, self.weight(head, Form::InputGradient)?];
+            let mut loss = tilegrad_native::HeadLoss::of_operands(hidden.view()?, head, targets.values());
             if let Some(d_hidden) = d_hidden {
                 loss = loss.hidden_gradient(d_hidden.view_mut()?);
             }

@@ -1,9 +1,9 @@
 //! Choosing and opening a device.
 
-use super::Backend;
 use super::choice::Candidates;
 use super::cpu::Cpu;
 use super::measurements::median;
+use super::{Backend, Precision};
 use crate::error::{ensure, error};
 use crate::{ErrorKind, Progress, Result};
 use std::sync::Arc;
@@ -187,11 +187,16 @@ impl Device {
     /// Measures the CPU's multiply-adds on registers alone, on all the device's threads, for about a twentieth of a
     /// second. `None` for a GPU.
     pub fn peak_gflops(&self) -> Option<f64> {
+        self.peak_gflops_in(Precision::F32)
+    }
+
+    /// The same, with the instructions that its products use in `precision`.
+    pub(crate) fn peak_gflops_in(&self, precision: Precision) -> Option<f64> {
         let (kernel, _) = self.cpu?;
         let burst = || {
             let (start, mut flop) = (web_time::Instant::now(), 0.0);
             while start.elapsed().as_micros() < 250 {
-                flop += tilegrad_native::internal::multiply_add_loop(kernel, 20_000);
+                flop += tilegrad_native::internal::multiply_add_loop(kernel, precision.number(), 20_000);
             }
             flop / start.elapsed().as_secs_f64() / 1e9
         };
@@ -205,6 +210,11 @@ impl Device {
     /// The name of the kernel in use, such as `avx512`.
     pub fn kernel(&self) -> &str {
         &self.kernel
+    }
+
+    /// Its back end, in `precision` if it can be.
+    pub(crate) fn backend_in(&self, precision: Precision) -> Arc<dyn Backend> {
+        self.backend.rounding_to(precision).unwrap_or_else(|| self.backend.clone())
     }
 
     pub(crate) fn free_memory(&self) -> Option<u64> {

@@ -9,12 +9,14 @@ mod device;
 #[cfg(feature = "gpu")]
 pub(crate) mod gpu;
 pub(crate) mod measurements;
+mod precision;
 mod system;
 mod tensor;
 
 pub(crate) use choice::Job;
 pub(crate) use device::thread_count;
 pub use device::{Device, DeviceKind, DeviceOptions};
+pub use precision::Precision;
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) use system::processor;
 pub(crate) use system::{free_system_memory, resident_memory, return_freed_memory};
@@ -178,8 +180,12 @@ pub(crate) struct Trained<'a> {
 }
 
 pub(crate) trait Backend: Send + Sync {
-    /// The same device, rounding the operands of every product to bf16. `None` if it cannot.
-    fn in_bf16(&self) -> Option<Arc<dyn Backend>>;
+    /// The same device, rounding the operands of its products. `None` for f32, and if it cannot.
+    fn rounding_to(&self, precision: Precision) -> Option<Arc<dyn Backend>>;
+
+    /// Gives a frozen weight the copy in Q8 that products of this `form` take in int8, with its blocks along their sums.
+    /// The forward one comes first, unless the weight is in blocks itself: the other is rounded from those values.
+    fn add_int8_copy(&self, weight: &mut Tensor, form: Form) -> Result<()>;
 
     /// The bytes that such a tensor takes. Fails if the device cannot hold it.
     fn measure(&self, shape: Shape, number: Number, role: Role) -> Result<u64>;

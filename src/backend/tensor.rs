@@ -1,6 +1,6 @@
 //! Buffers on a device, and the plan that both counts and allocates them.
 
-use super::{Backend, Number, Sequence};
+use super::{Backend, Form, Number, Sequence};
 use crate::Result;
 use tilegrad_native::PackedMatrix;
 use tilegrad_native::internal::Buffer;
@@ -19,6 +19,8 @@ pub(crate) struct Tensor {
     capacity: usize,
     pub(super) number: Number,
     pub(super) storage: Storage,
+    /// For a frozen weight: what [`Backend::add_int8_copy`] has made, as the B of the forward and the backward product.
+    pub(super) int8_copies: [Option<Box<PackedMatrix>>; 2],
 }
 
 /// What a tensor is for, which decides how a device may store it.
@@ -44,7 +46,7 @@ pub(super) enum Storage {
 
 impl Tensor {
     pub(super) fn new((rows, cols): Shape, number: Number, storage: Storage) -> Self {
-        Self { rows, cols, capacity: rows, number, storage }
+        Self { rows, cols, capacity: rows, number, storage, int8_copies: [None, None] }
     }
 
     pub fn rows(&self) -> usize {
@@ -61,6 +63,10 @@ impl Tensor {
 
     pub fn bytes(&self) -> u64 {
         self.number.bytes_of(self.len() as u64)
+    }
+
+    pub fn drop_int8_copies(&mut self, keep_forward: bool) {
+        self.int8_copies = [self.int8_copies[0].take().filter(|_| keep_forward), None];
     }
 
     /// Uses only the first `rows` rows from now on.
@@ -159,6 +165,20 @@ impl<'a> Memory<'a> {
         } else {
             Ok(shapes.iter().map(|&shape| Tensor::new(shape, number, Storage::Planned)).collect())
         }
+    }
+
+    /// Gives a frozen weight what it lacks for products in int8, in the forward pass and perhaps the `backward` one.
+    pub fn int8_copies(&mut self, weight: &mut Tensor, backward: bool) -> Result<()> {
+        let (rows, cols) = (weight.rows, weight.cols);
+        let copies =
+            [(!weight.number.is_blocked(), Form::Forward, (rows, cols)), (backward, Form::InputGradient, (cols, rows))];
+        for (_, form, shape) in copies.into_iter().filter(|&(is_needed, ..)| is_needed) {
+            self.bytes = self.bytes.saturating_add(self.backend.measure(shape, Number::Q8, Role::Frozen)?);
+            if self.allocate {
+                self.backend.add_int8_copy(weight, form)?;
+            }
+        }
+        Ok(())
     }
 
     /// A group of one.

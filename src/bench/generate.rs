@@ -2,6 +2,7 @@
 
 use super::limits::read_bandwidth;
 use super::median;
+use crate::error::ensure;
 use crate::generate::{Decoder, Pass, Room};
 use crate::model::parameters::Layout;
 use crate::{Model, Result};
@@ -15,9 +16,21 @@ pub(crate) struct GenerateReport {
     pub tokens_per_second: f64,
     /// The memory's read rate over the bytes that a token needs.
     pub allowed_tokens_per_second: Option<f64>,
+    /// From an empty context to the last token's logits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_tokens_per_second: Option<f64>,
 }
 
-pub(crate) async fn run(model: &Model, tokens: usize, sequences: usize) -> Result<GenerateReport> {
+pub(crate) async fn run(
+    model: &Model,
+    tokens: usize,
+    sequences: usize,
+    prompt: Option<usize>,
+) -> Result<GenerateReport> {
+    let prompt_tokens_per_second = match prompt {
+        Some(len) => Some(prompt_rate(model, len).await?),
+        None => None,
+    };
     let positions = tokens.min(model.config().context);
     let mut decoder = Decoder::allocate(model, Room { sequences, positions, cache_rows: sequences * positions })?;
     let ids = super::random_ids(sequences * positions, model.config().vocabulary, 1);
@@ -46,5 +59,24 @@ pub(crate) async fn run(model: &Model, tokens: usize, sequences: usize) -> Resul
         sequences,
         tokens_per_second: median(rates),
         allowed_tokens_per_second,
+        prompt_tokens_per_second,
     })
+}
+
+async fn prompt_rate(model: &Model, len: usize) -> Result<f64> {
+    let context = model.config().context;
+    ensure!(len <= context, Usage, "--prompt-tokens must be at most {context}, the model's context");
+    let mut decoder = Decoder::allocate(model, Room::for_one(&model.architecture, len))?;
+    let (ids, mut rates) = (super::random_ids(len, model.config().vocabulary, 1), Vec::new());
+    for _ in 0..3 {
+        let (start, mut done) = (std::time::Instant::now(), 0);
+        while done < len {
+            decoder.begin(Pass::Prompts);
+            done += decoder.add(0..done, &ids[done..]);
+            decoder.run(model)?;
+        }
+        decoder.logits(model).await?;
+        rates.push(len as f64 / start.elapsed().as_secs_f64());
+    }
+    Ok(median(rates))
 }

@@ -53,12 +53,23 @@ pub(crate) async fn gflops(
         indicatif::HumanBytes(bytes)
     );
     let memory = &mut Memory::allocating(backend);
-    ensure!(precision == Precision::F32 || device.cpu.is_some(), Usage, "only the CPU multiplies bf16");
+    ensure!(precision == Precision::F32 || device.cpu.is_some(), Usage, "only the CPU multiplies {}", precision.name());
+    ensure!(
+        precision != Precision::Int8 || form != Form::WeightGradient,
+        Usage,
+        "int8 multiplies by frozen weights, which have no gradient; use --layout nn or nt"
+    );
     let (number, [a, b]) =
-        (if precision == Precision::F32 { Number::F32 } else { Number::Bf16 }, form.operand_shapes([m, n, k]));
+        (if precision == Precision::Bf16 { Number::Bf16 } else { Number::F32 }, form.operand_shapes([m, n, k]));
     let a = if number == Number::F32 { memory.tensor(a.0, a.1) } else { memory.parameter(a.0, a.1, number) }?;
-    let (a, b) = (randomised(backend, a, 1.0, 1)?, randomised(backend, memory.parameter(b.0, b.1, number)?, 1.0, 2)?);
+    let (a, mut b) =
+        (randomised(backend, a, 1.0, 1)?, randomised(backend, memory.parameter(b.0, b.1, number)?, 1.0, 2)?);
     let (bias, mut c) = (randomised(backend, memory.tensor(1, n)?, 1.0, 3)?, memory.tensor(m, n)?);
+    let in_int8 = backend.rounding_to(precision).filter(|_| precision == Precision::Int8);
+    let backend = match &in_int8 {
+        Some(in_int8) => backend.add_int8_copy(&mut b, form).map(|()| &**in_int8)?,
+        None => backend,
+    };
     let multiply = || {
         let plain = Product::new(form, &a, &b);
         let product = if bias_relu {

@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::backend::{
     AdamW, Attended, Attention, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Number, Output, Pending,
-    Product, Role, Rotary, Shape, Tensor, Trained,
+    Precision, Product, Role, Rotary, Shape, Tensor, Trained,
 };
 use std::sync::Arc;
 
@@ -11,6 +11,15 @@ use std::sync::Arc;
 pub(super) const UPLOAD: &str = "upload";
 pub(super) const LOSS: &str = "matmul head and loss";
 pub(super) const GRADIENT_NORM: &str = "gradient norm";
+
+const FORWARD: &str = "matmul forward";
+const INPUT_GRADIENT: &str = "matmul input gradient";
+
+/// Whether an operation's arithmetic is in the step's `precision`, and not in f32.
+#[cfg(not(target_arch = "wasm32"))]
+pub(super) fn computes_in(name: &str, precision: Precision) -> bool {
+    [FORWARD, INPUT_GRADIENT, LOSS].contains(&name) || (precision == Precision::Bf16 && name.starts_with("matmul"))
+}
 
 /// A result with a side of at most this, as an adapter's have, is counted apart.
 const THIN: usize = 16;
@@ -59,8 +68,11 @@ fn attention_flop(Attention { shape, sequences, target_rows }: Attention) -> f64
 }
 
 impl<O: Observer> Backend for Observed<O> {
-    fn in_bf16(&self) -> Option<Arc<dyn Backend>> {
-        Some(Arc::new(Self { inner: self.inner.in_bf16()?, observer: self.observer.clone() }))
+    fn rounding_to(&self, precision: Precision) -> Option<Arc<dyn Backend>> {
+        Some(Arc::new(Self { inner: self.inner.rounding_to(precision)?, observer: self.observer.clone() }))
+    }
+    fn add_int8_copy(&self, weight: &mut Tensor, form: Form) -> Result<()> {
+        self.inner.add_int8_copy(weight, form)
     }
     fn measure(&self, shape: Shape, number: Number, role: Role) -> Result<u64> {
         self.inner.measure(shape, number, role)
@@ -111,8 +123,8 @@ impl<O: Observer> Backend for Observed<O> {
     fn matmul(&self, out: Output, product: Product) -> Result<()> {
         let name = match product.form {
             _ if product.sizes()[1].min(product.sizes()[0]) <= THIN => "matmul thin",
-            Form::Forward => "matmul forward",
-            Form::InputGradient => "matmul input gradient",
+            Form::Forward => FORWARD,
+            Form::InputGradient => INPUT_GRADIENT,
             Form::WeightGradient => "matmul weight gradient",
         };
         let ([m, n, k], rank) = (product.sizes(), product.low_rank.map_or(0, |[low, _]| low.cols()));

@@ -1,13 +1,13 @@
 //! Whole training steps on random tokens, alternating with the machine's peak.
 
 use super::limits::{peak_resident_mib, read_bandwidth};
-use super::observed::Observed;
+use super::observed::{Observed, computes_in};
 use super::profile::Profile;
 use super::{median, random_ids};
 use crate::formats::config::Config;
 use crate::model::Cost;
 use crate::model::load::FoundModel;
-use crate::{Dataset, Device, Event, ModelOptions, Result, TrainOptions, Trainer};
+use crate::{Dataset, Device, Event, ModelOptions, Precision, Result, TrainOptions, Trainer};
 use std::sync::Arc;
 
 /// The first steps touch new pages and compile pipelines.
@@ -24,7 +24,10 @@ pub(crate) struct TrainReport {
     pub step_ms: f64,
     pub tokens_per_second: f64,
     pub gflops: f64,
+    pub precision: Precision,
+    /// Of the instructions that its products use in that precision, and of those for f32.
     pub peak_gflops: Option<f64>,
+    pub f32_peak_gflops: Option<f64>,
     /// All buffers on the device.
     pub memory_mib: u64,
     pub peak_rss_mib: Option<u64>,
@@ -79,7 +82,11 @@ pub(crate) async fn run(
     let batch_tokens = options.batch_size.unwrap_or(1).saturating_mul(seq_len);
     let job = Cost::of_step(&found.architecture, batch_tokens as u64, seq_len, 1);
     let device = &device.try_for(job, |device| Ok(device.pinned()))?;
-    let (bandwidth, model) = (profile.then(|| read_bandwidth(device)).flatten(), found.build(device)?);
+    let bandwidth = profile.then(|| read_bandwidth(device)).flatten();
+    // As the command line stores it.
+    let precision =
+        Some(options.precision).filter(|_| found.architecture.parameters.lora.is_some()).unwrap_or_default();
+    let model = found.build_as(found.architecture.stored_for(device.precision_for(precision).0), device)?;
     let data = Dataset::from_tokens(&random_ids(
         batch_tokens.saturating_mul(8).clamp(1 << 14, 1 << 24),
         model.config().vocabulary,
@@ -93,7 +100,7 @@ pub(crate) async fn run(
         trainer.wrap_backend(|inner| Observed { inner, observer });
     }
 
-    let (mut times, mut peaks) = (Vec::new(), Vec::new());
+    let (precision, mut times, mut peaks) = (trainer.plan().precision, Vec::new(), [Vec::new(), Vec::new()]);
     #[allow(unused_mut)]
     let (mut gpu, mut memory_bytes) = (None, trainer.plan().buffer_bytes);
     loop {
@@ -116,20 +123,23 @@ pub(crate) async fn run(
             Event::Step { step, .. } if step <= WARM_UP => drop(profiled.as_ref().map(|profiled| profiled.take())),
             Event::Step { step_ms, .. } => {
                 times.push(step_ms);
-                peaks.extend(device.peak_gflops());
+                let in_f32 = device.peak_gflops();
+                peaks[0].extend(if precision == Precision::F32 { in_f32 } else { device.peak_gflops_in(precision) });
+                peaks[1].extend(in_f32);
             }
             _ => {}
         }
     }
     let mean_ms = times.iter().sum::<f64>() / steps as f64;
-    let (plan, step_ms, peak) = (trainer.plan(), median(times), (!peaks.is_empty()).then(|| median(peaks)));
+    let (plan, step_ms) = (trainer.plan(), median(times));
+    let [peak, f32_peak] = peaks.map(|peaks| (!peaks.is_empty()).then(|| median(peaks)));
     let profile = profiled.iter().flat_map(|profiled| profiled.take()).map(|entry| KernelTime {
         name: entry.name,
         calls: entry.calls / steps,
         fewest_pieces: entry.fewest_pieces,
         narrow_ms: device.cpu.map(|_| entry.narrow_seconds * 1e3 / steps as f64),
         ms: entry.seconds * 1e3 / steps as f64,
-        floor_ms: peak
+        floor_ms: if computes_in(entry.name, precision) { peak } else { f32_peak }
             .zip(bandwidth)
             .map(|(peak, bandwidth)| (entry.flop / peak).max(entry.bytes / bandwidth) / 1e6 / steps as f64),
     });
@@ -145,7 +155,9 @@ pub(crate) async fn run(
         step_ms,
         tokens_per_second: plan.tokens_per_step() as f64 / step_ms * 1e3,
         gflops: plan.flop_per_step / step_ms / 1e6,
+        precision,
         peak_gflops: peak,
+        f32_peak_gflops: f32_peak,
         memory_mib: memory_bytes >> 20,
         gpu,
         peak_rss_mib: peak_resident_mib(),

@@ -42,7 +42,7 @@ pub(super) struct Matmul {
     /// How the operands are stored
     #[arg(long, default_value = "nn")]
     layout: Layout,
-    /// The type of both operands
+    /// The type of both operands; in int8, B is a frozen weight that was packed beforehand
     #[arg(long, default_value = "f32")]
     precision: Precision,
     /// Fuse a bias and ReLU
@@ -114,6 +114,9 @@ pub(super) struct Generate {
     /// Sequences to decode at once
     #[arg(long, value_name = "B", default_value_t = 1, value_parser = sequences())]
     batch_size: usize,
+    /// Also time a prompt of this many tokens
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    prompt_tokens: Option<u16>,
     #[command(flatten)]
     device: DeviceFlags,
 }
@@ -166,7 +169,7 @@ impl Matmul {
         for (name, shape) in names.into_iter().zip(shapes) {
             let (gflops, peak) = (
                 matmul::gflops(&device, shape, form, self.precision, self.bias_relu, seconds).await?,
-                device.peak_gflops(),
+                device.peak_gflops_in(self.precision),
             );
             let mut row = json!({ "shape": name, "kernel": device.kernel(), "gflops": gflops, "peak_gflops": peak });
             let mut line = format!("{name:>16} {gflops:8.1} GFLOP/s{}", share(gflops, peak));
@@ -197,7 +200,11 @@ impl Train {
         let report = train::run(&device, model.as_deref(), &model_options, options, self.profile).await?;
         out.text(format_args!("{}, {} kernel", report.device, report.kernel))?;
         let train::TrainReport { parameters, step_ms, tokens_per_second, gflops, memory_mib, .. } = report;
-        let (share, resident) = (share(gflops, report.peak_gflops), resident(report.peak_rss_mib));
+        let (mut share, resident) = (share(gflops, report.peak_gflops), resident(report.peak_rss_mib));
+        if let Some(peak) = report.f32_peak_gflops.filter(|_| report.precision != Precision::F32) {
+            share +=
+                &format!(" in {}, and {:.0}% of the {peak:.0} in f32", report.precision.name(), 100.0 * gflops / peak);
+        }
         out.result(&report, format_args!(
             "{parameters} parameters, {batch_size} × {seq_len} tokens\n{step_ms:.1} ms a step, {tokens_per_second:.0} tokens/s, {gflops:.0} GFLOP/s{share}\n{memory_mib} MiB of buffers{resident}"
         ))?;
@@ -241,11 +248,14 @@ impl Generate {
     async fn run(self, out: Out) -> Result<()> {
         let model = self.model.load(&self.device, Cost::of_token_decoded).await?;
         out.text(model.device())?;
-        let report = generate::run(&model, self.tokens.into(), self.batch_size).await?;
+        let report =
+            generate::run(&model, self.tokens.into(), self.batch_size, self.prompt_tokens.map(usize::from)).await?;
+        let prompt =
+            report.prompt_tokens_per_second.map_or(String::new(), |rate| format!("\n{rate:.0} tokens/s of a prompt"));
         let allowed = report.allowed_tokens_per_second.map_or(String::new(), |allowed| {
             format!(", {:.0}% of the {allowed:.1} that memory allows", 100.0 * report.tokens_per_second / allowed)
         });
-        out.result(&report, format_args!("{:.1} tokens/s{allowed}", report.tokens_per_second))
+        out.result(&report, format_args!("{:.1} tokens/s{allowed}{prompt}", report.tokens_per_second))
     }
 }
 

@@ -9,7 +9,8 @@ use crate::model::load::FoundModel;
 use crate::model::{Architecture, Origin};
 use crate::progress::{ends, to_stderr};
 use crate::{
-    DataFormat, DataOptions, Device, DeviceKind, DeviceOptions, Model, ModelOptions, Progress, Result, WeightType,
+    DataFormat, DataOptions, Device, DeviceKind, DeviceOptions, Model, ModelOptions, Precision, Progress, Result,
+    WeightType,
 };
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use std::path::{Component, PathBuf};
@@ -25,20 +26,35 @@ pub(super) struct ModelFlags {
     stored: StoredFlags,
     /// How to store the matrices: fewer bits take less memory, and generate faster
     #[arg(long, default_value = "f32")]
-    pub weights: WeightType,
+    weights: WeightType,
+    /// The arithmetic of the products: int8 is faster on prompts and batches, and stores f32 matrices as q8
+    #[arg(long, default_value = "f32")]
+    precision: Precision,
 }
 
 impl ModelFlags {
+    /// Those that apply to any other model beside it too.
+    pub fn options(&self) -> ModelOptions {
+        ModelOptions { weights: self.weights, precision: self.precision, ..ModelOptions::default() }
+    }
+
     /// For use, not for training.
     pub fn find(&self) -> Result<FoundModel> {
-        let options = ModelOptions { weights: self.weights, ..self.stored.options() };
+        let options = ModelOptions { base: self.stored.base.clone(), ..self.options() };
         FoundModel::find(&self.stored.choose(&self.model)?, &options).map(FoundModel::frozen)
     }
 
     /// On the device that suits the `job`.
     pub async fn load(&self, device: &DeviceFlags, job: fn(&Architecture) -> Job) -> Result<Model> {
         let device = device.open_with(&Progress::default()).await?;
-        self.find()?.build_for(&device, job)
+        self.build(&self.find()?, &device, job)
+    }
+
+    /// As [`FoundModel::build_for`]. It says if the precision brings no gain there.
+    pub fn build(&self, found: &FoundModel, device: &Device, job: fn(&Architecture) -> Job) -> Result<Model> {
+        let model = found.build_for(device, job)?;
+        model.device().precision_for(self.precision).1.inspect(|note| to_stderr(&format!("Note: {note}.")));
+        Ok(model)
     }
 }
 

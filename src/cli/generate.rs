@@ -80,7 +80,8 @@ impl Generate {
         let questions = Sources::find(&self.data, Split::Test, reading)?.prompts(found.tokenizer()?, self.chat)?;
         remind_of_system(&found.origin(), reading.system.as_ref());
         let prompts: Vec<_> = questions.iter().map(|question| &question.prompt).collect();
-        let mut model = found.build_for(&self.device.open_with(&progress).await?, Cost::of_many_tokens_decoded)?;
+        let device = self.device.open_with(&progress).await?;
+        let mut model = self.model.build(&found, &device, Cost::of_many_tokens_decoded)?;
         // Replies on a terminal show the progress themselves, and a bar would run through them.
         let progress = if std::io::stdout().is_terminal() { progress.notices_only() } else { progress };
         let mut done = 0;

@@ -4,9 +4,11 @@ use super::block::Blocks;
 use super::gpt2::Gpt2;
 use super::layers::{Embedding, Norm};
 use super::llama::Llama;
-use super::parameters::{Init, Layout, ParameterId, ParameterList};
+use super::parameters::{Init, Layout, ParameterId, ParameterList, WeightType, Weights};
+use crate::backend::Memory;
 use crate::formats::config::{Config, Family};
 use crate::formats::peft::Lora;
+use crate::{Precision, Result};
 
 pub(super) const HEAD: &str = "lm_head.weight";
 
@@ -70,5 +72,33 @@ impl Architecture {
     pub(super) fn lowest_trained_block(&self) -> usize {
         let lowest = self.parameters.lowest_trained();
         (0..self.config.layers).rfind(|&layer| self.landmarks(layer)[0].0 <= lowest).unwrap_or(0)
+    }
+}
+
+impl Architecture {
+    /// As it is best stored for computing in `precision` alone: int8 has no use for weights in f32.
+    pub fn stored_for(&self, precision: Precision) -> Self {
+        let mut stored = self.clone();
+        if precision == Precision::Int8 && self.parameters.weights == WeightType::F32 {
+            stored.parameters.store_as(WeightType::Q8);
+        }
+        stored
+    }
+
+    /// Gives its `weights` the copies that they need in `precision`, for a backward pass too if it `trains`.
+    pub fn add_copies(
+        &self,
+        memory: &mut Memory,
+        weights: &mut Weights,
+        precision: Precision,
+        trains: bool,
+    ) -> Result<()> {
+        let lowest = self.parameters.lowest_trained();
+        for (index, (parameter, weight)) in self.parameters.iter().zip(&mut weights.0).enumerate() {
+            if precision == Precision::Int8 && parameter.is_rounded_in_int8() {
+                memory.int8_copies(weight, trains && (index > lowest || index == self.head.0))?;
+            }
+        }
+        Ok(())
     }
 }

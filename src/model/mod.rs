@@ -30,12 +30,16 @@ pub use parameters::WeightType;
 use crate::backend::{Backend, Memory, Tensor};
 use crate::error::error;
 use crate::formats::config::Config;
-use crate::{Device, Result, Tokenizer};
+use crate::{Device, Precision, Result, Tokenizer};
 use parameters::{ParameterList, Weights};
+use std::sync::Arc;
 
 /// A language model on a device.
 pub struct Model {
     pub(crate) device: Device,
+    /// What it was loaded to compute in, and its device in that precision. Training has its own.
+    precision: Precision,
+    backend: Arc<dyn Backend>,
     pub(crate) architecture: Architecture,
     pub(crate) weights: Weights,
     pub(crate) tokenizer: Option<Tokenizer>,
@@ -81,7 +85,22 @@ impl Model {
         self.copy_tensors(&*device.backend, weights.0.iter_mut().zip(&self.weights.0).collect()).await?;
         let (architecture, tokenizer) = (self.architecture.clone(), self.tokenizer.clone());
         let (from_scratch, origin) = (self.from_scratch, self.origin.clone());
-        Ok(Self { device: device.clone(), architecture, weights, tokenizer, from_scratch, origin })
+        let (precision, backend) = (self.precision, device.backend.clone());
+        Self { device: device.clone(), precision, backend, architecture, weights, tokenizer, from_scratch, origin }
+            .for_use()
+    }
+
+    /// Makes it ready to compute in its own precision.
+    fn for_use(mut self) -> Result<Self> {
+        let (precision, _) = self.device.precision_for(self.precision);
+        self.backend = self.device.backend_in(precision);
+        self.architecture.add_copies(&mut Memory::allocating(&*self.backend), &mut self.weights, precision, false)?;
+        Ok(self)
+    }
+
+    /// Frees the copies of its weights that only training needed.
+    pub(crate) fn drop_training_copies(&mut self) {
+        self.weights.0.iter_mut().for_each(|weight| weight.drop_int8_copies(self.precision == Precision::Int8));
     }
 
     /// Fills the first of each pair, on `backend`, from the second, on this model's device.
@@ -108,7 +127,7 @@ impl Model {
     }
 
     pub(crate) fn backend(&self) -> &dyn Backend {
-        &*self.device.backend
+        &*self.backend
     }
 
     pub(crate) fn compute(&self) -> Compute<'_> {

@@ -96,13 +96,19 @@ impl Parameter {
         format!("{}{}", if adapters && self.is_saved { peft::PREFIX } else { "" }, self.name)
     }
 
+    fn may_be_rounded(&self) -> bool {
+        self.layout != Layout::Vector && !self.is_adapter() && !self.name.ends_with("wpe.weight")
+    }
+
+    /// Whether products take it as integers, in int8.
+    pub fn is_rounded_in_int8(&self) -> bool {
+        self.may_be_rounded() && !self.trainable && !self.is_saved
+    }
+
     /// What it is stored as among `weights`. Small tensors, and rows that are not whole blocks, stay in f32.
     pub fn number_for(&self, weights: WeightType) -> Number {
         match self.layout {
-            _ if self.is_adapter() || !self.shape.1.is_multiple_of(BLOCK) || self.name.ends_with("wpe.weight") => {
-                Number::F32
-            }
-            Layout::Vector => Number::F32,
+            _ if !self.may_be_rounded() || !self.shape.1.is_multiple_of(BLOCK) => Number::F32,
             Layout::Table if weights == WeightType::Q4 => Number::Q8,
             _ => weights.into(),
         }

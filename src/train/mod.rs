@@ -26,7 +26,7 @@ mod trainer;
 
 pub use event::Event;
 pub(crate) use held_out::HeldOut;
-pub use options::{Precision, Schedule, TrainOptions};
+pub use options::{Schedule, TrainOptions};
 pub use plan::Plan;
 pub(crate) use planning::{Host, Planned};
 pub(crate) use ranks::Ranks;

@@ -1,7 +1,7 @@
 //! What a user may set, and the learning rate's schedule.
 
-use crate::Result;
 use crate::error::ensure;
+use crate::{Precision, Result};
 use serde::{Deserialize, Serialize};
 
 /// How the learning rate moves from its peak to its minimum, after the warm-up.
@@ -15,18 +15,6 @@ pub enum Schedule {
     Linear,
     /// Along half a cosine.
     Cosine,
-}
-
-/// The arithmetic of training. Sums, the weights and the optimiser are always f32.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Precision {
-    /// f32 throughout.
-    #[default]
-    F32,
-    /// Products take bf16 operands, and activations are kept in bf16.
-    Bf16,
 }
 
 /// How to train. Start from the default and set what you need: each field is the flag of the same name.
@@ -104,7 +92,7 @@ pub struct TrainOptions {
     /// Seeds the starting weights, the order of the data, dropout and samples
     #[arg(long, value_name = "N", default_value_t = Self::default().seed)]
     pub seed: u64,
-    /// The arithmetic of the forward and backward passes
+    /// The arithmetic of the forward and backward passes; int8 is for LoRA
     #[arg(long, default_value = "f32")]
     pub precision: Precision,
     /// Run each block twice instead of keeping its activations: far less memory for a third more time

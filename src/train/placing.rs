@@ -3,15 +3,18 @@
 use super::footprint::Footprint;
 use super::samples::SAMPLE_TOKENS;
 use super::step::Step;
-use super::{Plan, Planned, Precision, TrainOptions};
+use super::{Plan, Planned, TrainOptions};
 use crate::backend::{Backend, Job, LOSS_BUDGET, Memory};
 use crate::data::Batches;
 use crate::error::{ensure, error};
 use crate::generate::{Decoder, Room};
 use crate::model::{Architecture, Capacity, Cost, Keep, Purpose};
-use crate::{Dataset, Device, Result};
+use crate::{Dataset, Device, Model, Precision, Result};
 use indicatif::HumanBytes;
 use std::sync::Arc;
+
+/// In a narrower model, rounding the activations takes most of what integer products save.
+const INT8_WIDTH: usize = 256;
 
 impl Planned {
     /// One rank's part of a step.
@@ -23,21 +26,31 @@ impl Planned {
 
     /// Makes `device` the run's. It may be called again, for another.
     pub(super) fn place_on(&mut self, device: &Device, model: &Architecture, from_scratch: bool) -> Result<()> {
-        let ((_, old_note), (precision, note)) =
-            (precision(&self.host.device, self.options().precision), precision(device, self.options().precision));
+        let [(_, old_note), (precision, note)] =
+            [&self.host.device, device].map(|device| precision(device, model, self.options().precision));
         let plan = &mut self.plan;
         plan.notes.retain(|note| Some(note) != old_note.as_ref());
         plan.notes.extend(note);
         (plan.device, plan.device_name, plan.kernel, plan.precision) =
             (device.kind().to_owned(), device.name.clone(), device.kernel().to_owned(), precision);
         self.host.device = device.clone();
-        self.settle_memory(model, from_scratch)
+        self.settle_memory(&self.stored(model), from_scratch)
     }
 
     /// The device, in the run's precision.
     pub(super) fn backend(&self) -> Arc<dyn Backend> {
-        let backend = &self.host.device.backend;
-        backend.in_bf16().filter(|_| self.plan.precision == Precision::Bf16).unwrap_or_else(|| backend.clone())
+        self.host.device.backend_in(self.plan.precision)
+    }
+
+    /// How the run stores a model that it loads itself. A program may go on to export the base, which must stay exact.
+    pub(super) fn stored(&self, model: &Architecture) -> Architecture {
+        model.stored_for(if self.host.owns_process { self.plan.precision } else { Precision::F32 })
+    }
+
+    /// Gives a model's weights the copies that the run's precision needs.
+    pub(super) fn add_copies(&self, model: &mut Model) -> Result<()> {
+        let memory = &mut Memory::allocating(&*self.host.device.backend);
+        model.architecture.add_copies(memory, &mut model.weights, self.plan.precision, true)
     }
 
     pub(super) fn allocate_step(&self, model: &Architecture) -> Result<Step> {
@@ -57,7 +70,7 @@ impl Planned {
     fn capacity_with(&self, rows: usize, positions: usize, recompute: bool) -> Capacity {
         let keep = match (recompute, self.plan.precision) {
             (true, _) => Keep::Nothing,
-            (false, Precision::F32) => Keep::F32,
+            (false, Precision::F32 | Precision::Int8) => Keep::F32,
             (false, Precision::Bf16) => Keep::Bf16,
         };
         Capacity { rows, positions, purpose: Purpose::Train(keep) }
@@ -84,7 +97,8 @@ impl Planned {
     fn buffer_bytes(&self, model: &Architecture, capacity: Capacity) -> Result<u64> {
         let (plan, device) = (&self.plan, &self.host.device);
         Memory::measure(&*device.backend, |memory| {
-            model.parameters.allocate(memory)?;
+            let weights = &mut model.parameters.allocate(memory)?;
+            model.add_copies(memory, weights, plan.precision, true)?;
             Step::new(memory, model, capacity, self.loss_budget(model))?;
             // Ranks sum a copy of the gradients.
             (plan.ranks > 1 && device.cpu.is_some())
@@ -157,18 +171,21 @@ impl Planned {
     }
 }
 
-/// The precision that the device will use, and what to say if it brings no gain.
-fn precision(device: &Device, wanted: Precision) -> (Precision, Option<String>) {
-    match (wanted, device.cpu) {
-        (Precision::Bf16, None) => {
-            (Precision::F32, Some("a GPU has no bf16 instructions through WebGPU, so this run is in f32".to_owned()))
+/// The precision that a run will use, and what to say if it brings no gain, or if int8 would.
+fn precision(device: &Device, model: &Architecture, wanted: Precision) -> (Precision, Option<String>) {
+    let (has_frozen, is_wide) = (model.parameters.lora.is_some(), model.config.width >= INT8_WIDTH);
+    let (precision, note) = device.precision_for(wanted);
+    let own_note = match precision {
+        Precision::Int8 if !has_frozen => {
+            let note =
+                "int8 is for frozen weights and all of these train, so this run is in f32; add --lora-rank to use it";
+            return (Precision::F32, Some(note.to_owned()));
         }
-        (Precision::Bf16, Some((kernel, _))) if !tilegrad_native::internal::multiplies_bf16(kernel) => (
-            wanted,
-            Some(format!(
-                "the {kernel} kernel has no bf16 instructions here: bf16 saves memory, but is slower than f32"
-            )),
-        ),
-        _ => (wanted, None),
-    }
+        Precision::Int8 if !is_wide => Some("this model is so narrow that int8 gains little over f32"),
+        Precision::F32 if has_frozen && is_wide && device.precision_for(Precision::Int8).1.is_none() => {
+            Some("--precision int8 would make this run faster on this processor, for nearly the same loss")
+        }
+        _ => None,
+    };
+    (precision, note.or(own_note.map(str::to_owned)))
 }

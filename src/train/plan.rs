@@ -1,6 +1,6 @@
 //! The summary of a planned run, for people and programs.
 
-use super::Precision;
+use crate::Precision;
 use indicatif::{HumanBytes, HumanCount};
 
 /// What a run is going to do.
@@ -76,8 +76,8 @@ impl std::fmt::Display for Plan {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { device_name, kernel, steps, epochs, batch_size, seq_len, grad_accum, ranks, lr, .. } = self;
         let only_if = |applies: bool, text: String| if applies { text } else { String::new() };
-        let (bf16, ranks) = (
-            only_if(self.precision == Precision::Bf16, ", bf16".into()),
+        let (precision, ranks) = (
+            only_if(self.precision != Precision::F32, format!(", {}", self.precision.name())),
             only_if(*ranks > 1, format!(", on each of {ranks} ranks")),
         );
         let trained = only_if(
@@ -86,7 +86,7 @@ impl std::fmt::Display for Plan {
         );
         let examples = self.examples.map_or(String::new(), |count| format!(" in {} examples", HumanCount(count)));
         let accumulated = only_if(*grad_accum > 1, format!("{grad_accum} batches of "));
-        writeln!(f, "device  {device_name}, {kernel} kernel{bf16}{ranks}")?;
+        writeln!(f, "device  {device_name}, {kernel} kernel{precision}{ranks}")?;
         writeln!(f, "model   {} parameters{trained}", HumanCount(self.parameters))?;
         write!(f, "{}", only_if(!self.reading.is_empty(), format!("read    {}\n", self.reading)))?;
         writeln!(

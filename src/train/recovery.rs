@@ -9,7 +9,8 @@ impl Trainer {
     pub(super) async fn go_on_with_cpu(&mut self, error: Error) -> Result<()> {
         let (cpu, architecture) = (self.model.device.cpu_instead(error)?, &self.model.architecture);
         self.planned.place_on(&cpu, architecture, self.model.from_scratch)?;
-        let (model, mut step) = (self.model.copied_to(&cpu).await?, self.planned.allocate_step(architecture)?);
+        let (mut model, mut step) = (self.model.copied_to(&cpu).await?, self.planned.allocate_step(architecture)?);
+        self.planned.add_copies(&mut model)?;
         let [to, from] = [&mut step, &mut self.step].map(|step| step.optimizer.moments.iter_mut().flatten().flatten());
         self.model.copy_tensors(model.backend(), to.zip(from.map(|tensor| &*tensor)).collect()).await?;
         (self.model, self.step, self.backend) = (model, step, self.planned.backend());

@@ -102,7 +102,9 @@ impl Trainer {
         shared["pass_tokens"] = json!(null);
         planned.host.ranks.agree(shared)?;
         let allocate = |planned: &Planned| -> Result<_> {
-            Ok((model.build(&planned.host.device)?, planned.allocate_step(&model.architecture)?))
+            let model = model.build_as(planned.stored(&model.architecture), &planned.host.device)?;
+            let step = planned.allocate_step(&model.architecture)?;
+            Ok((model, step))
         };
         let (model, step) = allocate(&planned).or_else(|error| {
             planned.place_on(&planned.host.device.cpu_instead(error)?, &model.architecture, model.is_from_scratch())?;
@@ -113,6 +115,7 @@ impl Trainer {
 
     fn assemble(mut model: Model, planned: Planned, mut step: Step, checkpoint: Option<&TensorFile>) -> Result<Self> {
         model.origin.checkpoint = None;
+        planned.add_copies(&mut model)?;
         model
             .tokenizer
             .iter_mut()
@@ -163,7 +166,8 @@ impl Trainer {
     }
 
     /// Gives the model back, and frees the rest.
-    pub fn into_model(self) -> Model {
+    pub fn into_model(mut self) -> Model {
+        self.model.drop_training_copies();
         self.model
     }
 

@@ -162,6 +162,7 @@ pub(super) unsafe fn known_answer(quads: bool) -> bool {
     let (a, b) = (panel.0.as_ptr().cast(), panel.0.as_ptr().cast());
     let (rows, cols, c_stride) = (SIDE, SIDE, SIDE);
     let tile = Tile {
+        ahead: &[],
         rows,
         cols,
         steps: STEPS,

@@ -68,16 +68,6 @@ impl Sysctl {
 
     #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
     pub(super) fn read() -> Self {
-        let bytes = |name: &str| {
-            let (name, mut value, mut len) = (format!("{name}\0"), [0u8; 128], 127);
-            // SAFETY: the name ends in a zero, `len` bytes of `value` are writable, and nothing is set.
-            // A missing key leaves zeros.
-            unsafe {
-                libc::sysctlbyname(name.as_ptr().cast(), value.as_mut_ptr().cast(), &mut len, std::ptr::null_mut(), 0)
-            };
-            value
-        };
-        let number = |name: &str| bytes(name).first_chunk().copied().map_or(0, u32::from_le_bytes);
         let text = |name: &str| String::from_utf8_lossy(&bytes(name)).trim_end_matches('\0').to_owned();
         let level = |index| CoreLevel {
             name: text(&format!("hw.perflevel{index}.name")),
@@ -92,4 +82,18 @@ impl Sysctl {
             levels: (0..number("hw.nperflevels")).map(level).collect(),
         }
     }
+}
+
+/// The value of a key, or zeros.
+#[cfg(all(target_os = "macos", target_arch = "aarch64"))]
+fn bytes(name: &str) -> [u8; 128] {
+    let (name, mut value, mut len) = (format!("{name}\0"), [0u8; 128], 127);
+    // SAFETY: the name ends in a zero, `len` bytes of `value` are writable, and nothing is set.
+    unsafe { libc::sysctlbyname(name.as_ptr().cast(), value.as_mut_ptr().cast(), &mut len, std::ptr::null_mut(), 0) };
+    value
+}
+
+#[cfg(all(target_os = "macos", target_arch = "aarch64"))]
+pub(crate) fn number(name: &str) -> u32 {
+    bytes(name).first_chunk().copied().map_or(0, u32::from_le_bytes)
 }

@@ -2,9 +2,10 @@
 // Every intrinsic below is sound for one reason: `Avx2` and `F32x8` exist only after detection.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
-use crate::matmul::dot::{AHEAD, Bytes};
+#[cfg(avx512_model)]
+use super::avx512_model::_mm256_dpbusd_avx_epi32;
+use crate::matmul::integer::{ByteDots, Signs, integers};
 use crate::matmul::micro::{Micro, Tile, vector_tile};
-use crate::numbers::Number;
 use crate::simd::{MAX_LANES, Simd, Vector, operators};
 use half::{bf16, f16};
 use std::arch::x86_64::*;
@@ -27,7 +28,7 @@ pub(crate) static F32: Micro = Micro::vector(16, tile);
 
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn tile(tile: &Tile) {
-    unsafe { vector_tile::<_, 2>(Avx2(()), tile, Vector::mul_add) }
+    unsafe { vector_tile::<_, 6, 2>(Avx2(()), tile, Vector::mul_add) }
 }
 
 impl Avx2 {
@@ -79,6 +80,21 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn store_short(self, to: &mut [f32], v: F32x8) {
         unsafe { _mm256_maskstore_ps(to.as_mut_ptr(), self.first_lanes(to.len()), v.0) }
+    }
+    #[inline(always)]
+    unsafe fn write_low_bytes(self, to: *mut i8, v: F32x8) {
+        unsafe {
+            let halves = _mm256_shuffle_epi8(v.bits(), _mm256_set1_epi32(0x0c08_0400));
+            let joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves));
+            _mm_storel_epi64(to.cast(), joined);
+        }
+    }
+    #[inline(always)]
+    fn nibbles(self, v: F32x8) -> [F32x8; 2] {
+        unsafe {
+            let (mask, high) = (_mm256_set1_epi8(15), _mm256_srli_epi32::<4>(v.bits()));
+            [F32x8::of_bits(_mm256_and_si256(v.bits(), mask)), F32x8::of_bits(_mm256_and_si256(high, mask))]
+        }
     }
     /// Crossing the halves is slow, so that is done once, and the perfect shuffles stay within them.
     #[inline(always)]
@@ -157,77 +173,87 @@ impl Vector for F32x8 {
     }
 }
 
-/// A [`BlockDots`](crate::matmul::dot::BlockDots). The instruction multiplies unsigned by signed bytes. So an 8-bit
-/// weight hands its sign to the value that it meets, and a 4-bit one keeps its offset of 8 until the sum is made.
-#[target_feature(enable = "avx2,fma,f16c")]
-#[allow(clippy::needless_range_loop)] // indexed loops over constants are what unrolls into registers
-pub(crate) unsafe fn block_dots(number: Number, blocks: &[u8], vectors: &[Bytes], sums: &mut [f32]) {
-    /// Adds one block's products with block `index` of each vector.
+impl F32x8 {
     #[inline(always)]
-    unsafe fn add<const BYTES: usize, const N: usize>(
-        sums: &mut [__m256; N],
-        block: &[u8; BYTES],
-        vectors: [&[Bytes]; N],
-        index: usize,
-    ) {
+    fn bits(self) -> __m256i {
+        unsafe { _mm256_castps_si256(self.0) }
+    }
+    #[inline(always)]
+    fn of_bits(bits: __m256i) -> Self {
+        Self(unsafe { _mm256_castsi256_ps(bits) })
+    }
+}
+
+integers! {
+    #[target_feature(enable = "avx2,fma,f16c")]
+    PAIRS = "AVX2", Avx2(Avx2(())),
+    tile: [4, 2], dots: [SignedPairs, NibblePairs], outruns_f32: true
+}
+integers! {
+    #[target_feature(enable = "avx2,fma,f16c")]
+    #[cfg_attr(not(avx512_model), target_feature(enable = "avxvnni"))]
+    VNNI = "AVX-VNNI", Avx2(Avx2(())),
+    tile: [6, 2], dots: [Vnni, Vnni], outruns_f32: true
+}
+
+/// The instruction saturates the sum of each pair at 16 bits, and 2 * 127 * 128 fits. Negating the weights instead of
+/// flipping them would take the pipes that multiply.
+#[derive(Clone, Copy)]
+struct SignedPairs;
+
+impl ByteDots<Avx2> for SignedPairs {
+    const SIGNS: Signs = Signs::Flipped;
+
+    #[inline(always)]
+    fn flip(self, weights: F32x8, masks: F32x8) -> F32x8 {
+        F32x8::of_bits(unsafe { _mm256_xor_si256(weights.bits(), masks.bits()) })
+    }
+    #[inline(always)]
+    fn add(self, sums: F32x8, weights: F32x8, values: F32x8) -> F32x8 {
         unsafe {
-            let (is_q8, scale) = (BYTES == Number::Q8.block_bytes(), i16::from_le_bytes([block[0], block[1]]));
-            let (unsigned, signs) = if is_q8 {
-                let weights = _mm256_loadu_si256(block[2..].as_ptr().cast());
-                (_mm256_abs_epi8(weights), weights)
-            } else {
-                let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(block[2..].as_ptr().cast()));
-                let halves = _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4));
-                (_mm256_and_si256(halves, _mm256_set1_epi8(15)), halves)
-            };
-            let scale = _mm256_cvtph_ps(_mm_set1_epi16(scale));
-            for i in 0..N {
-                let x = vectors[i].get_unchecked(index);
-                let (integers, x_scale) = (_mm256_loadu_si256(x.integers.as_ptr().cast()), _mm256_set1_ps(x.scale));
-                let pairs =
-                    _mm256_maddubs_epi16(unsigned, if is_q8 { _mm256_sign_epi8(integers, signs) } else { integers });
-                let lanes = _mm256_cvtepi32_ps(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-                // Each of the eight lanes takes off an eighth of the offset's part.
-                let dots = if is_q8 {
-                    _mm256_mul_ps(lanes, x_scale)
-                } else {
-                    _mm256_fmsub_ps(lanes, x_scale, _mm256_set1_ps(x.sum))
-                };
-                sums[i] = _mm256_fmadd_ps(dots, scale, sums[i]);
-            }
+            let fours = _mm256_madd_epi16(_mm256_maddubs_epi16(values.bits(), weights.bits()), _mm256_set1_epi16(1));
+            F32x8::of_bits(in_order(_mm256_add_epi32(sums.bits(), fours)))
         }
     }
+}
+
+/// With weights up to 15, a whole block's pairs add up within 16 bits.
+#[derive(Clone, Copy)]
+struct NibblePairs;
+
+impl ByteDots<Avx2> for NibblePairs {
     #[inline(always)]
-    unsafe fn run<const BYTES: usize, const N: usize>(blocks: &[[u8; BYTES]], vectors: &[Bytes], sums: &mut [f32]) {
-        let vectors: [_; N] = std::array::from_fn(|i| &vectors[i * blocks.len()..][..blocks.len()]);
-        let (pairs, last) = blocks.as_chunks();
+    fn begin(self, s: Avx2, _: F32x8) -> F32x8 {
+        s.splat(0.0)
+    }
+    #[inline(always)]
+    fn add(self, sums: F32x8, weights: F32x8, values: F32x8) -> F32x8 {
         unsafe {
-            let (mut even, mut odd) = ([_mm256_setzero_ps(); N], [_mm256_setzero_ps(); N]);
-            for (pair, [first, second]) in pairs.iter().enumerate() {
-                super::prefetch(first.as_ptr().wrapping_add(2 * AHEAD));
-                add(&mut even, first, vectors, 2 * pair);
-                add(&mut odd, second, vectors, 2 * pair + 1);
-            }
-            if let [block] = last {
-                add(&mut even, block, vectors, blocks.len() - 1);
-            }
-            for i in 0..N {
-                sums[i] = F32x8(_mm256_add_ps(even[i], odd[i])).sum();
-            }
+            F32x8::of_bits(in_order(_mm256_add_epi16(sums.bits(), _mm256_maddubs_epi16(weights.bits(), values.bits()))))
         }
     }
-    /// A block is unpacked once for four vectors.
     #[inline(always)]
-    unsafe fn by_fours<const BYTES: usize>(blocks: &[u8], vectors: &[Bytes], sums: &mut [f32]) {
-        let (blocks, whole) = (blocks.as_chunks::<BYTES>().0, sums.len() / 4 * 4);
-        for i in (0..whole).step_by(4) {
-            unsafe { run::<BYTES, 4>(blocks, &vectors[i * blocks.len()..], &mut sums[i..]) };
-        }
-        for i in whole..sums.len() {
-            unsafe { run::<BYTES, 1>(blocks, &vectors[i * blocks.len()..], &mut sums[i..]) };
-        }
+    fn end(self, sums: F32x8, start: F32x8) -> F32x8 {
+        F32x8::of_bits(unsafe { _mm256_add_epi32(start.bits(), _mm256_madd_epi16(sums.bits(), _mm256_set1_epi16(1))) })
     }
-    unsafe {
-        if number == Number::Q8 { by_fours::<34>(blocks, vectors, sums) } else { by_fours::<18>(blocks, vectors, sums) }
+}
+
+/// Hides a sum from the compiler, which would regroup a block's additions and run out of registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut sums: __m256i) -> __m256i {
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) };
+    sums
+}
+
+#[derive(Clone, Copy)]
+struct Vnni;
+
+impl ByteDots<Avx2> for Vnni {
+    const SIGNS: Signs = Signs::Offset(128);
+
+    #[inline(always)]
+    fn add(self, sums: F32x8, weights: F32x8, values: F32x8) -> F32x8 {
+        F32x8::of_bits(unsafe { _mm256_dpbusd_avx_epi32(sums.bits(), weights.bits(), values.bits()) })
     }
 }

@@ -4,8 +4,10 @@
 
 #[cfg(avx512_model)]
 use super::avx512_model::*;
+use crate::matmul::integer::{ByteDots, Signs, integers};
 use crate::matmul::micro::{Micro, Tile, vector_tile};
 use crate::numbers::Number;
+use crate::peak::chains;
 use crate::simd::{Simd, Vector, operators};
 use half::{bf16, f16};
 #[cfg(not(avx512_model))]
@@ -20,8 +22,8 @@ pub(crate) struct F32x16(__m512);
 
 impl Avx512 {
     pub(crate) fn detect() -> Option<Self> {
-        let present =
-            (cfg!(avx512_model) || is_x86_feature_detected!("avx512f")) && super::avx2::Avx2::detect().is_some();
+        let present = cfg!(avx512_model) || is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
+        let present = present && super::avx2::Avx2::detect().is_some();
         present.then_some(Self(()))
     }
 
@@ -31,19 +33,30 @@ impl Avx512 {
 }
 
 pub(crate) static F32: Micro =
-    Micro { a_panel: 48, strip: 6, kc: 768, block_bytes: 384 << 10, ..Micro::vector(64, tile_f32) };
-static BF16: Micro = Micro { input: Number::Bf16, group: 2, run: tile_bf16, ..F32 };
+    Micro { a_panel: 48, strip: 24, block_bytes: |cache| cache * 3 / 8, ..Micro::vector(64, tile_f32) };
+static BF16: Micro = Micro { input: Number::Bf16, group: 2, kc: 768, run: tile_bf16, peak: Some(peak_bf16), ..F32 };
 
 #[cfg_attr(not(avx512_model), target_feature(enable = "avx512f"))]
 unsafe fn tile_f32(tile: &Tile) {
-    unsafe { vector_tile::<_, 4>(Avx512(()), tile, Vector::mul_add) }
+    unsafe { vector_tile::<_, 6, 4>(Avx512(()), tile, Vector::mul_add) }
 }
 
 /// Each 32-bit lane holds two bf16 values that are adjacent in k, so the f32 loop serves unchanged.
+#[inline(always)]
+fn add_bf16_pairs(a: F32x16, b: F32x16, sum: F32x16) -> F32x16 {
+    unsafe { F32x16(_mm512_dpbf16_ps(sum.0, transmute::<__m512, __m512bh>(a.0), transmute::<__m512, __m512bh>(b.0))) }
+}
+
 #[cfg_attr(not(avx512_model), target_feature(enable = "avx512f,avx512bf16"))]
+#[allow(clippy::redundant_closure)] // a closure takes on the target features
 unsafe fn tile_bf16(tile: &Tile) {
-    let pairs = |v: F32x16| unsafe { transmute::<__m512, __m512bh>(v.0) };
-    unsafe { vector_tile::<_, 4>(Avx512(()), tile, |a, b, c| F32x16(_mm512_dpbf16_ps(c.0, pairs(a), pairs(b)))) }
+    unsafe { vector_tile::<_, 6, 4>(Avx512(()), tile, |a, b, sum| add_bf16_pairs(a, b, sum)) }
+}
+
+#[cfg_attr(not(avx512_model), target_feature(enable = "avx512f,avx512bf16"))]
+#[allow(clippy::redundant_closure)] // a closure takes on the target features
+unsafe fn peak_bf16(iterations: usize) -> f64 {
+    2.0 * chains::<_, 24>(Avx512(()), iterations, |a, b, sum| add_bf16_pairs(a, b, sum))
 }
 
 #[inline(always)]
@@ -93,6 +106,17 @@ impl Simd for Avx512 {
     fn store_short(self, to: &mut [f32], v: F32x16) {
         unsafe { _mm512_mask_storeu_ps(to.as_mut_ptr(), first_lanes(to.len()), v.0) }
     }
+    #[inline(always)]
+    unsafe fn write_low_bytes(self, to: *mut i8, v: F32x16) {
+        unsafe { _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(v.bits())) }
+    }
+    #[inline(always)]
+    fn nibbles(self, v: F32x16) -> [F32x16; 2] {
+        unsafe {
+            let (mask, high) = (_mm512_set1_epi32(0x0f0f_0f0f), _mm512_srli_epi32::<4>(v.bits()));
+            [F32x16::of_bits(_mm512_and_si512(v.bits(), mask)), F32x16::of_bits(_mm512_and_si512(high, mask))]
+        }
+    }
 }
 
 operators!(F32x16: _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
@@ -141,5 +165,98 @@ impl Vector for F32x16 {
     #[inline(always)]
     fn largest(self) -> f32 {
         unsafe { _mm512_reduce_max_ps(self.0) }
+    }
+}
+
+impl F32x16 {
+    #[inline(always)]
+    fn bits(self) -> __m512i {
+        unsafe { _mm512_castps_si512(self.0) }
+    }
+    #[inline(always)]
+    fn of_bits(bits: __m512i) -> Self {
+        Self(unsafe { _mm512_castsi512_ps(bits) })
+    }
+}
+
+integers! {
+    #[cfg_attr(not(avx512_model), target_feature(enable = "avx512f,avx512bw"))]
+    PAIRS = "AVX-512 without VNNI", Avx512(Avx512(())),
+    tile: [6, 2], dots: [SignedPairs, NibblePairs], outruns_f32: false
+}
+integers! {
+    #[cfg_attr(not(avx512_model), target_feature(enable = "avx512f,avx512vnni"))]
+    VNNI = "AVX-512 VNNI", Avx512(Avx512(())),
+    tile: [6, 2], dots: [Vnni, Vnni], outruns_f32: true
+}
+
+/// As AVX2's. Its four instructions share two pipes here, as the four multiply-adds that they replace do.
+#[derive(Clone, Copy)]
+struct SignedPairs;
+
+impl ByteDots<Avx512> for SignedPairs {
+    const SIGNS: Signs = Signs::Flipped;
+
+    #[inline(always)]
+    fn flip(self, weights: F32x16, masks: F32x16) -> F32x16 {
+        F32x16::of_bits(unsafe { _mm512_xor_si512(weights.bits(), masks.bits()) })
+    }
+    #[inline(always)]
+    fn add(self, sums: F32x16, weights: F32x16, values: F32x16) -> F32x16 {
+        unsafe {
+            let pairs = _mm512_maddubs_epi16(values.bits(), weights.bits());
+            let fours = _mm512_madd_epi16(pairs, _mm512_set1_epi32(0x0001_0001));
+            F32x16::of_bits(in_order(_mm512_add_epi32(sums.bits(), fours)))
+        }
+    }
+}
+
+/// As AVX2's.
+#[derive(Clone, Copy)]
+struct NibblePairs;
+
+impl ByteDots<Avx512> for NibblePairs {
+    #[inline(always)]
+    fn begin(self, s: Avx512, _: F32x16) -> F32x16 {
+        s.splat(0.0)
+    }
+    #[inline(always)]
+    fn add(self, sums: F32x16, weights: F32x16, values: F32x16) -> F32x16 {
+        unsafe {
+            F32x16::of_bits(in_order(_mm512_add_epi16(
+                sums.bits(),
+                _mm512_maddubs_epi16(weights.bits(), values.bits()),
+            )))
+        }
+    }
+    #[inline(always)]
+    fn end(self, sums: F32x16, start: F32x16) -> F32x16 {
+        unsafe {
+            let fours = _mm512_madd_epi16(sums.bits(), _mm512_set1_epi32(0x0001_0001));
+            F32x16::of_bits(_mm512_add_epi32(start.bits(), fours))
+        }
+    }
+}
+
+/// As AVX2's.
+#[inline]
+#[cfg(not(avx512_model))]
+#[target_feature(enable = "avx512f")]
+fn in_order(mut sums: __m512i) -> __m512i {
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) sums, options(nomem, nostack, preserves_flags)) };
+    sums
+}
+#[cfg(avx512_model)]
+use std::convert::identity as in_order;
+
+#[derive(Clone, Copy)]
+struct Vnni;
+
+impl ByteDots<Avx512> for Vnni {
+    const SIGNS: Signs = Signs::Offset(128);
+
+    #[inline(always)]
+    fn add(self, sums: F32x16, weights: F32x16, values: F32x16) -> F32x16 {
+        F32x16::of_bits(unsafe { _mm512_dpbusd_epi32(sums.bits(), weights.bits(), values.bits()) })
     }
 }

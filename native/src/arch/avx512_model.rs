@@ -1,8 +1,9 @@
 //! The AVX-512 intrinsics that we use, as plain loops written from Intel's definitions. Built with
 //! `--cfg avx512_model`, the `avx512` kernel runs on these, so that its 16-lane logic is tested on any AVX2 processor.
+//! So does the one instruction of AVX-VNNI.
 #![allow(non_camel_case_types, clippy::too_many_arguments, clippy::undocumented_unsafe_blocks)]
 
-pub use std::arch::x86_64::{__m256i, _CMP_LT_OQ, _mm256_loadu_si256};
+pub use std::arch::x86_64::{__m128i, __m256i, _CMP_LT_OQ, _mm_storeu_si128, _mm256_loadu_si256};
 use std::array::from_fn;
 use std::mem::transmute;
 
@@ -24,7 +25,36 @@ fn has(mask: __mmask16, lane: usize) -> bool {
     mask >> lane & 1 == 1
 }
 
+fn bytes(a: __m512i) -> [i8; 64] {
+    unsafe { transmute(a) }
+}
+
+fn halves(a: __m512i) -> [i16; 32] {
+    unsafe { transmute(a) }
+}
+
+/// The sum of the products of each `count` neighbours, of which `a`'s are unsigned.
+fn byte_products(a: &[i8], b: &[i8], count: usize, lane: usize) -> i32 {
+    (count * lane..count * (lane + 1)).map(|i| i32::from(a[i] as u8) * i32::from(b[i])).sum()
+}
+
 intrinsics! {
+    fn _mm512_srli_epi32<BITS: u32>(a: __m512i) -> __m512i = a.map(|x| x >> BITS);
+    fn _mm512_and_si512(a: __m512i, b: __m512i) -> __m512i = from_fn(|i| a[i] & b[i]);
+    fn _mm512_cvtepi32_epi8(a: __m512i) -> __m128i = transmute::<[u8; 16], _>(a.map(|x| x as u8));
+    fn _mm512_xor_si512(a: __m512i, b: __m512i) -> __m512i = from_fn(|i| a[i] ^ b[i]);
+    fn _mm512_add_epi16(a: __m512i, b: __m512i) -> __m512i =
+        transmute::<[i16; 32], _>(from_fn(|i| halves(a)[i].wrapping_add(halves(b)[i])));
+    fn _mm512_maddubs_epi16(a: __m512i, b: __m512i) -> __m512i =
+        transmute::<[i16; 32], _>(from_fn(|i| byte_products(&bytes(a), &bytes(b), 2, i).clamp(-32768, 32767) as i16));
+    fn _mm512_madd_epi16(a: __m512i, b: __m512i) -> __m512i =
+        from_fn(|i| (2 * i..2 * i + 2).map(|i| i32::from(halves(a)[i]) * i32::from(halves(b)[i])).sum::<i32>() as u32);
+    fn _mm512_dpbusd_epi32(sum: __m512i, a: __m512i, b: __m512i) -> __m512i =
+        from_fn(|i| sum[i].wrapping_add_signed(byte_products(&bytes(a), &bytes(b), 4, i)));
+    fn _mm256_dpbusd_avx_epi32(sum: __m256i, a: __m256i, b: __m256i) -> __m256i = {
+        let (sum, [a, b]) = (transmute::<__m256i, [i32; 8]>(sum), transmute::<[__m256i; 2], [[i8; 32]; 2]>([a, b]));
+        transmute::<[i32; 8], _>(from_fn(|i| sum[i].wrapping_add(byte_products(&a, &b, 4, i))))
+    };
     fn _mm512_set1_ps(x: f32) -> __m512 = [x; 16];
     fn _mm512_set1_epi32(x: u32) -> __m512i = [x; 16];
     fn _mm512_setr_epi32(

@@ -22,6 +22,7 @@ mod unit;
 pub(crate) mod wasm;
 
 use crate::Kernel;
+use crate::matmul::micro::Integers;
 
 /// The vector instructions that a kernel uses for everything but large matrix products.
 #[derive(Clone, Copy)]
@@ -37,42 +38,67 @@ pub(crate) enum Isa {
     Wasm(wasm::Wasm),
 }
 
+impl Isa {
+    /// Its ways to multiply 8-bit integers that this processor has, slowest first. There is at least one.
+    pub fn integers(self) -> Vec<&'static Integers> {
+        let listed: &[(&Integers, bool)] = match self {
+            Self::Portable(_) => &[(&portable::PLAIN, true)],
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => {
+                &[(&avx2::PAIRS, true), (&avx2::VNNI, cfg!(avx512_model) || is_x86_feature_detected!("avxvnni"))]
+            }
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => {
+                &[(&avx512::PAIRS, true), (&avx512::VNNI, cfg!(avx512_model) || is_x86_feature_detected!("avx512vnni"))]
+            }
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => &[
+                (&neon::WIDENING, true),
+                (&neon::DOTPROD, std::arch::is_aarch64_feature_detected!("dotprod")),
+                (&neon::I8MM, std::arch::is_aarch64_feature_detected!("i8mm")),
+            ],
+            #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+            Self::Wasm(_) => &[(&wasm::DOTS, true)],
+        };
+        listed.iter().filter_map(|&(integers, present)| present.then_some(integers)).collect()
+    }
+}
+
 /// Every kernel that runs here, slowest first.
 pub(crate) fn detect() -> Vec<Kernel> {
     #[allow(unused_mut)]
     let mut kernels = vec![Kernel::new("portable", Isa::Portable(portable::Portable), &portable::F32)];
     #[cfg(target_arch = "x86_64")]
     {
-        let block_dots = avx2::block_dots;
-        kernels.extend(
-            avx2::Avx2::detect().map(|s| Kernel { block_dots, ..Kernel::new("avx2", Isa::Avx2(s), &avx2::F32) }),
-        );
-        kernels.extend(avx512::Avx512::detect().map(|s| Kernel {
-            bf16: s.bf16(),
-            block_dots,
-            ..Kernel::new("avx512", Isa::Avx512(s), &avx512::F32)
-        }));
+        kernels.extend(avx2::Avx2::detect().map(|s| Kernel::new("avx2", Isa::Avx2(s), &avx2::F32)));
+        let avx512 =
+            |s: avx512::Avx512| Kernel { bf16: s.bf16(), ..Kernel::new("avx512", Isa::Avx512(s), &avx512::F32) };
+        kernels.extend(avx512::Avx512::detect().map(avx512));
     }
     #[cfg(target_arch = "aarch64")]
     if let Some(s) = neon::Neon::detect() {
-        let neon =
-            Kernel { bf16: s.bf16(), block_dots: s.block_dots(), ..Kernel::new("neon", Isa::Neon(s), &neon::F32) };
+        let neon = Kernel { bf16: s.bf16(), ..Kernel::new("neon", Isa::Neon(s), &neon::F32) };
         kernels.push(neon);
         #[cfg(any(target_os = "macos", target_os = "linux"))]
         kernels.extend(probe::matrix_kernels(neon));
     }
     #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
-    kernels.push(Kernel { block_dots: wasm::block_dots, ..Kernel::new("wasm", Isa::Wasm(wasm::Wasm), &wasm::F32) });
+    kernels.push(Kernel::new("wasm", Isa::Wasm(wasm::Wasm), &wasm::F32));
     kernels
 }
 
-/// As [`prefetch`], into the first-level cache. Arm cores follow a micro-kernel's streams unaided.
+/// As [`prefetch`], into the first-level cache.
 #[inline(always)]
 pub(crate) fn prefetch_nearest(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch is a hint, and every x86-64 processor has it.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch is a hint, and every 64-bit Arm processor has it.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
 }

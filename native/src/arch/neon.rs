@@ -2,9 +2,10 @@
 // Every intrinsic below is sound for one reason: `Neon` and `F32x4` exist only after detection.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
-use crate::matmul::dot::{BlockDots, Bytes, one_by_one, portable_block_dots};
+use crate::matmul::integer::{ByteDots, Bytes, integers};
 use crate::matmul::micro::{Micro, Tile, vector_tile};
-use crate::numbers::{Number, scale_of};
+use crate::numbers::Number;
+use crate::peak::{CHAINS, chains};
 use crate::simd::{Simd, Vector, operators};
 use half::{bf16, f16};
 use std::arch::aarch64::*;
@@ -21,30 +22,36 @@ impl Neon {
         is_aarch64_feature_detected!("neon").then_some(Self(()))
     }
 
-    pub(crate) fn block_dots(self) -> BlockDots {
-        if is_aarch64_feature_detected!("dotprod") { block_dots } else { portable_block_dots }
-    }
-
     pub(crate) fn bf16(self) -> Option<&'static Micro> {
         is_aarch64_feature_detected!("bf16").then_some(&BF16)
     }
 }
 
-pub(crate) static F32: Micro = Micro { block_bytes: 384 << 10, ..Micro::vector(16, tile_f32) };
-static BF16: Micro = Micro { input: Number::Bf16, group: 2, kc: 768, run: tile_bf16, ..F32 };
+pub(crate) static F32: Micro = Micro { block_bytes: |cache| (cache / 2).max(384 << 10), ..Micro::vector(16, tile_f32) };
+static BF16: Micro = Micro { input: Number::Bf16, group: 2, kc: 768, run: tile_bf16, peak: Some(peak_bf16), ..F32 };
 
 unsafe fn tile_f32(tile: &Tile) {
-    unsafe { vector_tile::<_, 4>(Neon(()), tile, Vector::mul_add) }
+    unsafe { vector_tile::<_, 6, 4>(Neon(()), tile, Vector::mul_add) }
 }
 
 /// Each 32-bit lane holds two bf16 values that are adjacent in k, so the f32 loop serves unchanged.
+#[inline]
+#[target_feature(enable = "bf16")]
+fn add_bf16_pairs(a: F32x4, b: F32x4, mut sum: F32x4) -> F32x4 {
+    unsafe {
+        asm!("bfdot {:v}.4s, {:v}.8h, {:v}.8h", inout(vreg) sum.0, in(vreg) a.0, in(vreg) b.0, options(pure, nomem, nostack));
+    }
+    sum
+}
+
 #[target_feature(enable = "bf16")]
 unsafe fn tile_bf16(tile: &Tile) {
-    let dot = |a: F32x4, b: F32x4, mut sum: F32x4| unsafe {
-        asm!("bfdot {:v}.4s, {:v}.8h, {:v}.8h", inout(vreg) sum.0, in(vreg) a.0, in(vreg) b.0, options(pure, nomem, nostack));
-        sum
-    };
-    unsafe { vector_tile::<_, 4>(Neon(()), tile, dot) }
+    unsafe { vector_tile::<_, 6, 4>(Neon(()), tile, |a, b, sum| add_bf16_pairs(a, b, sum)) }
+}
+
+#[target_feature(enable = "bf16")]
+unsafe fn peak_bf16(iterations: usize) -> f64 {
+    2.0 * chains::<_, CHAINS>(Neon(()), iterations, |a, b, sum| add_bf16_pairs(a, b, sum))
 }
 
 impl Simd for Neon {
@@ -75,6 +82,21 @@ impl Simd for Neon {
     #[inline(always)]
     unsafe fn read_bf16(self, from: *const bf16) -> F32x4 {
         F32x4(unsafe { vreinterpretq_f32_u32(vshll_n_u16::<16>(from.cast::<uint16x4_t>().read_unaligned())) })
+    }
+    #[inline(always)]
+    unsafe fn write_low_bytes(self, to: *mut i8, v: F32x4) {
+        unsafe {
+            let halves = vmovn_s32(vreinterpretq_s32_f32(v.0));
+            let bytes = vreinterpret_u32_s8(vmovn_s16(vcombine_s16(halves, halves)));
+            to.cast::<u32>().write_unaligned(vget_lane_u32::<0>(bytes));
+        }
+    }
+    #[inline(always)]
+    fn nibbles(self, v: F32x4) -> [F32x4; 2] {
+        unsafe {
+            let bytes = vreinterpretq_u8_f32(v.0);
+            [vandq_u8(bytes, vdupq_n_u8(15)), vshrq_n_u8::<4>(bytes)].map(|half| F32x4(vreinterpretq_f32_u8(half)))
+        }
     }
 }
 
@@ -123,26 +145,103 @@ impl Vector for F32x4 {
     }
 }
 
-/// A [`BlockDots`].
-#[target_feature(enable = "dotprod")]
-unsafe fn block_dots(number: Number, blocks: &[u8], vectors: &[Bytes], sums: &mut [f32]) {
-    one_by_one(vectors, sums, |vector| unsafe {
-        let mut sum = vdupq_n_f32(0.0);
-        for (block, x) in blocks.chunks_exact(number.block_bytes()).zip(vector) {
-            let first = vld1q_u8(block[2..].as_ptr());
-            let weights = match number {
-                Number::Q8 => [first, vld1q_u8(block[18..].as_ptr())],
-                _ => {
-                    [vandq_u8(first, vdupq_n_u8(15)), vshrq_n_u8::<4>(first)].map(|half| vsubq_u8(half, vdupq_n_u8(8)))
-                }
-            };
-            let mut dots = vdupq_n_s32(0);
-            for (weights, x) in weights.into_iter().zip(x.integers.chunks_exact(16)) {
-                let x = vld1q_s8(x.as_ptr());
-                asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) dots, in(vreg) weights, in(vreg) x, options(pure, nomem, nostack));
-            }
-            sum = vfmaq_n_f32(sum, vcvtq_f32_s32(dots), scale_of(block) * x.scale);
+integers! {
+    WIDENING = "NEON without dot products", Neon(Neon(())),
+    tile: [3, 4], dots: [Widening, Widening], outruns_f32: false
+}
+integers! {
+    #[target_feature(enable = "dotprod")]
+    DOTPROD = "NEON dot products", Neon(Neon(())),
+    tile: [3, 4], dots: [Sdot, Sdot], outruns_f32: true
+}
+integers! {
+    #[target_feature(enable = "i8mm")]
+    I8MM = "NEON i8mm", Neon(Neon(())),
+    tile: [6, 2], dots: [Smmla, Smmla], outruns_f32: true
+}
+
+/// Products of 16 bits, added in pairs twice. 2 * 127 * 127 fits.
+#[derive(Clone, Copy)]
+struct Widening;
+
+impl ByteDots<Neon> for Widening {
+    #[inline(always)]
+    fn add(self, sums: F32x4, weights: F32x4, values: F32x4) -> F32x4 {
+        unsafe {
+            let (a, b) = (vreinterpretq_s8_f32(weights.0), vreinterpretq_s8_f32(values.0));
+            let pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+            F32x4(vreinterpretq_f32_s32(vpadalq_s16(vreinterpretq_s32_f32(sums.0), pairs)))
         }
-        vaddvq_f32(sum)
-    });
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Sdot;
+
+impl ByteDots<Neon> for Sdot {
+    #[inline(always)]
+    fn add(self, sums: F32x4, weights: F32x4, values: F32x4) -> F32x4 {
+        #[inline]
+        #[target_feature(enable = "dotprod")]
+        fn sdot(mut sums: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
+            unsafe {
+                asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
+            }
+            sums
+        }
+        F32x4(unsafe { sdot(sums.0, weights.0, values.0) })
+    }
+}
+
+/// One instruction takes eight values of each of two rows and two columns, and adds to their four sums.
+#[derive(Clone, Copy)]
+struct Smmla;
+
+impl ByteDots<Neon> for Smmla {
+    const GROUP: usize = 8;
+
+    #[inline(always)]
+    fn add(self, sums: F32x4, weights: F32x4, values: F32x4) -> F32x4 {
+        #[inline]
+        #[target_feature(enable = "i8mm")]
+        fn smmla(mut sums: float32x4_t, rows: float32x4_t, cols: float32x4_t) -> float32x4_t {
+            unsafe {
+                asm!("smmla {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) rows, in(vreg) cols, options(pure, nomem, nostack));
+            }
+            sums
+        }
+        F32x4(unsafe { smmla(sums.0, values.0, weights.0) })
+    }
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)] // indexed loops over constants are what unrolls into registers
+    unsafe fn block<const ROWS: usize, const VECTORS: usize, const Q4: bool>(
+        self,
+        s: Neon,
+        rows: [&[Bytes]; ROWS],
+        integers: *const f32,
+    ) -> [[F32x4; VECTORS]; ROWS] {
+        let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
+        for pair in 0..ROWS.div_ceil(2) {
+            // An odd last row is its own partner.
+            let (i, other) = (2 * pair, (2 * pair + 1).min(ROWS - 1));
+            unsafe {
+                let start = F32x4(vcombine_f32(vdup_n_f32(rows[i][0].start), vdup_n_f32(rows[other][0].start)));
+                let mut squares = [[start; 2]; VECTORS];
+                for step in 0..4 {
+                    let eight = |row: usize| vld1_s8(rows[row][0].integers.as_ptr().add(8 * step));
+                    let values = F32x4(vreinterpretq_f32_s8(vcombine_s8(eight(i), eight(other))));
+                    for (index, square) in squares.as_flattened_mut().iter_mut().enumerate() {
+                        let bytes = s.read(integers.add((if Q4 { step % 2 } else { step } * 2 * VECTORS + index) * 4));
+                        *square = self.add(*square, if Q4 { s.nibbles(bytes)[step / 2] } else { bytes }, values);
+                    }
+                }
+                for (j, [left, right]) in squares.into_iter().enumerate() {
+                    sums[other][j] = F32x4(vcombine_f32(vget_high_f32(left.0), vget_high_f32(right.0)));
+                    sums[i][j] = F32x4(vcombine_f32(vget_low_f32(left.0), vget_low_f32(right.0)));
+                }
+            }
+        }
+        sums
+    }
 }

@@ -1,5 +1,6 @@
 //! Plain Rust on four lanes, which the compiler maps to whatever vectors the target always has.
 
+use crate::matmul::integer::{ByteDots, integers};
 use crate::matmul::micro::{Micro, Tile, vector_tile};
 use crate::simd::{Simd, Vector, operators};
 use std::array::from_fn;
@@ -14,7 +15,7 @@ pub(crate) static F32: Micro = Micro::vector(8, tile);
 
 unsafe fn tile(tile: &Tile) {
     // SAFETY: the caller keeps the contract of `Tile`.
-    unsafe { vector_tile::<_, 2>(Portable, tile, Vector::mul_add) }
+    unsafe { vector_tile::<_, 6, 2>(Portable, tile, Vector::mul_add) }
 }
 
 impl Simd for Portable {
@@ -34,6 +35,11 @@ impl Simd for Portable {
     unsafe fn read(self, from: *const f32) -> F32x4 {
         // SAFETY: the caller vouches for four values.
         F32x4(unsafe { from.cast::<[f32; 4]>().read_unaligned() })
+    }
+    #[inline(always)]
+    fn nibbles(self, v: F32x4) -> [F32x4; 2] {
+        let halves = v.halves();
+        [from_fn(|i| halves[i] & 0x0f0f), from_fn(|i| halves[i] >> 4 & 0x0f0f)].map(F32x4::of_halves)
     }
 }
 
@@ -90,5 +96,40 @@ impl Vector for F32x4 {
     #[inline(always)]
     fn largest(self) -> f32 {
         self.0[0].max(self.0[1]).max(self.0[2].max(self.0[3]))
+    }
+}
+
+integers! {
+    PLAIN = "plain Rust", Portable(Portable),
+    tile: [2, 2], dots: [Plain, Plain], outruns_f32: false
+}
+
+#[derive(Clone, Copy)]
+struct Plain;
+
+impl ByteDots<Portable> for Plain {
+    #[inline(always)]
+    fn add(self, sums: F32x4, weights: F32x4, values: F32x4) -> F32x4 {
+        let (weights, values) = (weights.halves(), values.halves());
+        let pairs = from_fn(|i| (weights[i] >> 8) * (values[i] >> 8) + (weights[i] << 8 >> 8) * (values[i] << 8 >> 8));
+        let pairs = F32x4::of_halves(pairs).0.map(|pair| pair.to_bits() as i32);
+        let fours: [i32; 4] = from_fn(|i| (pairs[i] >> 16) + (pairs[i] << 16 >> 16));
+        F32x4(from_fn(|i| f32::from_bits(sums.0[i].to_bits().wrapping_add_signed(fours[i]))))
+    }
+}
+
+/// Halves of 16 bits, each with an even and an odd byte, are what compilers find vector instructions for.
+impl F32x4 {
+    #[inline(always)]
+    fn halves(self) -> [i16; 8] {
+        // SAFETY: any bits are valid integers.
+        unsafe { std::mem::transmute(self.0) }
+    }
+
+    /// Hidden from the compiler, which would otherwise take the lanes apart.
+    #[inline(always)]
+    fn of_halves(halves: [i16; 8]) -> Self {
+        // SAFETY: any bits are valid floats.
+        Self(unsafe { std::mem::transmute::<[i16; 8], [f32; 4]>(std::hint::black_box(halves)) })
     }
 }

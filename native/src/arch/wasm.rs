@@ -1,9 +1,8 @@
 //! WebAssembly SIMD128: 4 lanes and no fused multiply-add. The tile is 6 × 8, which fits a host with 16 registers.
 //! A module either has these instructions or fails to load, so there is nothing to detect.
 
-use crate::matmul::dot::Bytes;
+use crate::matmul::integer::{ByteDots, integers};
 use crate::matmul::micro::{Micro, Tile, vector_tile};
-use crate::numbers::{Number, integers_of, scale_of};
 use crate::simd::{Simd, Vector, operators};
 use half::bf16;
 use std::arch::wasm32::*;
@@ -19,7 +18,7 @@ pub(crate) static F32: Micro = Micro { mr: 4, ..Micro::vector(8, tile) };
 
 unsafe fn tile(tile: &Tile) {
     // SAFETY: the caller keeps the contract of `Tile`.
-    unsafe { vector_tile::<_, 2>(Wasm, tile, Vector::mul_add) }
+    unsafe { vector_tile::<_, 4, 2>(Wasm, tile, Vector::mul_add) }
 }
 
 impl Simd for Wasm {
@@ -44,6 +43,10 @@ impl Simd for Wasm {
     unsafe fn read_bf16(self, from: *const bf16) -> F32x4 {
         // SAFETY: the caller vouches for four values.
         F32x4(u32x4_shl(unsafe { u32x4_load_extend_u16x4(from.cast()) }, 16))
+    }
+    #[inline(always)]
+    fn nibbles(self, v: F32x4) -> [F32x4; 2] {
+        [v.0, u32x4_shr(v.0, 4)].map(|bytes| F32x4(v128_and(bytes, u8x16_splat(15))))
     }
 }
 
@@ -101,22 +104,20 @@ impl Vector for F32x4 {
     }
 }
 
-/// A [`BlockDots`](crate::matmul::dot::BlockDots).
-pub(crate) fn block_dots(number: Number, blocks: &[u8], vectors: &[Bytes], sums: &mut [f32]) {
-    crate::matmul::dot::one_by_one(vectors, sums, |vector| block_dot(number, blocks, vector));
+integers! {
+    DOTS = "WASM SIMD", Wasm(Wasm),
+    tile: [3, 2], dots: [Halves, Halves], outruns_f32: false
 }
 
-fn block_dot(number: Number, blocks: &[u8], vector: &[Bytes]) -> f32 {
-    let mut sum = Wasm.splat(0.0);
-    for (block, x) in blocks.chunks_exact(number.block_bytes()).zip(vector) {
-        let (weights, mut dots) = (integers_of(number, block), i32x4_splat(0));
-        for (weights, x) in weights.chunks_exact(8).zip(x.integers.chunks_exact(8)) {
-            // SAFETY: each chunk has the eight bytes that are read.
-            dots = i32x4_add(dots, unsafe {
-                i32x4_dot_i16x8(i16x8_load_extend_i8x8(weights.as_ptr()), i16x8_load_extend_i8x8(x.as_ptr()))
-            });
-        }
-        sum = F32x4(f32x4_convert_i32x4(dots)).mul_add(Wasm.splat(scale_of(block) * x.scale), sum);
+/// The instruction takes pairs of 16 bits: the even bytes, and then the odd ones.
+#[derive(Clone, Copy)]
+struct Halves;
+
+impl ByteDots<Wasm> for Halves {
+    #[inline(always)]
+    fn add(self, sums: F32x4, weights: F32x4, values: F32x4) -> F32x4 {
+        let odd = |a: v128, b: v128| i32x4_dot_i16x8(i16x8_shr(a, 8), i16x8_shr(b, 8));
+        let even = odd(i16x8_shl(weights.0, 8), i16x8_shl(values.0, 8));
+        F32x4(i32x4_add(sums.0, i32x4_add(even, odd(weights.0, values.0))))
     }
-    sum.sum()
 }

@@ -5,13 +5,13 @@
 //! parts are then added in order. Shapes alone decide the parts, so the thread count changes no bit.
 
 use super::sequences::{KEY_TILE, QUERY_TILE, Tile};
-use super::tiles::{Meeting, padded, transpose, transpose_back, unless_hidden};
+use super::tiles::{Keys, Meeting, padded, transpose, transpose_back};
 use super::{AttentionShape, Ragged};
 use crate::buffer::with_scratch_of;
 use crate::error::{Result, same};
 use crate::matmul::pack_floats;
 use crate::parallel::{Region, rows_per_piece};
-use crate::simd::{Simd, vectorize};
+use crate::simd::{ABREAST, Simd, vectorize};
 use crate::{Kernel, MatMut, MatRef};
 use rayon::prelude::*;
 use std::ops::Range;
@@ -21,7 +21,7 @@ const TASKS: usize = 16;
 
 /// The values of workspace that the backward pass needs for each row.
 pub fn attention_workspace(shape: AttentionShape) -> usize {
-    (TASKS.div_ceil(shape.kv_heads.max(1)) - 1) * shape.kv_width()
+    TASKS.div_ceil(shape.kv_heads.max(1)) * shape.kv_width()
 }
 
 struct Backward<'a> {
@@ -29,7 +29,7 @@ struct Backward<'a> {
     shape: AttentionShape,
     batch: Ragged<'a>,
     d_qkv: MatMut<'a>,
-    /// [rows, kv_width] for each part but the first, which sums in `d_qkv`.
+    /// [rows, head_size] for each head of keys, and then of values, of each part.
     partial_sums: MatMut<'a>,
     d_out: MatRef<'a>,
     out: MatRef<'a>,
@@ -54,7 +54,11 @@ pub fn attention_backward(
         shape,
         batch,
         d_qkv: MatMut::new(d_qkv, rows, width + kv_width)?,
-        partial_sums: MatMut::new(workspace, rows * (TASKS.div_ceil(shape.kv_heads) - 1), kv_width)?,
+        partial_sums: MatMut::new(
+            workspace,
+            rows * TASKS.div_ceil(shape.kv_heads) * 2 * shape.kv_heads,
+            shape.head_size,
+        )?,
         d_out: MatRef::new(d_out, batch.queries(), width)?,
         out: MatRef::new(out, batch.queries(), width)?,
         log_sums,
@@ -80,36 +84,30 @@ impl Backward<'_> {
         share.min(tiles * heads / kv_heads).max(1)
     }
 
-    /// Where one part sums the gradients of some rows and columns of the keys and values.
+    /// Where one part sums the gradients of some rows of one head of keys or values.
     ///
     /// # Safety
     /// As for [`MatMut::claim`].
-    unsafe fn sums(&self, part: usize, rows: Range<usize>, cols: Range<usize>) -> MatMut<'_> {
-        let shifted = |range: Range<usize>, by: usize| range.start + by..range.end + by;
+    unsafe fn sums(&self, part: usize, head: usize, rows: Range<usize>) -> MatMut<'_> {
+        let first = (part * 2 * self.shape.kv_heads + head) * self.batch.rows();
         // SAFETY: the caller's.
-        unsafe {
-            match part {
-                0 => self.d_qkv.claim(0, rows, shifted(cols, self.shape.query_width())),
-                _ => self.partial_sums.claim(0, shifted(rows, (part - 1) * self.batch.rows()), cols),
-            }
-        }
+        unsafe { self.partial_sums.claim(0, first + rows.start..first + rows.end, 0..self.shape.head_size) }
     }
 
     fn family(&self, family: Range<usize>) -> Result<()> {
         let (shape, rows, parts) = (self.shape, self.rows_of(&family), self.parts(family.clone()));
         let (kv_heads, group) = (shape.kv_heads, shape.heads / shape.kv_heads);
-        let clear = |mut block: MatMut| (0..block.rows()).for_each(|i| block.row(i).fill(0.0));
         if self.batch.target_rows.is_some() {
             // SAFETY: the rows are this family's, and its tasks have not begun.
-            clear(unsafe { self.d_qkv.claim(0, rows.clone(), 0..shape.query_width()) });
+            unsafe { self.d_qkv.claim(0, rows.clone(), 0..shape.query_width()) }.clear();
         }
         (0..kv_heads * parts).into_par_iter().with_max_len(1).try_for_each(|task| {
             let (kv_head, part) = (task / parts, task % parts);
             let sums = |rows: &Range<usize>| {
                 // SAFETY: each task has its own head of its own part, in this family's rows.
-                [kv_head, kv_heads + kv_head].map(|head| unsafe { self.sums(part, rows.clone(), shape.columns(head)) })
+                [kv_head, kv_heads + kv_head].map(|head| unsafe { self.sums(part, head, rows.clone()) })
             };
-            sums(&rows).into_iter().for_each(clear);
+            sums(&rows).into_iter().for_each(|mut sums| sums.clear());
             let tiles =
                 family.clone().flat_map(|sequence| self.batch.query_tiles(sequence).map(move |tile| (sequence, tile)));
             let work =
@@ -118,15 +116,25 @@ impl Backward<'_> {
                 .step_by(parts)
                 .try_for_each(|(head, (sequence, tile))| self.tile(sequence, head, tile, sums))
         })?;
-        if parts > 1 {
-            rows.into_par_iter().with_min_len(rows_per_piece(shape.kv_width())).for_each(|row| {
-                // SAFETY: the family's tasks have ended, and each row comes up once.
-                let sums = |part| unsafe { self.sums(part, row..row + 1, 0..shape.kv_width()) };
-                vectorize!(self.kernel, |_s| for part in 1..parts {
-                    sums(0).row(0).iter_mut().zip(sums(part).row(0)).for_each(|(sum, partial)| *sum += *partial);
-                });
+        let piece = rows_per_piece(shape.kv_width()).max(8);
+        rows.clone().into_par_iter().step_by(piece).for_each(|first| {
+            let (rows, kv_columns) = (first..rows.end.min(first + piece), shape.query_width()..self.d_qkv.cols());
+            // SAFETY: the family's tasks have ended, and each row comes up once, here and in the sums.
+            let mut totals = unsafe { self.d_qkv.claim(0, rows.clone(), kv_columns) };
+            vectorize!(self.kernel, |s| for (head, part) in
+                (0..2 * kv_heads).flat_map(|head| (0..parts).map(move |part| (head, part)))
+            {
+                // SAFETY: as above.
+                let mut sums = unsafe { self.sums(part, head, rows.clone()) };
+                for i in 0..rows.len() {
+                    let (total, sums) = (&mut totals.row(i)[shape.columns(head)], sums.row(i));
+                    for j in s.steps(sums.len()) {
+                        let sum = if part == 0 { s.load(&sums[j..]) } else { s.load(&total[j..]) + s.load(&sums[j..]) };
+                        s.store(&mut total[j..], sum);
+                    }
+                }
             });
-        }
+        });
         Ok(())
     }
 
@@ -149,11 +157,11 @@ impl Backward<'_> {
                 (self.log_sums[output * heads + head], crate::reduce::dot(s, d_out.row(i), out.row(i)));
         });
 
-        let len = padded(head_size).max(KEY_TILE) * QUERY_TILE;
-        with_scratch_of(7 * len, |scratch| {
+        let len = padded(head_size).max(QUERY_TILE) * KEY_TILE;
+        with_scratch_of(8 * len, |scratch| {
             let mut parts = scratch.chunks_mut(len);
-            let [q_rows, d_out_rows, q_columns, d_out_columns, d_q_columns, weights, d_scores] =
-                std::array::from_fn(|_| parts.next().expect("there are seven"));
+            let [q_rows, d_out_rows, q_columns, d_out_columns, d_q_columns, weights, d_scores, spare] =
+                std::array::from_fn(|_| parts.next().expect("there are eight"));
             for (rows, columns, matrix) in
                 [(&mut *q_rows, &mut *q_columns, q), (&mut *d_out_rows, &mut *d_out_columns, d_out)]
             {
@@ -164,21 +172,20 @@ impl Backward<'_> {
                 let meeting = Meeting { kernel, shape, sequence, head, queries: &queries, keys: &keys };
                 let [k, v] = [key_head, key_head + kv_heads]
                     .map(|head| self.qkv.block(0, keys.rows.clone(), shape.columns(head)));
+                let k = meeting.gathered(k, spare);
                 meeting.score(weights, k, q_columns);
                 meeting.score(d_scores, v, d_out_columns);
                 meeting.mask(d_scores);
                 vectorize!(kernel, |s| for (cols, seen) in meeting.panels() {
                     for j in cols.step_by(s.lanes()) {
-                        let (columns, numbers) = (
-                            j..seen * QUERY_TILE,
-                            [meeting.visible(s, j), s.load(&log_sums[j..]), s.load(&means[j..])],
-                        );
+                        let (scores, gradient) =
+                            (meeting.hide(s, weights, j, seen), d_scores.as_chunks_mut().0.as_chunks_mut().0);
                         softmax_backward(
                             s,
-                            &mut weights[columns.clone()],
-                            &mut d_scores[columns],
+                            [scores, gradient],
+                            j,
                             shape.scale,
-                            numbers,
+                            [s.load(&log_sums[j..]), s.load(&means[j..])],
                         );
                     }
                 });
@@ -199,18 +206,25 @@ impl Backward<'_> {
     }
 }
 
-/// In the first vector of columns, turns raw scores into weights, and the weights' gradient into the raw scores'.
+/// In the vector of columns at `j`, turns raw scores into weights, and the weights' gradient into the raw scores'.
 #[inline(always)]
 fn softmax_backward<S: Simd>(
     s: S,
-    scores: &mut [f32],
-    gradient: &mut [f32],
+    [scores, gradient]: [&mut [Keys]; 2],
+    j: usize,
     scale: f32,
-    [visible, log_sum, mean]: [S::V; 3],
+    [log_sum, mean]: [S::V; 2],
 ) {
-    for (key, (scores, gradient)) in scores.chunks_mut(QUERY_TILE).zip(gradient.chunks_mut(QUERY_TILE)).enumerate() {
-        let weight = s.exp(unless_hidden(s, s.load(scores) * s.splat(scale) - log_sum, key, visible));
-        s.store(gradient, weight * (s.load(gradient) - mean) * s.splat(scale));
-        s.store(scores, weight);
+    assert!(j + S::LANES <= QUERY_TILE);
+    for (scores, gradient) in scores.iter_mut().zip(gradient) {
+        let mut exponents = [log_sum; ABREAST];
+        for (exponent, row) in exponents.iter_mut().zip(&*scores) {
+            *exponent = s.load(&row[j..]) * s.splat(scale) - log_sum;
+        }
+        for ((weight, scores), gradient) in s.exp_of_each(exponents).into_iter().zip(scores).zip(gradient) {
+            let slope = weight * (s.load(&gradient[j..]) - mean) * s.splat(scale);
+            s.store(&mut gradient[j..], slope);
+            s.store(&mut scores[j..], weight);
+        }
     }
 }

@@ -1,12 +1,12 @@
 //! The forward pass: each tile of queries goes over its keys with a running maximum.
 
 use super::sequences::{KEY_TILE, QUERY_TILE, Tile};
-use super::tiles::{Meeting, padded, transpose, transpose_back, unless_hidden};
+use super::tiles::{Keys, Meeting, padded, transpose, transpose_back};
 use super::{AttentionShape, Ragged};
 use crate::buffer::with_scratch_of;
 use crate::error::{Result, same};
 use crate::parallel::Region;
-use crate::simd::{Simd, Vector, vectorize};
+use crate::simd::{ABREAST, Simd, Vector, vectorize};
 use crate::{Kernel, MatMut, MatRef};
 use rayon::prelude::*;
 
@@ -55,7 +55,9 @@ pub fn attention(
     sequences.into_par_iter().with_max_len(1).try_for_each(|sequence| {
         (0..tasks(sequence)).into_par_iter().with_max_len(1).try_for_each(|task| {
             let (abreast, size) = (abreast(sequence), shape.head_size);
-            let (tile, head) = (task * abreast / heads, task * abreast % heads);
+            // A head's tiles follow one another, so that its keys are still in cache.
+            let tiles = batch.query_tiles(sequence).count();
+            let (tile, head) = (task % tiles, task / tiles * abreast);
             let (queries, outputs) = batch.query_tiles(sequence).nth(tile).expect("it was counted");
             let columns = head * size..(head + abreast) * size;
             let q = qkv.block(0, queries.rows.clone(), columns.clone());
@@ -88,24 +90,23 @@ impl<'a> Forward<'a> {
         [out, mut log_sums]: [MatMut; 2],
     ) -> Result<()> {
         let (kernel, shape, len) = (self.kernel, &self.shape, padded(q.cols()) * QUERY_TILE);
-        with_scratch_of(2 * len + KEY_TILE * QUERY_TILE, |scratch| {
+        with_scratch_of(2 * len + KEY_TILE * (QUERY_TILE + padded(q.cols())), |scratch| {
             let (q_columns, scratch) = scratch.split_at_mut(len);
-            let (out_columns, scores) = scratch.split_at_mut(len);
+            let (out_columns, scratch) = scratch.split_at_mut(len);
+            let (scores, spare) = scratch.split_at_mut(KEY_TILE * QUERY_TILE);
             let out_columns = &mut out_columns[..q.cols() * QUERY_TILE];
             transpose(kernel, q_columns, q);
             // For each query, the largest score so far and the sum of exp(score - largest).
             let (mut peaks, mut sums) = ([f32::NEG_INFINITY; QUERY_TILE], [0.0; QUERY_TILE]);
             let lanes = &Tile { rows: 0..q.rows(), position: queries.position };
             for (turn, keys) in self.batch.key_tiles(sequence, queries, self.has_cache, KEY_TILE).enumerate() {
-                let (meeting, [k, v]) = (
-                    Meeting { kernel, shape, sequence, head, queries: lanes, keys: &keys },
-                    self.keys_and_values(head, &keys),
-                );
+                let meeting = Meeting { kernel, shape, sequence, head, queries: lanes, keys: &keys };
+                let [k, v] = self.keys_and_values(head, &keys);
                 meeting.score(scores, k, q_columns);
                 vectorize!(kernel, |s| for (cols, seen) in meeting.panels() {
                     for j in cols.step_by(s.lanes()) {
-                        let (scores, old_peak) = (&mut scores[j..seen * QUERY_TILE], s.load(&peaks[j..]));
-                        let (peak, sum) = softmax_columns(s, scores, shape.scale, meeting.visible(s, j), old_peak);
+                        let (scores, old_peak) = (meeting.hide(s, scores, j, seen), s.load(&peaks[j..]));
+                        let (peak, sum) = softmax_columns(s, scores, j, shape.scale, old_peak);
                         let shrink = s.exp(old_peak - peak);
                         if turn > 0 {
                             scale_columns(s, &mut out_columns[j..], shrink);
@@ -116,7 +117,7 @@ impl<'a> Forward<'a> {
                     }
                 });
                 meeting.mask(scores);
-                meeting.sum_over_keys(out_columns, v, scores, f32::from(turn > 0));
+                meeting.sum_over_keys(out_columns, meeting.gathered(v, spare), scores, f32::from(turn > 0));
             }
             vectorize!(kernel, |s| for j in s.steps(q.rows()) {
                 scale_columns(s, &mut out_columns[j..], s.splat(1.0) / s.load(&sums[j..]));
@@ -127,19 +128,26 @@ impl<'a> Forward<'a> {
     }
 }
 
-/// Turns the first vector of columns from raw scores into `exp(score - peak)`. Returns the new peaks, and the sums.
+/// Turns the vector of columns at `j` from raw scores into `exp(score - peak)`. Returns the new peaks, and the sums.
 #[inline(always)]
-fn softmax_columns<S: Simd>(s: S, scores: &mut [f32], scale: f32, visible: S::V, mut peak: S::V) -> (S::V, S::V) {
-    for (key, row) in scores.chunks_mut(QUERY_TILE).enumerate() {
-        let score = unless_hidden(s, s.load(row) * s.splat(scale), key, visible);
-        s.store(row, score);
-        peak = peak.max(score);
+fn softmax_columns<S: Simd>(s: S, scores: &mut [Keys], j: usize, scale: f32, peak: S::V) -> (S::V, S::V) {
+    assert!(j + S::LANES <= QUERY_TILE);
+    let (scale, mut peaks) = (s.splat(scale), [s.splat(f32::NEG_INFINITY); ABREAST]);
+    for keys in &*scores {
+        for (peak, row) in peaks.iter_mut().zip(keys) {
+            *peak = peak.max(s.load(&row[j..]));
+        }
     }
-    let mut sum = s.splat(0.0);
-    for row in scores.chunks_mut(QUERY_TILE) {
-        let weight = s.exp(s.load(row) - peak);
-        s.store(row, weight);
-        sum = sum + weight;
+    let (peak, mut sum) = (peak.max(peaks[0].max(peaks[1]).max(peaks[2].max(peaks[3])) * scale), s.splat(0.0));
+    for keys in scores {
+        let mut exponents = peaks;
+        for (exponent, row) in exponents.iter_mut().zip(&*keys) {
+            *exponent = s.load(&row[j..]) * scale - peak;
+        }
+        for (weight, row) in s.exp_of_each(exponents).into_iter().zip(keys) {
+            s.store(&mut row[j..], weight);
+            sum = sum + weight;
+        }
     }
     (peak, sum)
 }

@@ -65,6 +65,9 @@ impl AttentionShape {
         if self.kv_heads == 0 || !self.heads.is_multiple_of(self.kv_heads) {
             return Err(Error::Unsupported("the number of heads must be a multiple of the number of key heads"));
         }
+        if self.scale.is_nan() || self.scale <= 0.0 {
+            return Err(Error::Unsupported("the scale of attention's scores must be above zero"));
+        }
         same("the length of attention's output", out, batch.queries() * self.query_width())?;
         same("the number of attention's log-sums", log_sums, batch.queries() * self.heads)
     }

@@ -8,10 +8,13 @@ use super::AttentionShape;
 use super::sequences::{QUERY_TILE, Tile};
 use crate::matmul::micro::{self, Micro, store_tile};
 use crate::matmul::pack_floats;
-use crate::simd::{MAX_LANES, Simd, Vector, vectorize};
+use crate::simd::{ABREAST, MAX_LANES, Simd, Vector, vectorize};
 use crate::view::pieces;
 use crate::{Kernel, MatMut, MatRef};
 use std::ops::Range;
+
+/// The scores of a few neighbouring keys.
+pub(super) type Keys = [[f32; QUERY_TILE]; ABREAST];
 
 /// One head's queries, and keys that they may see.
 pub(super) struct Meeting<'a> {
@@ -49,25 +52,23 @@ fn columns(matrix: &[f32], rows: usize, cols: Range<usize>) -> MatRef<'_> {
 
 /// `c = a · b + beta * c` on the vector micro-kernel, with nothing packed. B's rows are `b_stride` apart.
 fn multiply(kernel: Kernel, mut c: MatMut, a: MatRef, (b, b_stride): (&[f32], usize), beta: f32) {
-    let (&Micro { mr, nr, run, .. }, lanes) = (kernel.f32, vectorize!(kernel, |s| s.lanes()));
+    let (&Micro { nr, run, .. }, lanes) = (kernel.f32, vectorize!(kernel, |s| s.lanes()));
     assert!(
         a.rows() == c.rows() && a.cols() > 0 && b.len() >= (a.cols() - 1) * b_stride + c.cols().next_multiple_of(lanes)
     );
     for cols in pieces(0..c.cols(), nr) {
-        for rows in pieces(0..c.rows(), mr) {
-            let tile = micro::Tile {
-                steps: a.cols(),
-                a: a.address(rows.start, 0),
-                a_stride: 4 * a.shape.row_stride,
-                a_step: 4 * a.shape.col_stride,
-                b: b[cols.start..].as_ptr().cast(),
-                b_step: 4 * b_stride,
-                beta,
-                ..micro::Tile::of(c.block(rows, cols.clone()))
-            };
-            // SAFETY: the tile is a block of c, a has its rows in f32, and b's length was just checked.
-            unsafe { run(&tile) };
-        }
+        let tile = micro::Tile {
+            steps: a.cols(),
+            a: a.start,
+            a_stride: 4 * a.shape.row_stride,
+            a_step: 4 * a.shape.col_stride,
+            b: b[cols.start..].as_ptr().cast(),
+            b_step: 4 * b_stride,
+            beta,
+            ..micro::Tile::of(c.block(0..c.rows(), cols.clone()))
+        };
+        // SAFETY: the tile is a block of c, a has its rows in f32, and b's length was just checked.
+        unsafe { run(&tile) };
     }
 }
 
@@ -128,10 +129,31 @@ impl Meeting<'_> {
         }
     }
 
-    /// For the vector of queries from `first` on: how many of the keys each sees.
+    /// Gives the vector of queries at `j` a score of minus infinity for the keys that they cannot see. Returns the scores
+    /// of the `seen` keys, and of as many more as fill the last group.
     #[inline(always)]
-    pub fn visible<S: Simd>(&self, s: S, first: usize) -> S::V {
-        s.gather(S::LANES, 0.0, |lane| self.keys.visible_from(self.queries.position + first + lane) as f32)
+    pub fn hide<'s, S: Simd>(&self, s: S, scores: &'s mut [f32], j: usize, seen: usize) -> &'s mut [Keys] {
+        let rows = &mut scores.as_chunks_mut::<QUERY_TILE>().0[..seen.next_multiple_of(ABREAST)];
+        let seen_by = |lane| self.keys.visible_from(self.queries.position + j + lane).min(seen);
+        if seen_by(0) < rows.len() {
+            let visible = s.gather(S::LANES, 0.0, |lane| seen_by(lane) as f32);
+            for (key, row) in rows.iter_mut().enumerate().skip(seen_by(0)) {
+                let score = s.splat(key as f32).if_less(visible, s.load(&row[j..]), s.splat(f32::NEG_INFINITY));
+                s.store(&mut row[j..], score);
+            }
+        }
+        rows.as_chunks_mut().0
+    }
+
+    /// A copy of `of_keys` in `spare`, if that repays. [`Self::sum_over_keys`] passes over all its rows many times, and
+    /// where they lie they may share a few sets of the cache, and each have a page of their own.
+    pub fn gathered<'s>(&self, of_keys: MatRef<'s>, spare: &'s mut [f32]) -> MatRef<'s> {
+        let (rows, stride) = (of_keys.rows(), padded(of_keys.cols()));
+        if self.queries.rows.len() < QUERY_TILE / 2 {
+            return of_keys;
+        }
+        pack_floats(self.kernel, spare, rows * stride, of_keys, stride);
+        MatRef::strided(spare, rows, of_keys.cols(), stride, 1).expect("it was just laid out")
     }
 
     /// Applies any dropout to the weights, or to their gradient.
@@ -144,10 +166,4 @@ impl Meeting<'_> {
             }
         }
     }
-}
-
-/// `score`, or minus infinity for the queries that see no more than `key` keys.
-#[inline(always)]
-pub(super) fn unless_hidden<S: Simd>(s: S, score: S::V, key: usize, visible: S::V) -> S::V {
-    s.splat(key as f32).if_less(visible, score, s.splat(f32::NEG_INFINITY))
 }

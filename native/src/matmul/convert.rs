@@ -3,10 +3,11 @@
 
 use super::micro::Micro;
 use super::pack::{pack_floats, pack_halves, panel_len};
-use crate::numbers::{Number, decode_row, rounded_to_bf16};
+use crate::numbers::{Number, rounded_to_bf16};
 use crate::simd::vectorize;
 use crate::view::pieces;
-use crate::{Kernel, MatRef};
+use crate::{Kernel, MatRef, Operand};
+use std::ops::Range;
 
 /// Values in one part.
 const PART: usize = 16 << 10;
@@ -15,14 +16,16 @@ pub(super) const STAGING: usize = 2 * PART;
 
 /// Whether packing changes the values of `source`.
 pub(super) fn is_needed(kernel: Kernel, source: Number) -> bool {
-    source.is_blocked() || (kernel.rounds_to_bf16 && source != Number::Bf16)
+    kernel.rounds_to_bf16 && source != Number::Bf16
 }
 
 /// Packs `source` into consecutive panels at the start of `to`. Only a conversion touches `staging`.
 pub(super) fn pack(kernel: Kernel, micro: &Micro, to: &mut [f32], source: MatRef, width: usize, staging: &mut [f32]) {
     let len = panel_len(micro, source.rows(), width);
     if is_needed(kernel, source.number) {
-        pack_converted(kernel, micro, to, source, width, staging);
+        // Parts are long in the direction that memory runs.
+        let part = if source.shape.col_stride == 1 { [16, PART / 16] } else { [PART / width / 32 * 32, width] };
+        pack_by_parts(kernel, micro, (to, width), (source.into(), [0..source.rows(), 0..source.cols()]), part, staging);
     } else if micro.input == Number::F32 {
         pack_floats(kernel, to, len, source, width);
     } else {
@@ -38,25 +41,41 @@ pub(super) fn pack(kernel: Kernel, micro: &Micro, to: &mut [f32], source: MatRef
     }
 }
 
-fn pack_converted(kernel: Kernel, micro: &Micro, to: &mut [f32], source: MatRef, width: usize, staging: &mut [f32]) {
-    let (len, by_rows) = (panel_len(micro, source.rows(), width), source.shape.col_stride == 1);
-    let (decoded, panels) = staging[..STAGING].split_at_mut(PART);
-    // Parts are long in the direction that memory runs.
-    let (part_depth, part_cols) =
-        if by_rows { (16, PART / 16 / width * width) } else { (PART / width / 32 * 32, width) };
-    for cols in pieces(0..source.cols(), part_cols) {
-        for depth in pieces(0..source.rows(), part_depth) {
-            let mut part = source.block(0, depth.clone(), cols.clone());
-            if part.number.is_blocked() {
-                let rows = if by_rows { part } else { part.t() };
-                (0..rows.rows())
-                    .for_each(|row| decode_row(kernel, &mut decoded[row * rows.cols()..][..rows.cols()], rows, row));
-                let rows = MatRef::new(decoded, rows.rows(), rows.cols()).expect("a part fits");
-                part = if by_rows { rows } else { rows.t() };
+/// Packs some rows and columns of a matrix that is itself packed, in blocks or in f32.
+pub(super) fn repack(
+    kernel: Kernel,
+    micro: &Micro,
+    to: &mut [f32],
+    source: (Operand, [Range<usize>; 2]),
+    staging: &mut [f32],
+) {
+    pack_by_parts(kernel, micro, (to, micro.nr), source, [64, 64], staging);
+}
+
+fn pack_by_parts(
+    kernel: Kernel,
+    micro: &Micro,
+    (to, width): (&mut [f32], usize),
+    (source, [all_rows, all_cols]): (Operand, [Range<usize>; 2]),
+    [part_depth, part_cols]: [usize; 2],
+    staging: &mut [f32],
+) {
+    let (len, (unpacked, panels)) = (panel_len(micro, all_rows.len(), width), staging[..STAGING].split_at_mut(PART));
+    for cols in pieces(all_cols.clone(), part_cols / width * width) {
+        for depth in pieces(all_rows.clone(), part_depth) {
+            let part = source.part(depth.clone(), cols.clone(), unpacked);
+            let corner = (cols.start - all_cols.start) / width * len
+                + (depth.start - all_rows.start) * width * micro.input.bytes() / 4;
+            if micro.input == Number::F32 && !kernel.rounds_to_bf16 {
+                for (index, cols) in pieces(0..cols.len(), width).enumerate() {
+                    let (to, part) = (&mut to[corner + index * len..], part.block(0, 0..depth.len(), cols));
+                    pack_floats(kernel, to, depth.len() * width, part, width);
+                }
+                continue;
             }
             pack_floats(kernel, panels, depth.len() * width, part, width);
             for (index, panel) in panels.chunks(depth.len() * width).take(cols.len().div_ceil(width)).enumerate() {
-                let to = &mut to[(cols.start / width + index) * len + depth.start * width * micro.input.bytes() / 4..];
+                let to = &mut to[corner + index * len..];
                 if micro.group == 2 {
                     store_pairs(kernel, to, panel, width)
                 } else {

@@ -7,7 +7,7 @@ use super::plan::DOT_SIDE;
 use super::{Matmul, PackedMatrix};
 use crate::Kernel;
 use crate::arch::prefetch;
-use crate::numbers::{BLOCK, Number, decode_row, integers_of, scale_of};
+use crate::numbers::{Number, decode_row};
 use crate::simd::{Simd, Vector, vectorize};
 use crate::view::{MatMut, MatRef, pieces};
 use half::{bf16, f16};
@@ -19,45 +19,15 @@ const GROUP: usize = 3;
 /// And those that one sweep over the long operand serves.
 const SHORT_ROWS: usize = 64;
 /// How far ahead of its reads a stream asks for memory.
-pub(crate) const AHEAD: usize = 1024;
-
-/// 32 values of the short operand as 8-bit integers, to meet a block of the long one.
-#[repr(C)]
-pub(crate) struct Bytes {
-    pub integers: [i8; BLOCK],
-    pub scale: f32,
-    /// `scale` times the sum of `integers`: with it, 4-bit weights can be taken unsigned.
-    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-    pub sum: f32,
-}
-
-/// The dot products of a row of Q8 or Q4 blocks with several vectors of as many [`Bytes`], which lie end to end, on
-/// integer instructions. There is a sum for each vector.
-pub(crate) type BlockDots = unsafe fn(Number, &[u8], &[Bytes], &mut [f32]);
-
-/// Fills the `sums` of a [`BlockDots`], a vector at a time.
-#[inline(always)]
-pub(crate) fn one_by_one(vectors: &[Bytes], sums: &mut [f32], dot: impl Fn(&[Bytes]) -> f32) {
-    vectors.chunks(vectors.len() / sums.len()).zip(sums).for_each(|(vector, sum)| *sum = dot(vector));
-}
-
-pub(crate) fn portable_block_dots(number: Number, blocks: &[u8], vectors: &[Bytes], sums: &mut [f32]) {
-    let dot = |(block, x): (&[u8], &Bytes)| {
-        let sum: i32 =
-            integers_of(number, block).iter().zip(x.integers).map(|(&w, x)| i32::from(w) * i32::from(x)).sum();
-        scale_of(block) * x.scale * sum as f32
-    };
-    one_by_one(vectors, sums, |vector| blocks.chunks_exact(number.block_bytes()).zip(vector).map(dot).sum());
-}
+const AHEAD: usize = 1024;
 
 /// `c = alpha * a b + beta * c`, for one task's blocks of a product on the dot path.
 pub(super) fn dot_products(product: &Matmul, c: &mut MatMut, a: MatRef, b: MatRef, scratch: &mut [f32]) {
     let (k, kernel) = (a.cols(), product.kernel);
     let a_is_short = product.planned_rows() <= DOT_SIDE && b.shape.row_stride == 1;
     let (all, long) = if a_is_short { (a, b.t()) } else { (b.t(), a) };
-    // Half of the scratch is for rows that have been widened, and half for their integers.
-    for rows in pieces(0..all.rows(), (scratch.len() / 2 / k).min(SHORT_ROWS)) {
-        let (mut short, (widened, scratch)) = (all.block(0, rows.clone(), 0..k), scratch.split_at_mut(rows.len() * k));
+    for rows in pieces(0..all.rows(), (scratch.len() / k).min(SHORT_ROWS)) {
+        let (mut short, widened) = (all.block(0, rows.clone(), 0..k), &mut scratch[..rows.len() * k]);
         if !short.has_f32_rows() {
             widened.chunks_mut(k).enumerate().for_each(|(row, to)| decode_row(kernel, to, short, row));
             short = MatRef::new(widened, short.rows(), k).expect("it was cut to this size");
@@ -70,33 +40,12 @@ pub(super) fn dot_products(product: &Matmul, c: &mut MatMut, a: MatRef, b: MatRe
             Number::F32 => float_dots::<f32>(kernel, short, long, store),
             Number::F16 => float_dots::<f16>(kernel, short, long, store),
             Number::Bf16 => float_dots::<bf16>(kernel, short, long, store),
-            _ => integer_dots(kernel, short, long, scratch, store),
+            Number::Q8 | Number::Q4 => unreachable!("blocks are packed"),
         }
     }
 }
 
-/// Calls `store(i, j, short[i] · long[j])`, where `long` is in blocks.
-fn integer_dots(
-    kernel: Kernel,
-    short: MatRef,
-    long: MatRef,
-    scratch: &mut [f32],
-    mut store: impl FnMut(usize, usize, f32),
-) {
-    let (k, sums) = (short.cols(), &mut [0.0; SHORT_ROWS][..short.rows()]);
-    // SAFETY: any bits are valid `Bytes`, which are aligned as f32 is.
-    let vectors = &mut unsafe { scratch.align_to_mut::<Bytes>() }.1[..short.rows() * k / BLOCK];
-    vectorize!(kernel, |s| for (i, vector) in vectors.chunks_mut(k / BLOCK).enumerate() {
-        quantize(s, vector, short.row(i));
-    });
-    for j in 0..long.rows() {
-        // SAFETY: detection chose the function for this processor.
-        unsafe { (kernel.block_dots)(long.number, long.blocks(j, 0..k).0, vectors, sums) };
-        sums.iter().enumerate().for_each(|(i, &sum)| store(i, j, sum));
-    }
-}
-
-/// The same, where `long` holds `T`.
+/// Calls `store(i, j, short[i] · long[j])`, where `long` holds `T`.
 fn float_dots<T: Widen>(kernel: Kernel, short: MatRef, long: MatRef, mut store: impl FnMut(usize, usize, f32)) {
     // Each stream takes a quarter of the rows, so that it is one long run through memory.
     let (k, quarter, groups) = (short.cols(), long.rows().div_ceil(STREAMS), short.rows().div_ceil(GROUP));
@@ -124,26 +73,6 @@ fn float_dots<T: Widen>(kernel: Kernel, short: MatRef, long: MatRef, mut store: 
             }
         }
     });
-}
-
-#[inline(always)]
-fn quantize<S: Simd>(s: S, to: &mut [Bytes], values: &[f32]) {
-    for (to, values) in to.iter_mut().zip(values.as_chunks::<BLOCK>().0) {
-        // A value that is not finite makes the scale NaN, by way of x - x.
-        let (mut largest, mut poison) = (s.splat(1e-30), s.splat(0.0));
-        for i in s.steps(BLOCK) {
-            let x = s.load(&values[i..]);
-            (largest, poison) = (largest.max(x.max(s.splat(0.0) - x)), x.mul_add(s.splat(0.0), poison));
-        }
-        to.scale = largest.largest() / 127.0 + poison.sum();
-        // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
-        let inverse = 1.0 / to.scale;
-        to.integers
-            .iter_mut()
-            .zip(values)
-            .for_each(|(to, value)| *to = (value * inverse + 12_582_912.0).to_bits() as i8);
-        to.sum = to.scale * to.integers.iter().map(|&integer| i32::from(integer)).sum::<i32>() as f32;
-    }
 }
 
 /// Each of `vectors` times each of `rows`. A sum's order does not depend on `N`.

@@ -5,12 +5,15 @@
 
 use super::convert::{self, STAGING, pack};
 use super::dot::{dot_products, sums_of_packed_rows, sums_of_rows};
-use super::lookahead::Lookahead;
+use super::integer::{SELF_FETCHING_ROWS, quantize};
+use super::lookahead::{Lookahead, Share};
 use super::micro::{Micro, Tail, Tile};
 use super::pack::{pack_floats, panel_len};
 use super::plan::{Path, Plan};
-use super::{Matmul, Position, Source, thin, transposed};
+use super::tasks::Tasks;
+use super::{Matmul, Operand, Position, Source, narrow, thin, transposed};
 use crate::buffer::with_scratch;
+use crate::numbers::BLOCK;
 use crate::parallel::{Region, for_each_task};
 use crate::simd::MAX_LANES;
 use crate::view::{MatMut, MatRef, pieces};
@@ -18,16 +21,17 @@ use std::ops::Range;
 
 /// Computes a checked product whose C is not empty.
 pub(super) fn run(product: &Matmul, plan: &Plan, c: MatMut) {
-    let tasks = plan.tasks(&c.shape);
+    let tasks = Tasks::new(product, plan, &c.shape);
     // A product held to one thread is a piece of someone else's region.
-    let _region = (product.max_threads != Some(1)).then(|| Region::of(tasks));
-    for_each_task(tasks, plan.threads, &|index| {
-        let (batch, rows, cols) = plan.task(&c.shape, index);
+    let _region = (product.max_threads != Some(1)).then(|| Region::of(tasks.count()));
+    for_each_task(tasks.count(), tasks.threads, &|index, following| {
+        let (batch, rows, cols) = tasks.get(index);
         if !cols.is_empty() {
             let at = Position { batch, row: rows.start, col: cols.start };
+            let following = following.map(|index| tasks.get(index));
             // SAFETY: each index is run once, and the blocks of different indices are disjoint.
             let block = unsafe { c.claim(batch, rows, cols) };
-            with_scratch(|scratch| Task { product, plan, at, c: block }.run(scratch));
+            with_scratch(|scratch| Task { product, plan, at, c: block, following }.run(scratch));
         }
     });
 }
@@ -37,6 +41,8 @@ struct Task<'a> {
     plan: &'a Plan,
     at: Position,
     c: MatMut<'a>,
+    /// The matrix, rows and columns of this thread's next task, if that is known.
+    following: Option<(usize, Range<usize>, Range<usize>)>,
 }
 
 /// Where the items of an operand lie, in bytes: `step` leads along k, `stride` to the next row of A or column
@@ -47,12 +53,14 @@ struct Items {
     step: usize,
     stride: usize,
     panel: usize,
+    /// Of A, in one panel.
+    rows: usize,
 }
 
 impl Items {
     fn packed(micro: &Micro, panels: &[f32], depth: usize, width: usize) -> Self {
         let (start, stride) = (panels.as_ptr().cast(), micro.item_bytes());
-        Self { start, step: width * stride, stride, panel: panel_len(micro, depth, width) * 4 }
+        Self { start, step: micro.step_bytes(width), stride, panel: panel_len(micro, depth, width) * 4, rows: width }
     }
 }
 
@@ -75,6 +83,10 @@ impl<'a> Task<'a> {
                 let b = self.b_block(b, 0..k);
                 sums_of_rows(product, &mut self.c, a, b);
             }
+            (Path::Narrow, Source::View(b)) => {
+                let b = self.b_block(b, 0..k);
+                narrow::multiply(product, &mut self.c, a, b, scratch);
+            }
             (Path::Thin, Source::View(b)) => {
                 let b = self.b_block(b, 0..k);
                 thin::multiply(product, &mut self.c, a, b, scratch);
@@ -85,21 +97,32 @@ impl<'a> Task<'a> {
             (Path::Transposed, Source::Transposed(b)) => {
                 transposed::multiply(product, self.plan, &mut self.c, self.at, b, scratch);
             }
-            (path, _) => return pieces(0..k, self.plan.kc).for_each(|depth| self.multiply(path, depth, scratch)),
+            (Path::Tiled { pack_a, pack_b }, _) => {
+                return pieces(0..k, self.plan.kc).for_each(|depth| self.multiply([pack_a, pack_b], depth, scratch));
+            }
+            _ => unreachable!("the plan chose the path by the operands"),
         }
         self.finish(0..self.c.rows());
     }
 
+    fn own_rows(&self) -> Range<usize> {
+        self.at.row..self.at.row + self.c.rows()
+    }
+
+    fn own_cols(&self) -> Range<usize> {
+        self.at.col..self.at.col + self.c.cols()
+    }
+
     fn a_block(&self, depth: Range<usize>) -> MatRef<'a> {
-        self.product.a.block(self.at.batch, self.at.row..self.at.row + self.c.rows(), depth)
+        self.product.a.block(self.at.batch, self.own_rows(), depth)
     }
 
     fn b_block<'b>(&self, b: MatRef<'b>, depth: Range<usize>) -> MatRef<'b> {
-        b.block(self.at.batch, depth, self.at.col..self.at.col + self.c.cols())
+        b.block(self.at.batch, depth, self.own_cols())
     }
 
     /// Adds the product over one slice of k to the block, and finishes the block after the last slice.
-    fn multiply(&mut self, path: Path, depth: Range<usize>, scratch: &mut [f32]) {
+    fn multiply(&mut self, [pack_a, pack_b]: [bool; 2], depth: Range<usize>, scratch: &mut [f32]) {
         let (product, &Plan { micro, strip, kc, .. }) = (self.product, self.plan);
         let (k, rows, cols) = (product.a.cols(), self.c.rows(), self.c.cols());
         let (height, a_block) = (strip.max(micro.a_panel), self.a_block(depth.clone()));
@@ -109,45 +132,63 @@ impl<'a> Task<'a> {
                 let (len, b) = (a.cols() * micro.nr, self.b_block(b, 0..a.cols()));
                 let (panels, scratch) = scratch.split_at_mut((len * cols.div_ceil(micro.nr)).next_multiple_of(32));
                 pack_floats(product.kernel, panels, len, b, micro.nr);
-                (Tail::of(a.block(0, self.at.row..self.at.row + rows, 0..a.cols()), panels, micro.nr), scratch)
+                (Tail::of(a.block(0, self.own_rows(), 0..a.cols()), panels, micro.nr), scratch)
             }
             None => (Tail::default(), scratch),
         };
-        let (a_scratch, b_scratch) = scratch.split_at_mut(panel_len(micro, kc, micro.a_panel) * height / micro.a_panel);
-        let (pack_a, pack_b) = match path {
-            Path::Tiled { pack_a, pack_b } => (pack_a, pack_b),
-            _ => (true, true),
-        };
+        let (a_scratch, b_scratch) = scratch.split_at_mut(match micro.input.is_blocked() {
+            true => height * kc / BLOCK * micro.signs.block_bytes() / 4,
+            false => panel_len(micro, kc, micro.a_panel) * height / micro.a_panel,
+        });
         let b = self.b_items(pack_b, depth.clone(), b_scratch, staging);
-        let tiles = |rows: usize| rows.div_ceil(micro.mr) * cols.div_ceil(micro.nr);
-        let mut b_ahead = match product.b {
-            Source::View(b) if pack_b && depth.end < k => {
-                Lookahead::new(self.b_block(b, depth.end..k.min(depth.end + kc)), tiles(rows))
-            }
-            // A packed B comes from memory during the first strip, so each panel is asked for during the one before.
-            Source::Packed(b) if !pack_b && cols > micro.nr => {
-                let later = b.runs(depth.clone(), self.at.col + micro.nr..self.at.col + cols);
-                Lookahead::new(later, strip.div_ceil(micro.mr) * later.rows())
-            }
-            _ => Lookahead::default(),
-        };
 
+        let rows_in_call = if pack_a && !micro.input.is_blocked() { strip.min(micro.a_panel) } else { strip };
+        let calls = |rows: usize| rows.div_ceil(rows_in_call) * cols.div_ceil(micro.nr);
+        let upcoming = self.upcoming(&depth);
+        let mut ahead = [Lookahead::default(), Lookahead::default()];
+        ahead[1] = match product.b {
+            Source::View(_) if !pack_b => Lookahead::default(),
+            _ if micro.input.is_blocked() && rows <= SELF_FETCHING_ROWS => Lookahead::default(),
+            // The first strip takes long enough, or is all there is: each panel arrives during the one before.
+            Source::Packed(b) if !pack_b && (!micro.has_wide_panels() || rows <= strip) => {
+                let later = b.runs(depth.clone(), self.at.col + micro.nr..self.at.col + cols);
+                Lookahead::new(later, strip.min(rows).div_ceil(rows_in_call) * later.rows())
+            }
+            b => upcoming.clone().map_or_else(Lookahead::default, |(batch, [_, cols, depth])| {
+                Lookahead::new(Operand(b).memory(batch, depth, cols), calls(rows))
+            }),
+        };
+        let mut share = Share::new();
         for held in pieces(0..rows, height) {
             let a = self.a_items(pack_a, a_block.block(0, held.clone(), 0..depth.len()), a_scratch, staging);
-            // The next rows of A are asked for meanwhile; they are in a far cache at best.
-            let next = a_block.block(0, held.end..rows.min(held.end + height), 0..depth.len());
-            let mut a_ahead = Lookahead::new(next, tiles(height));
+            // Wide panels leave the core no room to fetch rows that it will find by itself.
+            if pack_a || !micro.has_wide_panels() {
+                let next = match upcoming.clone().filter(|_| held.end == rows) {
+                    Some((batch, [rows, _, depth])) => {
+                        product.a.block(batch, rows.start..rows.end.min(rows.start + height), depth)
+                    }
+                    None => a_block.block(0, held.end..rows.min(held.end + height), 0..depth.len()),
+                };
+                ahead[0] = Lookahead::new(next, calls(held.len()));
+            }
             for strip in pieces(held.clone(), strip) {
                 let a = Items { start: a.start.wrapping_add((strip.start - held.start) * a.stride), ..a };
-                self.multiply_strip(strip.clone(), &depth, [a, b], tail, || {
-                    b_ahead.advance();
-                    a_ahead.advance();
-                });
+                self.multiply_strip(strip.clone(), &depth, [a, b], tail, &mut share, &mut ahead);
                 if depth.end == k {
                     self.finish(strip);
                 }
             }
         }
+    }
+
+    /// The matrix, and the rows, columns and slice of k, that this thread takes after `depth`, if that is known.
+    fn upcoming(&self, depth: &Range<usize>) -> Option<(usize, [Range<usize>; 3])> {
+        let (k, kc) = (self.product.a.cols(), self.plan.kc);
+        if depth.end < k {
+            return Some((self.at.batch, [self.own_rows(), self.own_cols(), depth.end..k.min(depth.end + kc)]));
+        }
+        let (batch, rows, cols) = self.following.clone().filter(|(_, _, cols)| !cols.is_empty())?;
+        Some((batch, [rows, cols, 0..k.min(kc)]))
     }
 
     /// Runs the tiles of some rows: down the strip on one panel of B, and then on the next.
@@ -158,18 +199,20 @@ impl<'a> Task<'a> {
         depth: &Range<usize>,
         [a, b]: [Items; 2],
         tail: Tail,
-        mut between: impl FnMut(),
+        share: &mut Share,
+        ahead: &mut [Lookahead],
     ) {
-        let (&Micro { mr, nr, a_panel, group, run, .. }, c_stride) = (self.plan.micro, self.c.shape.row_stride);
+        let (micro @ &Micro { nr, run, .. }, c_stride) = (self.plan.micro, self.c.shape.row_stride);
         let mut tile = Tile {
             rows: 0,
             cols: 0,
-            steps: depth.len().div_ceil(group),
+            steps: depth.len().div_ceil(micro.step_depth()),
             a: a.start,
             a_stride: a.stride,
             a_step: a.step,
             a_in_panels: false,
             tail,
+            ahead: &[],
             b: b.start,
             b_step: b.step,
             c: self.c.start,
@@ -178,20 +221,19 @@ impl<'a> Task<'a> {
             beta: if depth.start == 0 { self.product.beta } else { 1.0 },
         };
         for (index, cols) in pieces(0..self.c.cols(), nr).enumerate() {
-            let (mut row, mut panel, mut within) = (rows.start, a.start, 0);
-            while row < rows.end {
-                between();
-                (tile.rows, tile.cols) = (mr.min(rows.end - row), cols.len());
-                tile.a = panel.wrapping_add(within * a.stride);
-                tile.tail = tail.moved(row, index);
-                tile.c = self.c.start.wrapping_add(row * c_stride + cols.start);
+            for (panel, rows) in pieces(rows.clone(), a.rows).enumerate() {
+                let tile = Tile {
+                    rows: rows.len(),
+                    cols: cols.len(),
+                    a: a.start.wrapping_add(panel * a.panel),
+                    tail: tail.moved(rows.start, index),
+                    c: self.c.start.wrapping_add(rows.start * c_stride + cols.start),
+                    ahead: share.take(ahead),
+                    ..tile
+                };
                 // SAFETY: the tile lies in this task's block of C, and its operands in views of checked
                 // shapes or in panels just packed for this micro-kernel, which detection made available.
                 unsafe { run(&tile) };
-                (row, within) = (row + mr, within + mr);
-                if within == a_panel {
-                    (panel, within) = (panel.wrapping_add(a.panel), 0);
-                }
             }
             tile.b = tile.b.wrapping_add(b.panel);
         }
@@ -199,7 +241,15 @@ impl<'a> Task<'a> {
 
     fn a_items(&self, pack_a: bool, a: MatRef, scratch: &mut [f32], staging: &mut [f32]) -> Items {
         let (kernel, micro, item) = (self.product.kernel, self.plan.micro, self.plan.micro.item_bytes());
-        let in_rows = |start, step, stride| Items { start, step, stride, panel: micro.a_panel * stride };
+        let in_rows = |start, step, stride| Items { start, step, stride, panel: 0, rows: usize::MAX };
+        if micro.input.is_blocked() {
+            quantize(kernel, scratch, a, micro.signs);
+            return in_rows(
+                scratch.as_ptr().cast(),
+                micro.signs.block_bytes(),
+                a.cols().div_ceil(BLOCK) * micro.signs.block_bytes(),
+            );
+        }
         if !pack_a {
             return in_rows(a.start, a.shape.col_stride * item, a.shape.row_stride * micro.input.bytes());
         }
@@ -215,39 +265,33 @@ impl<'a> Task<'a> {
 
     fn b_items(&self, pack_b: bool, depth: Range<usize>, scratch: &mut [f32], staging: &mut [f32]) -> Items {
         let micro: &Micro = self.plan.micro;
-        let (kernel, cols) = (self.product.kernel, self.at.col..self.at.col + self.c.cols());
-        let len = panel_len(micro, depth.len(), micro.nr);
+        let (kernel, cols) = (self.product.kernel, self.own_cols());
         match self.product.b {
-            Source::Packed(b) if pack_b => {
-                for (to, cols) in scratch.chunks_mut(len).zip(pieces(cols, micro.nr)) {
-                    pack(kernel, micro, to, b.block(depth.clone(), cols), micro.nr, staging);
-                }
+            Source::Packed(_) | Source::Transposed(_) if pack_b => {
+                convert::repack(kernel, micro, scratch, (Operand(self.product.b), [depth.clone(), cols]), staging);
                 Items::packed(micro, scratch, depth.len(), micro.nr)
             }
-            // A square at a time, which is as much as is contiguous on both sides.
-            Source::Transposed(b) => {
-                for (index, cols) in pieces(cols, micro.nr).enumerate() {
-                    for rows in pieces(depth.clone(), micro.nr) {
-                        let to = &mut scratch
-                            [index * len + (rows.start - depth.start) * micro.nr * micro.input.bytes() / 4..];
-                        pack(kernel, micro, to, b.block(cols.clone(), rows).t(), micro.nr, staging);
-                    }
-                }
-                Items::packed(micro, scratch, depth.len(), micro.nr)
-            }
+            Source::Transposed(_) => unreachable!("tiles read a transpose only once it is packed"),
             Source::Packed(b) => {
                 let whole = Items::packed(micro, &b.panels[self.at.col / micro.nr * b.panel_len..], b.rows, micro.nr);
-                let start = whole.start.wrapping_add(depth.start / micro.group * whole.step);
+                let start = whole.start.wrapping_add(depth.start / micro.step_depth() * whole.step);
                 Items { start, panel: b.panel_len * 4, ..whole }
             }
             Source::View(b) => {
                 let b = self.b_block(b, depth);
-                // A ragged block is packed all the same: its last vector would reach past the view.
-                if !pack_b && b.cols().is_multiple_of(MAX_LANES) {
-                    return Items { start: b.start, step: b.shape.row_stride * 4, stride: 4, panel: micro.nr * 4 };
+                if !pack_b && b.has_room_for_vectors() {
+                    return Items {
+                        start: b.start,
+                        step: b.shape.row_stride * 4,
+                        stride: 4,
+                        panel: micro.nr * 4,
+                        rows: 0,
+                    };
                 }
-                pack(kernel, micro, scratch, b, micro.nr, staging);
-                Items::packed(micro, scratch, b.rows(), micro.nr)
+                // A lone panel is no wider than its vectors.
+                let width = if micro.strided { micro.nr.min(b.cols().next_multiple_of(MAX_LANES)) } else { micro.nr };
+                pack(kernel, micro, scratch, b, width, staging);
+                Items::packed(micro, scratch, b.rows(), width)
             }
         }
     }

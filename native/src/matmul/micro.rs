@@ -1,7 +1,9 @@
 //! The contract between the driver and a micro-kernel, and the micro-kernel of every vector instruction set.
 
-use crate::arch::{prefetch, prefetch_nearest};
-use crate::numbers::Number;
+use super::integer::Signs;
+use super::lookahead::Span;
+use crate::arch::prefetch;
+use crate::numbers::{BLOCK, Number};
 use crate::simd::{Simd, Vector};
 use crate::{Kernel, MatMut, MatRef};
 
@@ -16,15 +18,29 @@ pub(crate) struct Micro {
     /// Rows of A that pass over one panel of B before the next: `mr`, or a multiple of `a_panel` if the nearest
     /// cache holds a panel of B.
     pub strip: usize,
-    /// The type of both operands, and how many values adjacent in k make up one item.
+    /// The type of both operands, and how many values adjacent in k make up one item. On an integer micro-kernel it is
+    /// the type of B, and a step is a whole block.
     pub input: Number,
     pub group: usize,
+    pub signs: Signs,
     /// Whether it reads operands at any strides. If not, it gets whole, aligned, zero-padded panels.
     pub strided: bool,
-    /// The most of k that one call should take, and the bytes of packed B that stay in cache.
+    /// The most of k that one call should take. It fixes the order of the sums, so no cache has a say in it.
     pub kc: usize,
-    pub block_bytes: usize,
+    /// The bytes of B that a task takes at a time, given those of the second-level cache.
+    pub block_bytes: fn(usize) -> usize,
     pub run: unsafe fn(&Tile),
+    /// Unless it is for f32 or a matrix unit: so many turns of its arithmetic on registers. It counts the operations.
+    pub peak: Option<unsafe fn(usize) -> f64>,
+}
+
+/// The micro-kernels of one way to multiply 8-bit integers.
+pub(crate) struct Integers {
+    pub name: &'static str,
+    /// Whether they do more in a cycle than the f32 one of the same vectors.
+    pub outruns_f32: bool,
+    pub q8: Micro,
+    pub q4: Micro,
 }
 
 const VECTOR_ROWS: usize = 6;
@@ -39,15 +55,40 @@ impl Micro {
             strip: 48,
             input: Number::F32,
             group: 1,
+            signs: Signs::Offset(0),
             strided: true,
             kc: 384,
-            block_bytes: 768 << 10,
+            // A panel serves a whole strip from the nearest cache, so the third level is quick enough for the block.
+            block_bytes: |cache| (cache / 2).max(768 << 10),
             run,
+            peak: None,
         }
+    }
+
+    /// A micro-kernel made from [`integer_tile`](super::integer::integer_tile). A is rounded again for each block of
+    /// B, so those are wide.
+    pub const fn integer(nr: usize, run: unsafe fn(&Tile)) -> Self {
+        let block_bytes = |cache: usize| cache.max(1 << 20);
+        Self { a_panel: 12, strip: 96, input: Number::Q8, kc: 768, block_bytes, ..Self::vector(nr, run) }
+    }
+
+    /// Such a panel of B streams from the second-level cache. A narrower one stays in the first for a whole strip.
+    pub const fn has_wide_panels(&self) -> bool {
+        self.strided && self.nr > 32
     }
 
     pub const fn item_bytes(&self) -> usize {
         self.input.bytes() * self.group
+    }
+
+    /// How much of k one step takes.
+    pub const fn step_depth(&self) -> usize {
+        if self.input.is_blocked() { BLOCK } else { self.group }
+    }
+
+    /// The bytes of one step of a panel of B.
+    pub const fn step_bytes(&self, width: usize) -> usize {
+        width * self.step_depth() * self.input.block_bytes() / BLOCK
     }
 }
 
@@ -57,6 +98,8 @@ pub(crate) fn pick_micro(kernel: Kernel, a: Number, b: Number) -> &'static Micro
         if kernel.rounds_to_bf16 { micro.input == Number::Bf16 } else { micro.input == a && micro.input == b }
     };
     match kernel.unit {
+        _ if b == Number::Q8 => &kernel.integers.q8,
+        _ if b == Number::Q4 => &kernel.integers.q4,
         Some(unit) => unit.micros.iter().find(native).unwrap_or(&unit.micros[0]),
         None => kernel.bf16.filter(native).unwrap_or(kernel.f32),
     }
@@ -67,7 +110,8 @@ pub(crate) fn pick_micro(kernel: Kernel, a: Number, b: Number) -> &'static Micro
 /// With strides in bytes, item (i, p) of A is at `a + i * a_stride + p * a_step`, and the items (p, 0..)
 /// of B lie side by side at `b + p * b_step`, for each p below `steps`. B is readable up to a whole
 /// number of vectors. C is not read when `beta` is zero. `rows`, `cols` and `steps` are never zero.
-pub(crate) struct Tile {
+/// A strided micro-kernel takes any number of rows, a tile at a time.
+pub(crate) struct Tile<'a> {
     pub rows: usize,
     pub cols: usize,
     pub steps: usize,
@@ -79,8 +123,10 @@ pub(crate) struct Tile {
     pub a_in_panels: bool,
     pub b: *const u8,
     pub b_step: usize,
-    /// Only on a micro-kernel from [`vector_tile`]: more terms for the same sums.
+    /// Not on a matrix unit: more terms for the same sums, in f32.
     pub tail: Tail,
+    /// Memory that later tiles will need.
+    pub ahead: &'a [Span],
     pub c: *mut f32,
     /// In values.
     pub c_stride: usize,
@@ -118,7 +164,7 @@ impl Tail {
     }
 }
 
-impl Tile {
+impl Tile<'_> {
     /// One that overwrites `c`, with its operands still to be filled in.
     #[inline(always)]
     pub fn of(c: MatMut) -> Self {
@@ -135,6 +181,7 @@ impl Tile {
             b,
             b_step: 0,
             tail: Tail::default(),
+            ahead: &[],
             c,
             c_stride,
             alpha: 1.0,
@@ -143,33 +190,36 @@ impl Tile {
     }
 }
 
-/// A tile of up to 6 rows by `VECTORS` vectors, summed in registers by `mul_add(a, b, sum)`.
+/// Tiles of `MR` rows, which is 4 or 6, by `VECTORS` vectors, summed in registers by `mul_add(a, b, sum)`.
 ///
 /// # Safety
 /// `tile` keeps its contract, with 4-byte items.
 #[inline(always)]
-pub(crate) unsafe fn vector_tile<S: Simd, const VECTORS: usize>(
+pub(crate) unsafe fn vector_tile<S: Simd, const MR: usize, const VECTORS: usize>(
     s: S,
     tile: &Tile,
     mul_add: impl Fn(S::V, S::V, S::V) -> S::V + Copy,
 ) {
+    let (whole, mut ahead) = (tile.rows / MR * MR, tile.ahead);
     // An edge tile gets code of its own size, so it neither wastes work nor reads past an operand.
     macro_rules! with_vectors {
         ($n:literal) => {
             // SAFETY: the sizes are the tile's own.
             unsafe {
-                match tile.rows {
-                    4 if cfg!(target_arch = "wasm32") && tile.a_in_panels => {
-                        sized_tile::<S, 4, $n, false, VECTORS>(s, tile, mul_add)
+                for row in (0..whole).step_by(MR) {
+                    match tile.a_in_panels {
+                        true => sized_tile::<S, MR, $n, false, VECTORS>(s, tile, row, &mut ahead, mul_add),
+                        _ if $n == VECTORS => sized_tile::<S, MR, $n, true, 0>(s, tile, row, &mut ahead, mul_add),
+                        _ => sized_tile::<S, MR, $n, false, 0>(s, tile, row, &mut ahead, mul_add),
                     }
-                    _ if tile.a_in_panels => sized_tile::<S, VECTOR_ROWS, $n, false, VECTORS>(s, tile, mul_add),
-                    1 => sized_tile::<S, 1, $n, false, 0>(s, tile, mul_add),
-                    2 => sized_tile::<S, 2, $n, false, 0>(s, tile, mul_add),
-                    3 => sized_tile::<S, 3, $n, false, 0>(s, tile, mul_add),
-                    4 => sized_tile::<S, 4, $n, false, 0>(s, tile, mul_add),
-                    5 => sized_tile::<S, 5, $n, false, 0>(s, tile, mul_add),
-                    _ if $n == VECTORS => sized_tile::<S, VECTOR_ROWS, $n, true, 0>(s, tile, mul_add),
-                    _ => sized_tile::<S, VECTOR_ROWS, $n, false, 0>(s, tile, mul_add),
+                }
+                match tile.rows - whole {
+                    1 => sized_tile::<S, 1, $n, false, 0>(s, tile, whole, &mut ahead, mul_add),
+                    2 => sized_tile::<S, 2, $n, false, 0>(s, tile, whole, &mut ahead, mul_add),
+                    3 => sized_tile::<S, 3, $n, false, 0>(s, tile, whole, &mut ahead, mul_add),
+                    4 if MR > 4 => sized_tile::<S, 4, $n, false, 0>(s, tile, whole, &mut ahead, mul_add),
+                    5 if MR > 5 => sized_tile::<S, 5, $n, false, 0>(s, tile, whole, &mut ahead, mul_add),
+                    _ => {}
                 }
             }
         };
@@ -180,22 +230,22 @@ pub(crate) unsafe fn vector_tile<S: Simd, const VECTORS: usize>(
         2 => with_vectors!(2),
         _ => with_vectors!(1),
     }
+    ahead.iter().for_each(|span| span.prefetch());
 }
 
-/// `A_PANEL` is the vectors in a panel if A is in panels, and otherwise zero.
+/// `ROWS` rows from `row` on. `A_PANEL` is the vectors in a panel if A is in panels, and otherwise zero.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)] // indexed loops over constants are what unrolls into registers
 unsafe fn sized_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const WHOLE: bool, const A_PANEL: usize>(
     s: S,
     tile: &Tile,
+    row: usize,
+    ahead: &mut &[Span],
     mul_add: impl Fn(S::V, S::V, S::V) -> S::V,
 ) {
-    let &Tile { cols, mut steps, mut a, a_stride, a_step, mut b, b_step, c, c_stride, alpha, beta, .. } = tile;
-    for i in 0..ROWS {
-        for j in (0..VECTORS * S::LANES).step_by(16) {
-            prefetch(c.wrapping_add(i * c_stride + j).cast());
-        }
-    }
+    let &Tile { mut steps, a_stride, a_step, mut b, b_step, .. } = tile;
+    let mut a = tile.a.wrapping_add(row * a_stride);
+    prefetch_c::<S, ROWS, VECTORS>(tile, row);
 
     let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
     // One step: the items of A at `a(0..ROWS)` times the row of B at `b`.
@@ -215,21 +265,25 @@ unsafe fn sized_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const WHO
             }
         };
     }
-    // A narrow panel of B is in the nearest cache already; a wide one streams through it.
     let row_bytes = VECTORS.max(A_PANEL) * S::LANES * size_of::<f32>();
-    let lines = if row_bytes > 64 { row_bytes / 16 } else { 0 };
-    let ahead = |b: *const u8| (0..lines).for_each(|line| prefetch_nearest(b.wrapping_add(8 * row_bytes + 64 * line)));
+    // A span in every 16 steps is about what memory delivers.
+    let mut ask_ahead = |fours_done: usize| {
+        if let (0, [span, rest @ ..]) = (fours_done % 4, *ahead) {
+            span.prefetch();
+            *ahead = rest;
+        }
+    };
     // Most cores have no room for address arithmetic beside two multiply-adds a cycle. So a tile of whole height goes
     // four steps at a time, at fixed offsets, whether A's rows or its columns are contiguous.
     macro_rules! by_fours {
-        ($b_step:expr, $ahead:expr) => {{
+        ($b_step:expr) => {{
             let fours = steps / 4;
             if a_step == 4 {
                 // Hidden from the compiler, which would otherwise derive each row from the one before, at every step.
                 let rows: [*const u8; ROWS] =
                     std::hint::black_box(std::array::from_fn(|i| a.wrapping_add(i * a_stride)));
                 for p in 0..fours {
-                    $ahead(b);
+                    ask_ahead(p);
                     for u in 0..4 {
                         step!(b.add(u * $b_step), |i| rows[i].add(16 * p + 4 * u));
                     }
@@ -237,8 +291,8 @@ unsafe fn sized_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const WHO
                 }
                 a = a.wrapping_add(16 * fours);
             } else {
-                for _ in 0..fours {
-                    $ahead(b);
+                for p in 0..fours {
+                    ask_ahead(p);
                     for u in 0..4 {
                         step!(b.add(u * $b_step), |i| a.add(u * a_step + 4 * i));
                     }
@@ -251,7 +305,7 @@ unsafe fn sized_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const WHO
     if A_PANEL > 0 {
         for _ in 0..steps / (row_bytes / 4) {
             for p in 0..row_bytes / 16 {
-                ahead(b);
+                ask_ahead(p);
                 for u in 0..4 {
                     step!(b.add(u * row_bytes), |i| a.add(i * row_bytes + 16 * p + 4 * u));
                 }
@@ -262,36 +316,73 @@ unsafe fn sized_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const WHO
         steps = 0;
     } else if ROWS == VECTOR_ROWS && (a_step == 4 || a_stride == 4) {
         if WHOLE && b_step == row_bytes {
-            by_fours!(row_bytes, ahead);
-        } else if WHOLE || VECTORS == 1 {
-            by_fours!(b_step, |_| {});
+            by_fours!(row_bytes);
+        } else {
+            by_fours!(b_step);
         }
     }
     for _ in 0..steps {
         step!(b, |i| a.add(i * a_stride));
         (a, b) = (a.wrapping_add(a_step), b.wrapping_add(b_step));
     }
-    let Tail { steps, mut a, a_stride, a_step, mut b, b_step } = tile.tail;
-    for _ in 0..steps {
-        step!(b, |i| a.add(i * a_stride));
-        (a, b) = (a.wrapping_add(a_step), b.wrapping_add(b_step));
+    // SAFETY: the caller's.
+    unsafe { finish_tile(s, tile, row, sums) };
+}
+
+#[inline(always)]
+pub(super) fn prefetch_c<S: Simd, const ROWS: usize, const VECTORS: usize>(tile: &Tile, row: usize) {
+    let mut c = tile.c.wrapping_add(row * tile.c_stride);
+    for _ in 0..ROWS {
+        (0..VECTORS * S::LANES).step_by(16).for_each(|j| prefetch(c.wrapping_add(j).cast()));
+        c = c.wrapping_add(tile.c_stride);
+    }
+}
+
+/// Adds a tile's tail to the sums of its rows from `row` on, and stores them.
+///
+/// # Safety
+/// `tile` keeps its contract, and has those rows.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)] // indexed loops over constants are what unrolls into registers
+pub(super) unsafe fn finish_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    s: S,
+    tile: &Tile,
+    row: usize,
+    mut sums: [[S::V; VECTORS]; ROWS],
+) {
+    let &Tile { cols, c_stride, alpha, beta, ref tail, .. } = tile;
+    let c = tile.c.wrapping_add(row * c_stride);
+    for p in 0..tail.steps {
+        // SAFETY: the tail has this step of each row, and of a panel that is padded to whole vectors.
+        unsafe {
+            let mut b_row = [s.splat(0.0); VECTORS];
+            for j in 0..VECTORS {
+                b_row[j] = s.read(tail.b.add(p * tail.b_step).cast::<f32>().add(j * S::LANES));
+            }
+            for i in 0..ROWS {
+                let a_item = s.splat(tail.a.add((row + i) * tail.a_stride + p * tail.a_step).cast::<f32>().read());
+                for j in 0..VECTORS {
+                    sums[i][j] = a_item.mul_add(b_row[j], sums[i][j]);
+                }
+            }
+        }
     }
 
-    if cols == VECTORS * S::LANES && alpha == 1.0 && (beta == 0.0 || beta == 1.0) {
+    let last = cols.wrapping_sub((VECTORS - 1) * S::LANES);
+    if (1..=S::LANES).contains(&last) && alpha == 1.0 && (beta == 0.0 || beta == 1.0) {
         for i in 0..ROWS {
             for j in 0..VECTORS {
-                // SAFETY: every vector lies inside the tile.
-                unsafe {
-                    let to = c.add(i * c_stride + j * S::LANES);
-                    if beta == 0.0 { sums[i][j] } else { sums[i][j] + s.read(to) }.write(to);
-                }
+                let lanes = if j + 1 < VECTORS { S::LANES } else { last };
+                // SAFETY: the values lie inside the tile.
+                let to = unsafe { std::slice::from_raw_parts_mut(c.add(i * c_stride + j * S::LANES), lanes) };
+                s.store(to, if beta == 0.0 { sums[i][j] } else { sums[i][j] + s.load(to) });
             }
         }
     } else {
         let mut spilled = std::mem::MaybeUninit::<[[S::V; VECTORS]; ROWS]>::uninit();
         let spilled = spilled.write(sums).as_ptr().cast();
         // SAFETY: `spilled` holds the tile's sums.
-        unsafe { store_tile(s, tile, spilled, VECTORS * S::LANES) };
+        unsafe { store_tile(s, &Tile { rows: ROWS, c, ..*tile }, spilled, VECTORS * S::LANES) };
     }
 }
 

@@ -1,17 +1,22 @@
-//! The one matmul. This file is its checked interface; `plan` decides how a product is cut up,
-//! `driver` walks the blocks, `pack` and `convert` lay operands out, `micro` multiplies and `epilogue` finishes.
-//! `dot`, `thin` and `transposed` take the shapes that those would waste time on.
+//! The one matmul. This file is its checked interface; `plan` decides how a product is summed and `tasks` how it is
+//! shared out. `driver` walks the blocks, `pack` and `convert` lay operands out, `micro` multiplies and `epilogue`
+//! finishes; for 8- and 4-bit blocks, `squares` lays out and `integer` multiplies. `dot`, `narrow`, `thin` and
+//! `transposed` take the shapes that tiles would waste time on.
 
 mod convert;
-pub(crate) mod dot;
+mod dot;
 mod driver;
 mod epilogue;
+pub(crate) mod integer;
 mod lookahead;
 pub(crate) mod micro;
+mod narrow;
 mod operand;
 mod pack;
 mod packed;
 mod plan;
+mod squares;
+mod tasks;
 mod thin;
 mod transposed;
 
@@ -22,7 +27,6 @@ pub(crate) use pack::{SQUARE, Widen, copy_by_squares, pack_floats};
 pub use packed::PackedMatrix;
 
 use crate::error::{Error, Result, same};
-use crate::numbers::Number;
 use crate::view::Geometry;
 use crate::{Activation, Kernel, MatMut, MatRef};
 use epilogue::Epilogue;
@@ -155,10 +159,14 @@ impl<'a> Matmul<'a> {
 
     fn check(&self, c: &Geometry) -> Result<()> {
         match self.b {
-            Source::Packed(b) | Source::Transposed(b) if b.kernel != self.kernel => {
+            Source::Packed(b) | Source::Transposed(b)
+                if b.kernel != self.kernel || !std::ptr::eq(b.kernel.integers, self.kernel.integers) =>
+            {
                 return Err(Error::Unsupported("B was packed for another kernel"));
             }
-            Source::Packed(b) if b.number != Number::F32 && b.number != self.a.number => {
+            Source::View(b) if b.number.is_blocked() => return Err(Error::Unsupported("blocks must be packed")),
+            _ if self.a.number.is_blocked() => return Err(Error::Unsupported("A cannot be in blocks")),
+            Source::Packed(b) if b.number.bytes() == 2 && b.number != self.a.number => {
                 return Err(Error::Unsupported("a packed f16 or bf16 matrix needs an A of the same type"));
             }
             _ => {}

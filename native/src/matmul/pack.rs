@@ -13,7 +13,7 @@ use half::{bf16, f16};
 /// The f32 slots that one panel takes, rounded so that the next starts on a 128-byte boundary.
 /// With a stride of zero a view may claim any depth, so this saturates, at more than can be allocated.
 pub(super) fn panel_len(micro: &Micro, depth: usize, width: usize) -> usize {
-    depth.div_ceil(micro.group).saturating_mul(width * micro.item_bytes()).div_ceil(128) * 32
+    depth.div_ceil(micro.step_depth()).saturating_mul(micro.step_bytes(width)).div_ceil(128) * 32
 }
 
 /// Packs any floats into f32 panels of `len` slots.

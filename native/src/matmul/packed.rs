@@ -5,8 +5,8 @@ use super::micro::{Micro, pick_micro};
 use super::pack::panel_len;
 use crate::buffer::{Buffer, with_scratch};
 use crate::error::{Result, same};
-use crate::numbers::Number;
-use crate::{Kernel, MatRef};
+use crate::numbers::{BLOCK, Number};
+use crate::{Kernel, MatRef, Operand};
 use rayon::prelude::*;
 use std::ops::Range;
 
@@ -53,17 +53,30 @@ impl PackedMatrix {
 
     #[doc(hidden)]
     pub fn zeroed(rows: usize, cols: usize, number: Number, kernel: Kernel) -> Result<Self> {
-        let kernel = Kernel { rounds_to_bf16: false, ..kernel };
+        let kernel = Kernel { rounds_to_bf16: false, rounds_to_int8: false, ..kernel };
         let (micro, [panel_len, len]) = (pick_micro(kernel, number, number), Self::lens(rows, cols, number, kernel));
         Ok(Self { panels: Buffer::zeroed(len)?, panel_len, kernel, micro, rows, cols, number })
     }
 
-    /// Replaces the columns from `first` on. Unless they fill whole panels or end the matrix, it must be f32.
+    /// `b`, rounded to Q8 in blocks that run down its columns.
+    #[doc(hidden)]
+    pub fn in_q8(b: Operand, kernel: Kernel) -> Result<Self> {
+        same("the batch of a matrix to pack", b.shape().batch, 1)?;
+        let mut packed = Self::zeroed(b.shape().rows, b.shape().cols, Number::Q8, kernel)?;
+        packed.encode_columns(0, b);
+        Ok(packed)
+    }
+
+    /// Replaces the columns from `first` on. In f16 or bf16, they must fill whole panels or end the matrix.
     #[doc(hidden)]
     pub fn write_columns(&mut self, first: usize, b: MatRef) -> Result<()> {
         let (nr, end) = (self.micro.nr, first.saturating_add(b.cols()));
         same("the number of rows to pack", b.rows(), self.rows)?;
         same("the last column to pack", end, end.min(self.cols))?;
+        if self.number.is_blocked() {
+            self.encode_columns(first, b.into());
+            return Ok(());
+        }
         let panels = self.panels.par_chunks_mut(self.panel_len).enumerate().take(end.div_ceil(nr)).skip(first / nr);
         panels.for_each(|(index, panel)| {
             let (own, given) =
@@ -88,11 +101,32 @@ impl PackedMatrix {
         MatRef::strided(&self.panels[start..], rows.len(), cols.len(), nr, 1).expect("it lies within a panel")
     }
 
+    /// Any block, as f32 in `staging`. That needs room for the squares of 32 that the block touches.
+    pub(super) fn unpack<'s>(&self, rows: Range<usize>, cols: Range<usize>, staging: &'s mut [f32]) -> MatRef<'s> {
+        let [down, across] = [&rows, &cols].map(|range| range.start / BLOCK * BLOCK..range.end.next_multiple_of(BLOCK));
+        if self.number.is_blocked() {
+            self.decode_squares(staging, down.clone(), across.clone());
+        } else {
+            let nr = self.micro.nr;
+            for panel in cols.start / nr..cols.end.div_ceil(nr) {
+                let own = cols.start.max(panel * nr)..cols.end.min((panel + 1) * nr);
+                let (block, corner) = (self.block(rows.clone(), own.clone()), own.start - across.start);
+                for (row, to) in staging.chunks_mut(across.len()).skip(rows.start % BLOCK).take(rows.len()).enumerate()
+                {
+                    to[corner..][..own.len()].copy_from_slice(block.row(row));
+                }
+            }
+        }
+        let corner = rows.start % BLOCK * across.len() + cols.start % BLOCK;
+        MatRef::strided(&staging[corner..], rows.len(), cols.len(), across.len(), 1).expect("it lies in its squares")
+    }
+
     /// The memory that holds a block, with a row for each panel: for prefetching.
     pub(super) fn runs(&self, rows: Range<usize>, cols: Range<usize>) -> MatRef<'_> {
-        let (nr, row_len) = (self.micro.nr, self.micro.nr * self.micro.input.bytes() / 4);
-        let start = self.panels.get(cols.start / nr * self.panel_len + rows.start * row_len..).unwrap_or_default();
-        MatRef::strided(start, cols.len().div_ceil(nr), rows.len() * row_len, self.panel_len, 1)
+        let (nr, depth, step_len) = (self.micro.nr, self.micro.step_depth(), self.micro.step_bytes(self.micro.nr) / 4);
+        let steps = rows.start / depth..rows.end.div_ceil(depth);
+        let start = self.panels.get(cols.start / nr * self.panel_len + steps.start * step_len..).unwrap_or_default();
+        MatRef::strided(start, cols.len().div_ceil(nr), steps.len() * step_len, self.panel_len, 1)
             .expect("the block exists")
     }
 }

@@ -3,7 +3,7 @@
 //! P's panels have their vectors along this product's k, which is no use to a micro-kernel's B. But its A is only ever
 //! broadcast, a value at a time. So the roles are swapped: `P · Aᵀ` is summed in scratch, and turned on its way into C.
 
-use super::lookahead::Lookahead;
+use super::lookahead::{Lookahead, Share};
 use super::micro::{Micro, Tail, Tile, store_tile};
 use super::pack::{SQUARE, pack_floats};
 use super::plan::Plan;
@@ -35,7 +35,7 @@ pub(super) fn multiply(
         Tail::of(MatRef::new(low_b, rank, width).expect("it was cut to this size").t(), low_a, nr)
     });
     let padded_rows = c.rows().next_multiple_of(vectorize!(kernel, |s| s.lanes()));
-    let tiles = height / mr * stride / nr;
+    let (tiles, mut share) = (height / plan.strip * stride / nr, Share::new());
 
     for depth in pieces(0..k, plan.kc) {
         let steps = depth.len().next_multiple_of(nr);
@@ -49,31 +49,30 @@ pub(super) fn multiply(
                 true => (held.end..c.cols().min(held.end + height), depth.clone()),
                 false => (0..c.cols().min(height), depth.end..k.min(depth.end + plan.kc)),
             };
-            let mut ahead = Lookahead::new(p.runs(first + rows.start..first + rows.end, cols), tiles);
+            let mut ahead = [Lookahead::new(p.runs(first + rows.start..first + rows.end, cols), tiles)];
             let of_p = &p.panels[depth.start / nr * p.panel_len + first * nr..];
             for strip in pieces(held, plan.strip) {
                 for (index, cols) in pieces(0..padded_rows, nr).enumerate() {
-                    for row in strip.clone().step_by(mr) {
-                        ahead.advance();
-                        let tile = Tile {
-                            rows: mr,
-                            cols: cols.len(),
-                            steps,
-                            a: of_p[row * nr..].as_ptr().cast(),
-                            a_stride: 4 * nr,
-                            a_step: 4 * p.panel_len,
-                            a_in_panels: true,
-                            b: panels[index * steps * nr..].as_ptr().cast(),
-                            b_step: 4 * nr,
-                            tail: if depth.end == k { tail.moved(row, index) } else { Tail::default() },
-                            c: sums[row * stride + cols.start..].as_mut_ptr(),
-                            c_stride: stride,
-                            alpha: 1.0,
-                            beta: f32::from(depth.start > 0),
-                        };
-                        // SAFETY: `sums` has whole tiles, A's panels were just packed, and P's have spare rows.
-                        unsafe { run(&tile) };
-                    }
+                    let row = strip.start;
+                    let tile = Tile {
+                        rows: strip.len().next_multiple_of(mr),
+                        cols: cols.len(),
+                        steps,
+                        a: of_p[row * nr..].as_ptr().cast(),
+                        a_stride: 4 * nr,
+                        a_step: 4 * p.panel_len,
+                        a_in_panels: true,
+                        b: panels[index * steps * nr..].as_ptr().cast(),
+                        b_step: 4 * nr,
+                        tail: if depth.end == k { tail.moved(row, index) } else { Tail::default() },
+                        ahead: share.take(&mut ahead),
+                        c: sums[row * stride + cols.start..].as_mut_ptr(),
+                        c_stride: stride,
+                        alpha: 1.0,
+                        beta: f32::from(depth.start > 0),
+                    };
+                    // SAFETY: `sums` has whole tiles, A's panels were just packed, and P's have spare rows.
+                    unsafe { run(&tile) };
                 }
             }
         }

@@ -2,7 +2,8 @@
 #![allow(dead_code)]
 
 use amx_model as _; // under emulation, this adds the `amx` kernel
-use tilegrad_native::{Kernel, plain};
+use tilegrad_native::internal::Number;
+use tilegrad_native::{Kernel, MatRef, PackedMatrix, plain};
 
 /// Every kernel, or only the one that `TILEGRAD_TEST_KERNEL` names, which must then be available.
 pub fn kernels() -> Vec<Kernel> {
@@ -29,6 +30,22 @@ pub fn at_any_thread_count<const N: usize>(work: impl Fn() -> [Vec<f32>; N] + Sy
 pub fn assert_close(actual: &[f32], expected: &[f64], what: impl std::fmt::Debug) {
     let error = plain::error(actual, expected);
     assert!(error < 1e-5, "{what:?} is wrong by {error:e}");
+}
+
+/// The transpose of a weight, written `part` rows at a time.
+pub fn packed_weight(
+    kernel: Kernel,
+    number: Number,
+    weight: &[f32],
+    [outputs, inputs]: [usize; 2],
+    part: usize,
+) -> PackedMatrix {
+    let mut packed = PackedMatrix::zeroed(inputs, outputs, number, kernel).unwrap();
+    for first in (0..outputs).step_by(part) {
+        let rows = MatRef::new(&weight[first * inputs..], part.min(outputs - first), inputs).unwrap();
+        packed.write_columns(first, rows.t()).unwrap();
+    }
+    packed
 }
 
 pub fn nans(count: usize) -> Vec<f32> {

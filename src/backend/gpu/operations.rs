@@ -8,8 +8,8 @@ use super::storage::{self, Run, View};
 use super::{Gpu, PARTIAL_SUMS};
 use crate::Result;
 use crate::backend::{
-    AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Product, Shape, Tensor, Then,
-    Trained,
+    AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Precision, Product, Shape,
+    Tensor, Then, Trained,
 };
 use crate::backend::{Attended, Attention, Number, Role, Rotary, Sequences};
 use crate::error::ensure;
@@ -80,8 +80,12 @@ impl Gpu {
 }
 
 impl Backend for Gpu {
-    fn in_bf16(&self) -> Option<Arc<dyn Backend>> {
+    fn rounding_to(&self, _: Precision) -> Option<Arc<dyn Backend>> {
         None
+    }
+
+    fn add_int8_copy(&self, _: &mut Tensor, _: Form) -> Result<()> {
+        unreachable!("a GPU does not round to int8")
     }
 
     fn measure(&self, (rows, cols): Shape, number: Number, role: Role) -> Result<u64> {

@@ -38,6 +38,7 @@ pub(crate) async fn run(device: &crate::Device) -> Result<Vec<Check>> {
     suite.embedding().await?;
     suite.norms().await?;
     suite.low_precision_weights().await?;
+    suite.integer_products().await?;
     suite.rotary().await?;
     suite.swiglu().await?;
     suite.copy_rows().await?;

@@ -1,8 +1,8 @@
 //! The checks of the operations that are made of matrix products.
 
 use super::Suite;
-use crate::Result;
 use crate::backend::{Activation, Form, HeadLoss, LossWorkspace, Memory, Number, Output, Product, Role, Then};
+use crate::{Precision, Result};
 use tilegrad_native::plain;
 
 impl Suite<'_> {
@@ -121,13 +121,7 @@ impl Suite<'_> {
             self.expect("low-precision weights", &found, &plain::embedding(&exact, &rows, inputs)).await?;
             for (m, form) in [(1, Form::Forward), (33, Form::Forward), (33, Form::InputGradient)] {
                 let [n, k] = if form == Form::Forward { [outputs, inputs] } else { [inputs, outputs] };
-                // Whole 64ths, up to 127 in each block, survive decoding's own rounding to 8 bits.
-                let a: Vec<_> = self
-                    .noise(m * k, 127.0)
-                    .iter()
-                    .enumerate()
-                    .map(|(i, x)| if i % 32 == 0 { 127.0 } else { x.round() } / 64.0)
-                    .collect();
+                let a = self.whole_steps(m, k);
                 let (a, mut out) = (self.known(m, k, &a)?, self.blank(m, n)?);
                 let b = plain::widen(&plain::stored_as(
                     if self.takes_f16 && m > 1 && form == Form::Forward { Number::F16 } else { Number::F32 },
@@ -140,6 +134,33 @@ impl Suite<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Both passes through a frozen weight, on a device that rounds to int8.
+    pub(super) async fn integer_products(&mut self) -> Result<()> {
+        let Some(in_int8) = self.backend.rounding_to(Precision::Int8) else { return Ok(()) };
+        let (m, outputs, inputs) = (11, 37, 96);
+        let mut weight = self.frozen(outputs, inputs)?;
+        Memory::allocating(self.backend).int8_copies(&mut weight.tensor, true)?;
+        let forward = plain::stored_as(Number::Q8, &Vec::from_iter(weight.values.iter().map(|&value| value as f32)));
+        let column = |j: usize| Vec::from_iter(forward.iter().skip(j).step_by(inputs).copied());
+        let backward: Vec<_> = (0..inputs).flat_map(|j| plain::stored_as(Number::Q8, &column(j))).collect();
+        for (form, b, [n, k]) in
+            [(Form::Forward, &forward, [outputs, inputs]), (Form::InputGradient, &backward, [inputs, outputs])]
+        {
+            let values = self.whole_steps(m, k);
+            let (a, mut out) = (self.known(m, k, &values)?, self.blank(m, n)?);
+            in_int8.matmul(Output::overwrite(&mut out), Product::new(form, &a.tensor, &weight.tensor))?;
+            let expected = plain::matmul(m, n, k, |i, p| a.values[i * k + p], |p, j| b[j * k + p].into());
+            self.expect("int8 products", &out, &expected).await?;
+        }
+        Ok(())
+    }
+
+    /// Whole 64ths, up to 127 in each block, which survive rounding to 8 bits.
+    fn whole_steps(&mut self, rows: usize, cols: usize) -> Vec<f32> {
+        let step = |(i, x): (usize, f32)| if (i % cols).is_multiple_of(32) { 127.0 } else { x.round() } / 64.0;
+        self.noise(rows * cols, 127.0).into_iter().enumerate().map(step).collect()
     }
 
     /// Each value on its own scale, out to where some GPUs' tanh fails.

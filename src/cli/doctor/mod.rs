@@ -241,6 +241,9 @@ fn kernel_text(line: &Value) -> String {
     if let Some(gflops) = line["gflops"].as_f64() {
         let peak = line["peak_gflops"].as_f64().map_or(String::new(), |peak| format!("; the peak is {peak:.0}"));
         lines += &format!("\n  256x768x768 at {gflops:.0} GFLOP/s{peak}");
+        lines.extend(line["bf16_peak_gflops"].as_f64().map(|peak| format!(", {peak:.0} in bf16")));
+        let with = text("int8_instructions");
+        lines.extend(line["int8_peak_gflops"].as_f64().map(|peak| format!(", and {peak:.0} in int8 with {with}")));
     }
     lines
 }

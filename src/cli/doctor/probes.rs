@@ -7,6 +7,7 @@ use crate::cli::flags::DeviceFlags;
 use crate::{Precision, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use tilegrad_native::internal::{integer_instructions, multiplies_bf16};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(super) enum Probe {
@@ -65,6 +66,12 @@ pub(super) async fn examine_kernel(out: Out, flags: &DeviceFlags, times: bool) -
         report["gflops"] =
             matmul::gflops(&device, [256, 768, 768], Form::Forward, Precision::F32, false, 0.2).await?.into();
         report["peak_gflops"] = device.peak_gflops().into();
+        if let Some((kernel, _)) = device.cpu {
+            let peak = |precision| json!(device.peak_gflops_in(precision));
+            report["bf16_peak_gflops"] = if multiplies_bf16(kernel) { peak(Precision::Bf16) } else { json!(null) };
+            (report["int8_peak_gflops"], report["int8_instructions"]) =
+                (peak(Precision::Int8), json!(integer_instructions(kernel)));
+        }
     }
     out.result(&report, "")
 }

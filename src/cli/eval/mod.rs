@@ -15,7 +15,7 @@ use crate::model::load::FoundModel;
 use crate::model::{Cost, Origin};
 use crate::progress::to_stderr;
 use crate::train::HeldOut;
-use crate::{Dataset, GenerateOptions, Model, ModelOptions, Progress, Result};
+use crate::{Dataset, GenerateOptions, Model, Progress, Result};
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
@@ -126,7 +126,7 @@ impl Eval {
         let sit = async |model: &mut Model, exam: &Exam| -> Result<Marks> {
             model.wherever_it_fits(async |model| exam.sit(model, &progress).await).await
         };
-        let mut model = found.build_for(&device, job)?;
+        let mut model = self.model.build(&found, &device, job)?;
         // A run's best checkpoint may be put against its latest.
         let name = if self.against.as_ref() == Some(&self.model.model) { "--model" } else { &self.model.model };
         let own = (name, sit(&mut model, &exam).await?);
@@ -155,8 +155,8 @@ impl Eval {
             return Ok(None);
         }
         let find = || {
-            let (weights, own) = (self.model.weights, &self.model.model);
-            let start = (name == BASE).then(|| FoundModel::start_of(&model.origin(), weights, &Progress::default()));
+            let (options, own) = (self.model.options(), &self.model.model);
+            let start = (name == BASE).then(|| FoundModel::start_of(&model.origin(), &options));
             if let Some(start) = start.transpose()?.flatten() {
                 return Ok(start);
             }
@@ -165,7 +165,7 @@ impl Eval {
                 Usage,
                 "{own} does not say what it was tuned from; name that model"
             );
-            FoundModel::find(name, &ModelOptions { weights, ..ModelOptions::default() })
+            FoundModel::find(name, &options)
         };
         find().map(|rival| Some(rival.frozen())).map_err(|error| error.within("--against"))
     }

@@ -13,7 +13,7 @@ use crate::formats::whereabouts;
 use crate::model::architecture::HEAD;
 use crate::model::parameters::Weights;
 use crate::model::{Architecture, Origin};
-use crate::{Error, Model, ModelOptions, Progress, Result, WeightType};
+use crate::{Error, Model, ModelOptions, Progress, Result};
 use std::path::Path;
 
 /// A base's configuration, as adapters with their own copy of the token table or the head change it.
@@ -81,16 +81,15 @@ impl FoundModel {
     }
 
     /// The model that a run of all the weights started from, if the run names one.
-    pub fn start_of(origin: &Origin, weights: WeightType, progress: &Progress) -> Result<Option<Self>> {
+    pub fn start_of(origin: &Origin, options: &ModelOptions) -> Result<Option<Self>> {
         let Some(((run, _), name)) = origin.checkpoint.as_ref().zip(origin.setting("model")) else { return Ok(None) };
         if is_preset(&name) {
             return Ok(None);
         }
         let checksum = StoredSettings::read(run)?.0["model_checksum"].as_u64().map(|checksum| checksum as u32);
-        let options = ModelOptions { weights, ..ModelOptions::default() };
         let name = if checksum.is_some() { name } else { whereabouts::existing(&name, &run.path) };
-        let (name, found) = Self::find_base(&name, None, checksum, &run.path, progress)?;
-        found.adjusted(&name, &options).map(Some)
+        let (name, found) = Self::find_base(&name, None, checksum, &run.path, &options.progress)?;
+        found.adjusted(&name, options).map(Some)
     }
 
     /// The model of this `name` or, if its `checksum` can confirm it, one near the `folder` of what was trained on it.
@@ -127,14 +126,14 @@ impl Model {
     /// Without its adapters, in the memory that it has. The tokenizer stays, so that prompts are laid out as before.
     pub(crate) fn into_base(self) -> Result<Self> {
         let Some(lora) = self.parameters().lora.clone() else { return Ok(self) };
-        let weights = self.parameters().weights;
+        let (weights, precision) = (self.parameters().weights, self.precision);
         // The base's own values of those parameters were never loaded.
         if !lora.saved.is_empty() {
             let device = self.device.clone();
             drop(self);
             let base = FoundModel::stored(&lora.base, Some(&lora), None, &Progress::default())?;
             return base
-                .adjusted(&lora.base, &ModelOptions { weights, ..ModelOptions::default() })?
+                .adjusted(&lora.base, &ModelOptions { weights, precision, ..ModelOptions::default() })?
                 .frozen()
                 .build(&device);
         }

@@ -29,7 +29,7 @@ use crate::formats::llmc;
 use crate::formats::peft::{self, Lora};
 use crate::formats::run_folder::RunFolder;
 use crate::formats::tensor_file::TensorFile;
-use crate::{Device, Progress, Result, Tokenizer};
+use crate::{Device, Precision, Progress, Result, Tokenizer};
 use indicatif::HumanBytes;
 use place::{WEIGHTS, preset};
 use std::path::{Path, PathBuf};
@@ -42,6 +42,10 @@ use stored::Stored;
 pub struct ModelOptions {
     /// How the matrices are stored. In anything but f32 they are frozen, and only adapters can be trained.
     pub weights: WeightType,
+    /// The arithmetic of evaluating and generating; [`TrainOptions`](crate::TrainOptions) has training's. For int8, a
+    /// CPU stores f32 weights as q8.
+    #[serde(skip)]
+    pub precision: Precision,
     /// Freezes the model, and adds LoRA adapters of this rank.
     pub lora_rank: Option<usize>,
     /// Adapters are scaled by this over their rank. The default is twice the rank.
@@ -106,6 +110,7 @@ pub(crate) struct FoundModel {
     /// What no file holds starts from the seed.
     base: Option<Stored>,
     adapters: Option<Stored>,
+    precision: Precision,
     seed: u64,
     name: String,
 }
@@ -144,6 +149,7 @@ impl FoundModel {
             tokenizer: None,
             base: None,
             adapters: None,
+            precision: Precision::F32,
             seed: 0,
             name: String::new(),
         }
@@ -209,7 +215,7 @@ impl FoundModel {
             );
         }
         self.architecture.parameters.store_as(options.weights);
-        Ok(Self { name: lasting_name(name), seed: options.seed, ..self })
+        Ok(Self { name: lasting_name(name), precision: options.precision, seed: options.seed, ..self })
     }
 
     /// Of a sample of its weights, without any adapters.
@@ -363,8 +369,13 @@ impl FoundModel {
 
     /// Allocates the weights and fills them.
     pub fn build(&self, device: &Device) -> Result<Model> {
+        self.build_as(self.architecture.stored_for(device.precision_for(self.precision).0), device)
+    }
+
+    /// The same, as an `architecture` that differs from its own only in how it is stored.
+    pub fn build_as(&self, architecture: Architecture, device: &Device) -> Result<Model> {
         let (backend, from_scratch) = (&*device.backend, self.is_from_scratch());
-        let (needed, free) = (self.architecture.parameters.bytes(), device.free_memory().unwrap_or(u64::MAX));
+        let (needed, free) = (architecture.parameters.bytes(), device.free_memory().unwrap_or(u64::MAX));
         ensure!(
             needed <= free,
             Memory,
@@ -372,15 +383,16 @@ impl FoundModel {
             HumanBytes(needed),
             HumanBytes(free)
         );
-        let mut weights = self.architecture.parameters.allocate(&mut Memory::allocating(backend))?;
+        let mut weights = architecture.parameters.allocate(&mut Memory::allocating(backend))?;
         let mut staging = Default::default();
-        for (index, (parameter, tensor)) in self.architecture.parameters.iter().zip(&mut weights.0).enumerate() {
+        for (index, (parameter, tensor)) in architecture.parameters.iter().zip(&mut weights.0).enumerate() {
             match if parameter.is_in_file(true) { &self.adapters } else { &self.base } {
                 Some(stored) => stored.load(backend, tensor, parameter, &mut staging)?,
                 None => backend.write(tensor, 0, &parameter.initial_values(crate::mix(&[self.seed, index as u64])))?,
             }
         }
-        let (architecture, tokenizer) = (self.architecture.clone(), self.tokenizer.clone());
-        Ok(Model { device: device.clone(), architecture, weights, tokenizer, from_scratch, origin: self.origin() })
+        let (precision, backend, tokenizer) = (self.precision, device.backend.clone(), self.tokenizer.clone());
+        let (device, origin) = (device.clone(), self.origin());
+        Model { device, precision, backend, architecture, weights, tokenizer, from_scratch, origin }.for_use()
     }
 }
