@@ -61,6 +61,7 @@ pub mod internal {
     pub use crate::accelerate::Accelerate;
     pub use crate::adamw::{AdamW, adamw};
     pub use crate::arch::apple::{Amx, CoreLevel, Sysctl, Units};
+    pub use crate::arch::prefetch_value;
     #[cfg(all(target_arch = "aarch64", any(target_os = "macos", target_os = "linux")))]
     pub use crate::arch::probe::pretend_chip;
     pub use crate::attention::{

@@ -142,7 +142,7 @@ impl Decoder {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Device, ModelOptions, WeightType, block_on};
+    use crate::{Device, ModelOptions, Precision, WeightType, block_on};
 
     /// The logits of the last of some texts: after its prompt, which goes in `part` at a time, and after two more tokens.
     fn last_logits(model: &Model, prompts: &[usize], part: usize) -> Vec<Vec<f32>> {
@@ -176,10 +176,16 @@ mod tests {
         found.split_off(found.len() - 3)
     }
 
-    fn check_same_bits(device: &Device, types: &[WeightType]) {
+    fn check_same_bits(device: &Device, precision: Precision, types: &[WeightType]) {
         for &weights in types {
-            let shape =
-                ModelOptions { layers: Some(2), width: Some(64), context: Some(150), weights, ..Default::default() };
+            let shape = ModelOptions {
+                layers: Some(2),
+                width: Some(64),
+                context: Some(150),
+                weights,
+                precision,
+                ..Default::default()
+            };
             let found = crate::model::load::FoundModel::find("tiny", &shape).unwrap();
             for model in [found.build(device).unwrap(), found.frozen().build(device).unwrap()] {
                 let alone = last_logits(&model, &[131], 131);
@@ -192,7 +198,10 @@ mod tests {
 
     #[test]
     fn logits_have_the_same_bits_alone_as_among_others() {
-        check_same_bits(&Device::cpu().unwrap(), &[WeightType::F32, WeightType::Bf16, WeightType::Q8, WeightType::Q4]);
+        let (device, types) =
+            (Device::cpu().unwrap(), [WeightType::F32, WeightType::Bf16, WeightType::Q8, WeightType::Q4]);
+        check_same_bits(&device, Precision::F32, &types);
+        check_same_bits(&device, Precision::Int8, &types[1..]);
     }
 
     #[cfg(feature = "gpu")]
@@ -201,6 +210,6 @@ mod tests {
     fn so_they_have_on_a_gpu() {
         let (kind, gpu_limits) = (crate::DeviceKind::Gpu, Some("default".into()));
         let device = block_on(Device::open(&crate::DeviceOptions { kind, gpu_limits, ..Default::default() })).unwrap();
-        check_same_bits(&device, &[WeightType::F32]);
+        check_same_bits(&device, Precision::F32, &[WeightType::F32]);
     }
 }

@@ -3,8 +3,9 @@
 use super::csr::Csr;
 use super::{Graph, UNREACHED};
 use rayon::prelude::*;
-use std::hint::black_box;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use tilegrad_native::internal::prefetch_value;
 
 /// The definition.
 pub(super) fn serial(graph: &Csr, source: u32) -> [Vec<u32>; 2] {
@@ -26,6 +27,22 @@ pub(super) fn serial(graph: &Csr, source: u32) -> [Vec<u32>; 2] {
 const PARALLEL_ARCS: usize = 1 << 14;
 /// Arcs in a level that also repay claiming with atomics, which pass the bitmap from core to core.
 const SHARED_CLAIM_ARCS: usize = 1 << 18;
+
+/// Vertices that are found before they are recorded.
+const BACKLOG: usize = 1 << 17;
+/// How many vertices ahead in a frontier their arcs are asked for; and twice as far, where those lie.
+const AHEAD: usize = 8;
+
+/// What the levels on one thread have found. In a long, thin frontier each vertex has a page of its own in every array.
+/// Writing one array at a time, for many levels, keeps the pages in use few enough for the processor to remember.
+#[derive(Default)]
+struct Backlog {
+    /// Each vertex with its parent, up to `len`.
+    found: Vec<[u32; 2]>,
+    len: usize,
+    /// Each level's part of those, and its depth.
+    levels: Vec<(Range<usize>, u32)>,
+}
 
 struct Levels<'a> {
     graph: &'a Graph,
@@ -53,7 +70,7 @@ pub(super) fn direction_optimising(graph: &Graph, source: u32) -> [Vec<u32>; 2] 
     levels.reached[source as usize / 64].store(1 << (source % 64), Relaxed);
     levels.record(source, source);
 
-    let (mut frontier, mut found, mut unexplored) = (vec![source], Vec::new(), outgoing.ends.len());
+    let (mut frontier, mut backlog, mut unexplored) = (vec![source], Backlog::default(), outgoing.ends.len());
     while !frontier.is_empty() {
         levels.depth += 1;
         // A frontier that cannot be large is not worth counting.
@@ -62,12 +79,15 @@ pub(super) fn direction_optimising(graph: &Graph, source: u32) -> [Vec<u32>; 2] 
         if arcs >= PARALLEL_ARCS && arcs > unexplored / 15 {
             frontier = levels.bottom_up(frontier.len());
         } else if arcs < SHARED_CLAIM_ARCS {
-            levels.top_down_alone(&mut frontier, &mut found);
+            levels.top_down_alone(&mut frontier, &mut backlog);
         } else {
             let parts = frontier.par_chunks(frontier.len().div_ceil(64));
             frontier = parts.map(|part| levels.top_down_shared(part)).collect::<Vec<_>>().concat();
         }
         unexplored -= arcs;
+        if backlog.len >= BACKLOG || frontier.is_empty() {
+            levels.record_all(&mut backlog);
+        }
     }
     [levels.depths, levels.parents].map(|values| values.into_iter().map(AtomicU32::into_inner).collect())
 }
@@ -79,15 +99,29 @@ impl Levels<'_> {
         self.parents[vertex as usize].store(parent, Relaxed);
     }
 
+    fn record_all(&self, Backlog { found, len, levels }: &mut Backlog) {
+        let (found, store) =
+            (&found[..std::mem::take(len)], |to: &[AtomicU32], at: u32, value| to[at as usize].store(value, Relaxed));
+        rayon::join(
+            || found.iter().for_each(|&[vertex, parent]| store(&self.parents, vertex, parent)),
+            || {
+                for (part, depth) in levels.drain(..) {
+                    found[part].iter().for_each(|&[vertex, _]| store(&self.depths, vertex, depth));
+                }
+            },
+        );
+    }
+
     /// One level on this thread. Whether an arc finds a vertex cannot be predicted, so nothing branches on it:
     /// every arc is written to `found`, and only a new vertex keeps its place.
-    fn top_down_alone(&mut self, frontier: &mut Vec<u32>, found: &mut Vec<[u32; 2]>) {
-        let (outgoing, mut len) = (&self.graph.outgoing, 0);
+    fn top_down_alone(&mut self, frontier: &mut Vec<u32>, backlog: &mut Backlog) {
+        let (outgoing, found, mut len) = (&self.graph.outgoing, &mut backlog.found, backlog.len);
         for (index, &from) in frontier.iter().enumerate() {
-            if index % 32 == 0 {
-                // Reading a value from each cache line of the next lists makes their misses overlap.
-                let lists = frontier[index..].iter().take(32).map(|&from| outgoing.of(from));
-                black_box(lists.flat_map(|ends| ends.iter().step_by(16).take(8)).fold(0, |any, end| any | end));
+            if let Some(&later) = frontier.get(index + 2 * AHEAD) {
+                prefetch_value(&outgoing.offsets[later as usize]);
+            }
+            if let Some(&sooner) = frontier.get(index + AHEAD) {
+                outgoing.of(sooner).chunks(16).take(8).for_each(|line| prefetch_value(&line[0]));
             }
             let ends = outgoing.of(from);
             if found.len() < len + ends.len() {
@@ -100,9 +134,10 @@ impl Levels<'_> {
                 *word |= bit;
             }
         }
-        found[..len].iter().for_each(|&[to, from]| self.record(to, from));
+        let level = std::mem::replace(&mut backlog.len, len)..len;
         frontier.clear();
-        frontier.extend(found[..len].iter().map(|&[to, _]| to));
+        frontier.extend(found[level.clone()].iter().map(|&[to, _]| to));
+        backlog.levels.push((level, self.depth));
     }
 
     /// Part of a level, while other threads claim vertices too.

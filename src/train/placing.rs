@@ -181,7 +181,7 @@ fn precision(device: &Device, model: &Architecture, wanted: Precision) -> (Preci
                 "int8 is for frozen weights and all of these train, so this run is in f32; add --lora-rank to use it";
             return (Precision::F32, Some(note.to_owned()));
         }
-        Precision::Int8 if !is_wide => Some("this model is so narrow that int8 gains little over f32"),
+        Precision::Int8 if !is_wide => Some("this model is so narrow that int8 is little faster than f32"),
         Precision::F32 if has_frozen && is_wide && device.precision_for(Precision::Int8).1.is_none() => {
             Some("--precision int8 would make this run faster on this processor, for nearly the same loss")
         }

@@ -24,6 +24,7 @@ mod graph_files;
 mod graphs;
 #[cfg(feature = "hub")]
 mod hub;
+mod int8;
 mod layering;
 mod library;
 mod long_text;

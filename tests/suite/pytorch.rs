@@ -137,6 +137,18 @@ fn bf16_is_near_pytorch_whether_activations_are_stored_or_recomputed() {
     }
 }
 
+/// So does int8, on every path that a frozen weight takes, whether its rows are whole blocks or not.
+#[test]
+fn int8_is_near_pytorch_on_every_kernel() {
+    let named = std::env::var("TILEGRAD_TEST_KERNEL").ok();
+    for kernel in named.map_or_else(|| Kernel::available().to_vec(), |name| vec![Kernel::named(&name).unwrap()]) {
+        for name in FIXTURES.into_iter().filter(|name| name.contains("lora")) {
+            let (error, place) = largest_error(name, &cpu(Some(kernel.name()), 2), false, Precision::Int8);
+            assert!((1e-3..0.08).contains(&error), "{place} of {name} on {kernel} is wrong by {error:e}");
+        }
+    }
+}
+
 /// Under emulation, `TILEGRAD_TEST_KERNEL` names the one kernel to run, which must be available.
 #[test]
 fn every_cpu_kernel_matches_pytorch() {

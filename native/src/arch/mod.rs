@@ -87,6 +87,12 @@ pub(crate) fn detect() -> Vec<Kernel> {
     kernels
 }
 
+/// Asks for `value` to be brought into the nearest cache.
+#[inline(always)]
+pub fn prefetch_value<T>(value: &T) {
+    prefetch_nearest(std::ptr::from_ref(value).cast());
+}
+
 /// As [`prefetch`], into the first-level cache.
 #[inline(always)]
 pub(crate) fn prefetch_nearest(address: *const u8) {
