@@ -170,6 +170,32 @@ test("a model of the hub is fetched once, and fine-tuned", async (context) => {
   assert.equal(fetched, 3);
 });
 
+test("it fine-tunes on integers as the command line does", async (context) => {
+  const base = join(scratch, "base");
+  run(..."export --model tiny --format hf --overwrite --out".split(" "), base);
+  // With 4-bit weights, the blocks take one micro-kernel, and the head and the backward pass the other.
+  const user = await open(context, NO_WEBGPU, SMALL);
+  await user.page.evaluate((settings) => {
+    const post = Worker.prototype.postMessage;
+    Worker.prototype.postMessage = function (message, ...rest) {
+      const command = JSON.parse(message.json);
+      if (command.setup) Object.assign(command.setup, settings);
+      post.call(this, { ...message, json: JSON.stringify(command) }, ...rest);
+    };
+  }, { model: "distilgpt2", lora_rank: 2, weights: "q4", precision: "int8" });
+  await user.page.context().route("https://huggingface.co/distilbert/distilgpt2/resolve/main/*", (route) =>
+    route.fulfill({ path: join(base, route.request().url().split("/").pop()), headers: { "access-control-allow-origin": "*" } }),
+  );
+  await user.clicks("start");
+  const { event } = await user.sees((r) => r.event?.event === "step");
+  const flags = "train --data tales --steps 1 --batch-size 2 --seq-len 16 --lora-rank 2 --weights q4 --precision int8 --device cpu --model";
+  const [[plan], native] = [await user.events("plan"), tilegrad(flags, base).find((line) => line.event === "step")];
+  assert.deepEqual([plan.kernel, plan.precision], ["wasm", "int8"]);
+  for (const field of ["loss", "grad_norm"]) {
+    assert.ok(Math.abs(event[field] / native[field] - 1) < 5e-3, `${field}: ${event[field]} against ${native[field]}`);
+  }
+});
+
 test("Chromium compiles every kernel variant", async (context) => {
   const { page } = await open(context, WEBGPU, "?device=cpu");
   const [compiled, skipped, problems] = await page.evaluate(async () => {

@@ -37,7 +37,7 @@ use std::sync::Arc;
 /// A language model on a device.
 pub struct Model {
     pub(crate) device: Device,
-    /// What it was loaded to compute in, and its device in that precision. Training has its own.
+    /// What it was loaded to compute in, and its device in that precision or in a run's.
     precision: Precision,
     backend: Arc<dyn Backend>,
     pub(crate) architecture: Architecture,
@@ -92,14 +92,18 @@ impl Model {
 
     /// Makes it ready to compute in its own precision.
     fn for_use(mut self) -> Result<Self> {
-        let (precision, _) = self.device.precision_for(self.precision);
-        self.backend = self.device.backend_in(precision);
-        self.architecture.add_copies(&mut Memory::allocating(&*self.backend), &mut self.weights, precision, false)?;
-        Ok(self)
+        self.compute_in(self.device.precision_for(self.precision).0, false).map(|()| self)
     }
 
-    /// Frees the copies of its weights that only training needed.
-    pub(crate) fn drop_training_copies(&mut self) {
+    /// From now on it computes in `precision`, with the copies of its weights that this needs if it `trains` or not.
+    pub(crate) fn compute_in(&mut self, precision: Precision, trains: bool) -> Result<()> {
+        self.backend = self.device.backend_in(precision);
+        self.architecture.add_copies(&mut Memory::allocating(&*self.backend), &mut self.weights, precision, trains)
+    }
+
+    /// Goes back to its own precision, and frees the copies that only training needed.
+    pub(crate) fn end_training(&mut self) {
+        self.backend = self.device.backend_in(self.precision);
         self.weights.0.iter_mut().for_each(|weight| weight.drop_int8_copies(self.precision == Precision::Int8));
     }
 

@@ -47,10 +47,9 @@ impl Planned {
         model.stored_for(if self.host.owns_process { self.plan.precision } else { Precision::F32 })
     }
 
-    /// Gives a model's weights the copies that the run's precision needs.
-    pub(super) fn add_copies(&self, model: &mut Model) -> Result<()> {
-        let memory = &mut Memory::allocating(&*self.host.device.backend);
-        model.architecture.add_copies(memory, &mut model.weights, self.plan.precision, true)
+    /// A run in int8 also validates and samples in it. One in bf16 does those in f32.
+    pub(super) fn prepare(&self, model: &mut Model) -> Result<()> {
+        if self.plan.precision == Precision::Int8 { model.compute_in(Precision::Int8, true) } else { Ok(()) }
     }
 
     pub(super) fn allocate_step(&self, model: &Architecture) -> Result<Step> {

@@ -10,7 +10,7 @@ impl Trainer {
         let (cpu, architecture) = (self.model.device.cpu_instead(error)?, &self.model.architecture);
         self.planned.place_on(&cpu, architecture, self.model.from_scratch)?;
         let (mut model, mut step) = (self.model.copied_to(&cpu).await?, self.planned.allocate_step(architecture)?);
-        self.planned.add_copies(&mut model)?;
+        self.planned.prepare(&mut model)?;
         let [to, from] = [&mut step, &mut self.step].map(|step| step.optimizer.moments.iter_mut().flatten().flatten());
         self.model.copy_tensors(model.backend(), to.zip(from.map(|tensor| &*tensor)).collect()).await?;
         (self.model, self.step, self.backend) = (model, step, self.planned.backend());

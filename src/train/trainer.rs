@@ -115,7 +115,7 @@ impl Trainer {
 
     fn assemble(mut model: Model, planned: Planned, mut step: Step, checkpoint: Option<&TensorFile>) -> Result<Self> {
         model.origin.checkpoint = None;
-        planned.add_copies(&mut model)?;
+        planned.prepare(&mut model)?;
         model
             .tokenizer
             .iter_mut()
@@ -167,7 +167,7 @@ impl Trainer {
 
     /// Gives the model back, and frees the rest.
     pub fn into_model(mut self) -> Model {
-        self.model.drop_training_copies();
+        self.model.end_training();
         self.model
     }
 

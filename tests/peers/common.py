@@ -11,6 +11,7 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 BINARY = os.environ.get("TILEGRAD", str(ROOT / "target/release/tilegrad"))
+CORES = os.cpu_count() or 1
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 # Either would hold OpenBLAS to an older kernel.

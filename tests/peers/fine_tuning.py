@@ -1,4 +1,4 @@
-"""LoRA on chat data, beside the first release and beside PEFT: two sections of speed.py."""
+"""LoRA on chat data, beside the first release, beside PEFT, and in int8: four sections of speed.py."""
 
 import json
 import os
@@ -94,3 +94,31 @@ def main_job() -> str:
         ["Peak memory", f"{run['mib']} MiB"],
     ]
     return table(["WikiSQL, 1,000 examples", "Measured"], rows)
+
+
+def int8(rounds: int) -> str:
+    rows, best = [], tilegrad("bench matmul 1x1x1 --millis 1 --device cpu")[0]["kernel"]
+    # AVX2 beside AVX-512 shows a processor without VNNI, unless this one has AVX-VNNI too.
+    cases = [(best, "wikisql-24.jsonl"), (best, "gsm8k-24.jsonl"), *[("avx2", "wikisql-24.jsonl")] * (best == "avx512")]
+    for kernel, name in cases:
+        command = f"{TRAIN} --val-fraction 0 --kernel {kernel} --precision"
+        runs = [timed(BINARY, command, to, "--data", chat_file(name)) for _ in range(rounds) for to in ["f32", "int8"]]
+        runs = [run | {"steps": sum(series(run, "step", "step_ms"))} for run in runs]
+        exact, rounded = runs[::2], runs[1::2]
+        cells = [f"{median(some, 'seconds'):.1f} s, {median(some, 'mib'):.0f} MiB" for some in [exact, rounded]]
+        ratios = [f"{ratio(exact, rounded, field):.2f}×" for field in ["seconds", "steps"]]
+        rows.append([f"`{name}`, `{kernel}`", *cells, *ratios])
+    return table(["One pass", "f32", "int8", "Ratio", "The steps alone"], rows)
+
+
+def int8_loss() -> str:
+    data = ["--data", chat_file("wikisql/train.jsonl"), "--val-data", chat_file("wikisql/valid.jsonl")]
+    rows, train = [], TRAIN.replace("--epochs 1", "--steps 200 --eval-every 0")
+    with tempfile.TemporaryDirectory() as work:
+        for precision in ["f32", "int8"]:
+            run = timed(BINARY, f"{train} --precision {precision} --out {work}/{precision}", *data)
+            judged = tilegrad(f"eval --model {work}/{precision} --device cpu")[0]["loss"]
+            rows.append(
+                [precision, f"{run['seconds']:.0f} s", f"{series(run, 'eval', 'loss')[-1]:.4f}", f"{judged:.4f}"]
+            )
+    return table(["WikiSQL, 200 steps", "Time", "Its own validation loss", "Its adapters on the f32 base"], rows)

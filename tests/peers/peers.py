@@ -43,7 +43,7 @@ def matmul(shape: str, threads: int, bf16: bool) -> dict[str, float]:
     torch.set_num_threads(threads)
     with threadpool_limits(threads):
         for name, run in runs.items():
-            results[name] = 2e-9 * m * n * k / seconds(run, 1, 3, 0.15)
+            results[name] = 2e-9 * m * n * k / seconds(run, 1, 3, 0.1)
             time.sleep(0.15 if threads > 1 else 0)  # for its spinning threads to fall asleep
     return results
 

@@ -1,17 +1,14 @@
 """Times tilegrad and its peers in turn, and rewrites the tables of docs/performance.md and the README's chart.
 
     cargo build --release --bins --examples
-    python tests/peers/speed.py [--rounds N] [--no-compile] [--mnist DIR] [--text FILE] [SECTION...]
+    python tests/peers/speed.py [--rounds N] [--processor NAME] [--no-compile] [--mnist DIR] [--text FILE] [SECTION...]
 
-The sections are steps, loss, matmul, generation, bfs, mnist, fine_tuning, main_job, answering, many_at_once,
-chat_turns, memory, scaling, tokenising, reading and wasm. Some read `chat/` in TILEGRAD_TEST_DATA. Run nothing else
-meanwhile.
+The sections are named by the markers in that page. Some read `chat/` in TILEGRAD_TEST_DATA. Run nothing else meanwhile.
 """
 
 import argparse
 import json
-import os
-import re
+import random
 import statistics
 import sys
 import tempfile
@@ -23,11 +20,11 @@ import answering
 import fine_tuning
 import limits
 import peers
+import products
 import reading
-from common import BINARY, HERE, ROOT, SMOLLM2, json_lines, output, table, tilegrad
+from common import BINARY, CORES, HERE, ROOT, SMOLLM2, json_lines, output, table, tilegrad
 
 GPT2 = "openai-community/gpt2"
-CORES = os.cpu_count() or 1
 
 
 def apart(function: str, *arguments: object) -> dict[str, Any]:
@@ -36,10 +33,6 @@ def apart(function: str, *arguments: object) -> dict[str, Any]:
 
 def median_of(results: list[dict[str, Any]], field: str) -> dict[str, Any]:
     return sorted(results, key=lambda result: result[field])[len(results) // 2]
-
-
-def has_bf16() -> bool:
-    return not tilegrad("train --model tiny --data tales --precision bf16 --device cpu --dry-run")[0]["notes"]
 
 
 def chart(bars: list[tuple[str, float]]) -> None:
@@ -65,7 +58,7 @@ def steps(arguments: argparse.Namespace) -> str:
         ("SmolLM2-135M, LoRA rank 8", SMOLLM2, 4, 64, 3, "lora"),
         ("nanoGPT's CPU model, 12 × 64", "tiny", 12, 64, 30, ""),
     ]
-    cases += [(f"{case[0]}, bf16", *case[1:5], "bf16") for case in cases[:2] if has_bf16()]
+    cases += [(f"{case[0]}, bf16", *case[1:5], "bf16") for case in cases[:2] if products.has_bf16()]
     rows, bars = [], []
     for name, model, batch_size, seq_len, count, mode in cases:
         flags = {"": "", "lora": "--lora-rank 8", "bf16": "--precision bf16"}[mode]
@@ -102,58 +95,39 @@ def loss(_: argparse.Namespace) -> str:
     return table(header, [["4,096 × 1,024 × 128,256", *row, ours["peak_rss_mib"] - held, theirs["mib"] - held]])
 
 
-def matmul(_: argparse.Namespace) -> str:
-    output("cargo", "build", "--release", "--bins", "--manifest-path", HERE / "crates/Cargo.toml")
-    shapes = re.findall(r'"(\d+x\d+x\d+)"', (ROOT / "src/bench/matmul.rs").read_text())
-    names, bf16, parts = ["OpenBLAS", "oneDNN", "MKL", "gemm", "matrixmultiply"], has_bf16(), []
-    for threads in sorted({1, CORES}):
-        os.environ["MATMUL_NUM_THREADS"] = str(threads)
-        rows, ratios = [], []
-        for shape in shapes:
-            command = f"bench matmul {shape} --device cpu --threads {threads} --millis 150"
-            ours, theirs = tilegrad(command)[0], peers.matmul(shape, threads, bf16)
-            fused = tilegrad(f"{command} --bias-relu --layout nt")[0]["gflops"] / theirs["fused"]
-            theirs |= json_lines(HERE / "crates/target/release/matmul-crates", threads, shape)[0]
-            ratios.append([ours["gflops"] / max(theirs[name] for name in names[:3]), fused])
-            if bf16:
-                ratios[-1].append(tilegrad(f"{command} --precision bf16")[0]["gflops"] / theirs["bf16"])
-            speeds = [f"{ours['gflops']:.0f}", f"{ours['gflops'] / ours['peak_gflops']:.0%}"]
-            rows.append([shape, *speeds, *(f"{theirs[name]:.0f}" for name in names), *(f"{r:.2f}" for r in ratios[-1])])
-        means = [f"**{statistics.geometric_mean(column):.2f}**" for column in zip(*ratios, strict=True)]
-        rows.append(["Geometric mean", *[""] * 7, *means])
-        header = [
-            f"{threads} thread{'s' * (threads > 1)}",
-            "tilegrad",
-            "Of peak",
-            *names,
-            "Over the best BLAS",
-            "Fused, over oneDNN",
-        ]
-        parts.append(table(header + ["bf16, over oneDNN"] * bf16, rows))
-    return "\n\n".join(parts)
+def llama_rate(file: Path, flags: str) -> float:
+    return json.loads(output("llama-bench", "-m", file, *f"{flags} -r 3 -t {CORES} -o json".split()))[0]["avg_ts"]
 
 
-def generation(_: argparse.Namespace) -> str:
+def generation(arguments: argparse.Namespace) -> str:
+    cases = [("GPT-2", GPT2, weights) for weights in ["f32", "q8", "q4"]]
     rows = []
     with tempfile.TemporaryDirectory() as work:
-        for name, model, weights in [
-            ("GPT-2", GPT2, "f32"),
-            ("GPT-2", GPT2, "q8"),
-            ("GPT-2", GPT2, "q4"),
-            ("SmolLM2", SMOLLM2, "q8"),
-            ("SmolLM2", SMOLLM2, "q4"),
-        ]:
-            file = Path(work) / "model.gguf"
+        for name, model, weights in [*cases, ("SmolLM2", SMOLLM2, "q8"), ("SmolLM2", SMOLLM2, "q4")]:
+            file, turns = Path(work) / "model.gguf", []
             tilegrad(f"export --model {model} --format gguf --weights {weights} --overwrite --out", file)
-            ours = tilegrad(f"bench generate --model {model} --weights {weights} --tokens 32 --device cpu")[0]
-            theirs = json.loads(output("llama-bench", "-m", file, *f"-p 0 -n 32 -r 3 -t {CORES} -o json".split()))[0][
-                "avg_ts"
-            ]
-            rate, allowed = ours["tokens_per_second"], ours["allowed_tokens_per_second"]
-            rows.append(
-                [f"{name}, {weights}", f"{rate:.1f}", f"{rate / allowed:.0%}", f"{theirs:.1f}", f"{rate / theirs:.2f}×"]
-            )
+            for _ in range(arguments.rounds):
+                ours = tilegrad(f"bench generate --model {model} --weights {weights} --tokens 32 --device cpu")[0]
+                rate, theirs = ours["tokens_per_second"], llama_rate(file, "-p 0 -n 32")
+                turns.append([rate, rate / ours["allowed_tokens_per_second"], theirs, rate / theirs])
+            rate, share, theirs, ratio = map(statistics.median, zip(*turns, strict=True))
+            rows.append([f"{name}, {weights}", f"{rate:.1f}", f"{share:.0%}", f"{theirs:.1f}", f"{ratio:.2f}×"])
     return table(["Model", "tilegrad, tokens/s", "Of what memory allows", "llama.cpp", "Ratio"], rows)
+
+
+def prompts(arguments: argparse.Namespace) -> str:
+    rows = []
+    with tempfile.TemporaryDirectory() as work:
+        for weights, precision in [("f32", "f32"), ("q8", "f32"), ("q8", "int8")]:
+            file, turns, flags = Path(work) / "model.gguf", [], f"--weights {weights} --precision {precision}"
+            tilegrad(f"export --model {SMOLLM2} --format gguf --weights {weights} --overwrite --out", file)
+            for _ in range(arguments.rounds):
+                ours = tilegrad(f"bench generate --model {SMOLLM2} {flags} --tokens 1 --prompt-tokens 512 --device cpu")
+                rate, theirs = ours[0]["prompt_tokens_per_second"], llama_rate(file, "-p 512 -n 0")
+                turns.append([rate, theirs, rate / theirs])
+            rate, theirs, ratio = map(statistics.median, zip(*turns, strict=True))
+            rows.append([f"`{flags}`", f"{rate:.0f}", f"{theirs:.0f}", f"{ratio:.2f}×"])
+    return table(["SmolLM2, a prompt of 512 tokens", "tilegrad, tokens/s", "llama.cpp", "Ratio"], rows)
 
 
 def bfs(_: argparse.Namespace) -> str:
@@ -185,9 +159,13 @@ def mnist(arguments: argparse.Namespace) -> str:
 
 def main() -> None:
     sections: dict[str, Callable[[argparse.Namespace], str]] = {
-        section.__name__: section for section in [steps, loss, matmul, generation, bfs, mnist]
+        section.__name__: section for section in [steps, loss, generation, prompts, bfs, mnist]
     }
     sections |= {
+        "matmul": lambda arguments: products.matmul(arguments.rounds, arguments.seed),
+        "kernels": lambda arguments: products.kernels(arguments.rounds),
+        "int8": lambda arguments: fine_tuning.int8(arguments.rounds),
+        "int8_loss": lambda _: fine_tuning.int8_loss(),
         "fine_tuning": lambda arguments: fine_tuning.fine_tuning(arguments.rounds),
         "main_job": lambda _: fine_tuning.main_job(),
         "answering": lambda arguments: answering.answering(arguments.rounds),
@@ -202,13 +180,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each side, where there are several")
+    parser.add_argument("--processor", help="its name, to be written under each table")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="draws the shapes of products")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--mnist", help="the folder of MNIST's files; without it that section is left alone")
     parser.add_argument("--text", type=Path, default=ROOT / "src/data/tales.txt", help="what to tokenise, repeated")
     arguments = parser.parse_args()
     page = ROOT / "docs/performance.md"
     for name in arguments.sections or [name for name in sections if name != "mnist" or arguments.mnist]:
-        text = sections[name](arguments)
+        text = sections[name](arguments) + (f"\n\n*On {arguments.processor}.*" if arguments.processor else "")
         print(text, end="\n\n", flush=True)
         before, _, rest = page.read_text().partition(f"<!-- {name} -->\n")
         page.write_text(f"{before}<!-- {name} -->\n{text}\n{rest[rest.index('<!-- end -->') :]}")

@@ -32,6 +32,8 @@ fn a_run_learns_as_in_f32_and_repeats_bit_for_bit() {
     assert_eq!(losses("--steps 3 --precision int8 --out run"), whole[..3]);
     let resumed = folder.run("train --resume run --steps 6 --device cpu --json").succeeds();
     assert_eq!(resumed.series("step", "loss"), whole[3..]);
+    let judged = folder.run("eval --model run --precision int8 --device cpu --json").json()["loss"].as_f64().unwrap();
+    assert_within(&resumed.series("eval", "loss"), &[judged], 1e-5);
     for weights in ["bf16", "q4"] {
         let [rounded, widened] =
             ["int8", "f32"].map(|to| losses(&format!("--steps 2 --weights {weights} --precision {to}")));

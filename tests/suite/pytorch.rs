@@ -137,14 +137,28 @@ fn bf16_is_near_pytorch_whether_activations_are_stored_or_recomputed() {
     }
 }
 
-/// So does int8, on every path that a frozen weight takes, whether its rows are whole blocks or not.
+/// Against PyTorch with the same rounding, which tests/fixtures/make_int8_fixtures.py adds.
 #[test]
-fn int8_is_near_pytorch_on_every_kernel() {
+fn int8_matches_pytorch_on_every_kernel() {
     let named = std::env::var("TILEGRAD_TEST_KERNEL").ok();
     for kernel in named.map_or_else(|| Kernel::available().to_vec(), |name| vec![Kernel::named(&name).unwrap()]) {
         for name in FIXTURES.into_iter().filter(|name| name.contains("lora")) {
-            let (error, place) = largest_error(name, &cpu(Some(kernel.name()), 2), false, Precision::Int8);
-            assert!((1e-3..0.08).contains(&error), "{place} of {name} on {kernel} is wrong by {error:e}");
+            let expected = read_tensors(fixture(name).join("int8.safetensors"));
+            let tokens: Vec<_> = expected["tokens"].1.iter().map(|&token| token as u32).collect();
+            let options = options(|o| {
+                (o.steps, o.batch_size, o.seq_len) = (Some(1), Some(1), Some(tokens.len() - 1));
+                (o.overfit_batch, o.precision) = (true, Precision::Int8);
+            });
+            let model = Model::load(fixture(name).to_str().unwrap(), &cpu(Some(kernel.name()), 2)).unwrap();
+            let mut trainer = Trainer::new(model, Dataset::from_tokens(&tokens), None, options).unwrap();
+            let loss = steps(&mut trainer)[0][0] as f32;
+            assert!(relative_error(&[loss], &expected["loss"].1) < 1e-5, "the loss of {name} on {kernel}");
+            for (parameter, (_, expected)) in
+                expected.iter().filter_map(|(key, value)| Some((key.strip_prefix("gradient.")?, value)))
+            {
+                let error = relative_error(&block_on(trainer.gradient(parameter)).unwrap(), expected);
+                assert!(error < 1e-4, "{parameter} of {name} on {kernel} is wrong by {error:e}");
+            }
         }
     }
 }

@@ -19,6 +19,7 @@ pub(crate) enum Signs {
     Offset(u8),
     /// For an instruction that would saturate with an offset of 128. A's integers are unsigned, and are followed by a
     /// block of masks, which flip the bits of each weight that meets a negative one. That gives `-w - 1` for `-w`.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     Flipped,
 }
 

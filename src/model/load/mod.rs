@@ -42,7 +42,7 @@ use stored::Stored;
 pub struct ModelOptions {
     /// How the matrices are stored. In anything but f32 they are frozen, and only adapters can be trained.
     pub weights: WeightType,
-    /// The arithmetic of evaluating and generating; [`TrainOptions`](crate::TrainOptions) has training's. For int8, a
+    /// The arithmetic of evaluating and generating; training has its own. For int8, a
     /// CPU stores f32 weights as q8.
     #[serde(skip)]
     pub precision: Precision,
