@@ -103,7 +103,7 @@ pub fn integer_instructions(kernel: Kernel) -> &'static str {
 
 /// Whether they do more in a cycle than its f32 products.
 pub fn gains_from_int8(kernel: Kernel) -> bool {
-    kernel.integers.outruns_f32 && kernel.unit.is_none()
+    (kernel.integers.outruns_f32)() && kernel.unit.is_none()
 }
 
 /// Whether `kernel` has instructions that multiply bf16.

@@ -49,7 +49,7 @@ impl Device {
                 format!("the {kernel} kernel has no bf16 instructions here: bf16 saves memory, but is slower than f32")
             }
             (Precision::Int8, Some((kernel, _))) if !gains_from_int8(kernel) => format!(
-                "the {kernel} kernel multiplies integers with {} here: int8 saves memory, but is no faster than f32",
+                "the {kernel} kernel has only {} for integers here: int8 saves memory, but is no faster than f32",
                 integer_instructions(kernel)
             ),
             _ => return (wanted, None),

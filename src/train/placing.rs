@@ -14,7 +14,7 @@ use indicatif::HumanBytes;
 use std::sync::Arc;
 
 /// In a narrower model, rounding the activations takes most of what integer products save.
-const INT8_WIDTH: usize = 256;
+const INT8_WIDTH: usize = 128;
 
 impl Planned {
     /// One rank's part of a step.
@@ -182,7 +182,7 @@ fn precision(device: &Device, model: &Architecture, wanted: Precision) -> (Preci
         }
         Precision::Int8 if !is_wide => Some("this model is so narrow that int8 is little faster than f32"),
         Precision::F32 if has_frozen && is_wide && device.precision_for(Precision::Int8).1.is_none() => {
-            Some("--precision int8 would make this run faster on this processor, for nearly the same loss")
+            Some("--precision int8 should make this run faster on this processor, for nearly the same loss")
         }
         _ => None,
     };

@@ -84,7 +84,7 @@ fn the_plan_counts_both_copies_and_says_where_int8_helps() {
     for &kernel in Kernel::available() {
         let [unasked, asked] =
             ["f32", "int8"].map(|to| notes(&wide(&format!("--lora-rank 4 --kernel {kernel} --precision {to}"))));
-        assert_eq!(unasked.contains("--precision int8 would"), gains_from_int8(kernel), "{unasked}");
+        assert_eq!(unasked.contains("--precision int8 should"), gains_from_int8(kernel), "{unasked}");
         assert_eq!(asked.contains("no faster than f32"), !gains_from_int8(kernel), "{asked}");
     }
     let whole = wide("--precision int8");

@@ -186,14 +186,21 @@ impl F32x8 {
 
 integers! {
     #[target_feature(enable = "avx2,fma,f16c")]
-    PAIRS = "AVX2", Avx2(Avx2(())),
-    tile: [4, 2], dots: [SignedPairs, NibblePairs], outruns_f32: true
+    PAIRS = "AVX2 without VNNI", Avx2(Avx2(())),
+    tile: [4, 2], dots: [SignedPairs, NibblePairs], outruns_f32: has_four_integer_pipes()
 }
 integers! {
     #[target_feature(enable = "avx2,fma,f16c")]
     #[cfg_attr(not(avx512_model), target_feature(enable = "avxvnni"))]
     VNNI = "AVX-VNNI", Avx2(Avx2(())),
     tile: [6, 2], dots: [Vnni, Vnni], outruns_f32: true
+}
+
+/// Without VNNI, four instructions replace four multiply-adds, so they gain only by having more pipes. AMD's cores have
+/// four from Zen 3 on, which is family 0x19. On Intel's three, the gain pays for no more than the rounding.
+fn has_four_integer_pipes() -> bool {
+    let (vendor, signature) = (__cpuid(0).ebx.to_le_bytes(), __cpuid(1).eax);
+    &vendor == b"Auth" && (signature >> 8 & 15) + (signature >> 20 & 255) >= 0x19
 }
 
 /// The instruction saturates the sum of each pair at 16 bits, and 2 * 127 * 128 fits. Negating the weights instead of

@@ -268,7 +268,7 @@ macro_rules! integers {
     (
         $(#[$features:meta])*
         $name:ident = $label:literal, $simd:ident($token:expr),
-        tile: [$rows:literal, $vectors:literal], dots: [$q8:ident, $q4:ident], outruns_f32: $outruns:literal
+        tile: [$rows:literal, $vectors:literal], dots: [$q8:ident, $q4:ident], outruns_f32: $outruns:expr
     ) => {
         pub(crate) static $name: $crate::matmul::micro::Integers = {
             use $crate::matmul::integer::{Signs, integer_tile};
@@ -295,7 +295,7 @@ macro_rules! integers {
             let signs = <$q8 as ByteDots<$simd>>::SIGNS;
             let q8 = Micro { mr, group: GROUP, signs, peak: Some(peak), ..Micro::integer(nr, q8) };
             let q4 = Micro { input: Number::Q4, signs: Signs::Offset(8), run: q4, ..q8 };
-            Integers { name: $label, outruns_f32: $outruns, q8, q4 }
+            Integers { name: $label, outruns_f32: || $outruns, q8, q4 }
         };
     };
 }

@@ -38,7 +38,7 @@ pub(crate) struct Micro {
 pub(crate) struct Integers {
     pub name: &'static str,
     /// Whether they do more in a cycle than the f32 one of the same vectors.
-    pub outruns_f32: bool,
+    pub outruns_f32: fn() -> bool,
     pub q8: Micro,
     pub q4: Micro,
 }
