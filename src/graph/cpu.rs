@@ -28,8 +28,8 @@ const PARALLEL_ARCS: usize = 1 << 14;
 /// Arcs in a level that also repay claiming with atomics, which pass the bitmap from core to core.
 const SHARED_CLAIM_ARCS: usize = 1 << 18;
 
-/// Vertices that are found before they are recorded.
-const BACKLOG: usize = 1 << 17;
+/// Vertices that are found before another thread is given them to record.
+const BACKLOG: usize = 1 << 15;
 /// How many vertices ahead in a frontier their arcs are asked for; and twice as far, where those lie.
 const AHEAD: usize = 8;
 
@@ -44,12 +44,21 @@ struct Backlog {
     levels: Vec<(Range<usize>, u32)>,
 }
 
+impl Backlog {
+    fn record(self, depths: &[AtomicU32], parents: &[AtomicU32]) {
+        self.found[..self.len].iter().for_each(|&[vertex, parent]| parents[vertex as usize].store(parent, Relaxed));
+        for (part, depth) in self.levels {
+            self.found[part].iter().for_each(|&[vertex, _]| depths[vertex as usize].store(depth, Relaxed));
+        }
+    }
+}
+
 struct Levels<'a> {
     graph: &'a Graph,
     /// A bit for each vertex. It is the only thing that is read at random, and is small enough to stay in cache.
     reached: Vec<AtomicU64>,
-    depths: Vec<AtomicU32>,
-    parents: Vec<AtomicU32>,
+    depths: &'a [AtomicU32],
+    parents: &'a [AtomicU32],
     /// Of the vertices being found.
     depth: u32,
 }
@@ -58,38 +67,41 @@ struct Levels<'a> {
 /// the frontier's arcs. While it is large, each unreached vertex looks for one reached neighbour, and stops there.
 pub(super) fn direction_optimising(graph: &Graph, source: u32) -> [Vec<u32>; 2] {
     let (count, outgoing) = (graph.stored(), &graph.outgoing);
-    let unreached = || (0..count).map(|_| AtomicU32::new(UNREACHED)).collect();
+    let unreached = || Vec::from_iter((0..count).map(|_| AtomicU32::new(UNREACHED)));
     let (depths, parents) = rayon::join(unreached, unreached);
     let mut levels = Levels {
         graph,
         reached: (0..count.div_ceil(64)).map(|_| AtomicU64::new(0)).collect(),
-        depths,
-        parents,
+        depths: &depths,
+        parents: &parents,
         depth: 0,
     };
     levels.reached[source as usize / 64].store(1 << (source % 64), Relaxed);
     levels.record(source, source);
 
     let (mut frontier, mut backlog, mut unexplored) = (vec![source], Backlog::default(), outgoing.ends.len());
-    while !frontier.is_empty() {
-        levels.depth += 1;
-        // A frontier that cannot be large is not worth counting.
-        let may_be_large = frontier.len().saturating_mul(outgoing.largest_degree as usize) >= PARALLEL_ARCS;
-        let arcs = if may_be_large { frontier.iter().map(|&vertex| outgoing.of(vertex).len()).sum() } else { 0 };
-        if arcs >= PARALLEL_ARCS && arcs > unexplored / 15 {
-            frontier = levels.bottom_up(frontier.len());
-        } else if arcs < SHARED_CLAIM_ARCS {
-            levels.top_down_alone(&mut frontier, &mut backlog);
-        } else {
-            let parts = frontier.par_chunks(frontier.len().div_ceil(64));
-            frontier = parts.map(|part| levels.top_down_shared(part)).collect::<Vec<_>>().concat();
+    rayon::in_place_scope(|helpers| {
+        while !frontier.is_empty() {
+            levels.depth += 1;
+            // A frontier that cannot be large is not worth counting.
+            let may_be_large = frontier.len().saturating_mul(outgoing.largest_degree as usize) >= PARALLEL_ARCS;
+            let arcs = if may_be_large { frontier.iter().map(|&vertex| outgoing.of(vertex).len()).sum() } else { 0 };
+            if arcs >= PARALLEL_ARCS && arcs > unexplored / 15 {
+                frontier = levels.bottom_up(frontier.len());
+            } else if arcs < SHARED_CLAIM_ARCS {
+                levels.top_down_alone(&mut frontier, &mut backlog);
+            } else {
+                let parts = frontier.par_chunks(frontier.len().div_ceil(64));
+                frontier = parts.map(|part| levels.top_down_shared(part)).collect::<Vec<_>>().concat();
+            }
+            unexplored -= arcs;
+            if backlog.len >= BACKLOG || frontier.is_empty() {
+                let (full, depths, parents) = (std::mem::take(&mut backlog), levels.depths, levels.parents);
+                helpers.spawn(move |_| full.record(depths, parents));
+            }
         }
-        unexplored -= arcs;
-        if backlog.len >= BACKLOG || frontier.is_empty() {
-            levels.record_all(&mut backlog);
-        }
-    }
-    [levels.depths, levels.parents].map(|values| values.into_iter().map(AtomicU32::into_inner).collect())
+    });
+    [depths, parents].map(|values| values.into_iter().map(AtomicU32::into_inner).collect())
 }
 
 impl Levels<'_> {
@@ -99,39 +111,32 @@ impl Levels<'_> {
         self.parents[vertex as usize].store(parent, Relaxed);
     }
 
-    fn record_all(&self, Backlog { found, len, levels }: &mut Backlog) {
-        let (found, store) =
-            (&found[..std::mem::take(len)], |to: &[AtomicU32], at: u32, value| to[at as usize].store(value, Relaxed));
-        rayon::join(
-            || found.iter().for_each(|&[vertex, parent]| store(&self.parents, vertex, parent)),
-            || {
-                for (part, depth) in levels.drain(..) {
-                    found[part].iter().for_each(|&[vertex, _]| store(&self.depths, vertex, depth));
-                }
-            },
-        );
-    }
-
     /// One level on this thread. Whether an arc finds a vertex cannot be predicted, so nothing branches on it:
     /// every arc is written to `found`, and only a new vertex keeps its place.
+    #[inline(never)]
     fn top_down_alone(&mut self, frontier: &mut Vec<u32>, backlog: &mut Backlog) {
-        let (outgoing, found, mut len) = (&self.graph.outgoing, &mut backlog.found, backlog.len);
+        let (Csr { offsets, ends, .. }, reached) = (&self.graph.outgoing, &mut self.reached[..]);
+        let (offsets, ends, found, mut len) = (&offsets[..], &ends[..], &mut backlog.found, backlog.len);
+        let arcs_of = |vertex: u32| offsets[vertex as usize] as usize..offsets[vertex as usize + 1] as usize;
         for (index, &from) in frontier.iter().enumerate() {
-            if let Some(&later) = frontier.get(index + 2 * AHEAD) {
-                prefetch_value(&outgoing.offsets[later as usize]);
+            if let Some(&[sooner, .., later]) = frontier.get(index + AHEAD..index + 2 * AHEAD) {
+                prefetch_value(&offsets[later as usize]);
+                let arcs = &ends[arcs_of(sooner)];
+                arcs.first().into_iter().for_each(prefetch_value);
+                if arcs.len() > 16 {
+                    arcs.iter().step_by(16).skip(1).take(7).for_each(prefetch_value);
+                }
             }
-            if let Some(&sooner) = frontier.get(index + AHEAD) {
-                outgoing.of(sooner).chunks(16).take(8).for_each(|line| prefetch_value(&line[0]));
+            let arcs = &ends[arcs_of(from)];
+            if found.len() < len + arcs.len() {
+                found.resize(len + arcs.len() + BACKLOG / 4, [0; 2]);
             }
-            let ends = outgoing.of(from);
-            if found.len() < len + ends.len() {
-                found.resize(len + ends.len() + 1024, [0; 2]);
-            }
-            for &to in ends {
-                let (word, bit) = (self.reached[to as usize / 64].get_mut(), 1 << (to % 64));
+            let found = &mut found[..];
+            for &to in arcs {
+                let (word, bit) = (reached[to as usize / 64].get_mut(), 1 << (to % 64));
+                let before = std::mem::replace(word, *word | bit);
                 found[len] = [to, from];
-                len += usize::from(*word & bit == 0);
-                *word |= bit;
+                len += usize::from(before & bit == 0);
             }
         }
         let level = std::mem::replace(&mut backlog.len, len)..len;
