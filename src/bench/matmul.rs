@@ -65,11 +65,11 @@ pub(crate) async fn gflops(
     let (a, mut b) =
         (randomised(backend, a, 1.0, 1)?, randomised(backend, memory.parameter(b.0, b.1, number)?, 1.0, 2)?);
     let (bias, mut c) = (randomised(backend, memory.tensor(1, n)?, 1.0, 3)?, memory.tensor(m, n)?);
-    let in_int8 = backend.rounding_to(precision).filter(|_| precision == Precision::Int8);
-    let backend = match &in_int8 {
-        Some(in_int8) => backend.add_int8_copy(&mut b, form).map(|()| &**in_int8)?,
-        None => backend,
-    };
+    // bf16 is already in the operands' type.
+    let backend = &*device.backend_in(if precision == Precision::Int8 { precision } else { Precision::F32 });
+    if precision == Precision::Int8 {
+        backend.add_int8_copy(&mut b, form)?;
+    }
     let multiply = || {
         let plain = Product::new(form, &a, &b);
         let product = if bias_relu {

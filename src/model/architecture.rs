@@ -73,9 +73,7 @@ impl Architecture {
         let lowest = self.parameters.lowest_trained();
         (0..self.config.layers).rfind(|&layer| self.landmarks(layer)[0].0 <= lowest).unwrap_or(0)
     }
-}
 
-impl Architecture {
     /// As it is best stored for computing in `precision` alone: int8 has no use for weights in f32.
     pub fn stored_for(&self, precision: Precision) -> Self {
         let mut stored = self.clone();

@@ -103,6 +103,7 @@ impl Trainer {
         planned.host.ranks.agree(shared)?;
         let allocate = |planned: &Planned| -> Result<_> {
             let model = model.build_as(planned.stored(&model.architecture), &planned.host.device)?;
+            // As it is stored, which decides the size of a chunk of logits.
             let step = planned.allocate_step(&model.architecture)?;
             Ok((model, step))
         };

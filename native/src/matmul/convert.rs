@@ -86,15 +86,15 @@ fn pack_by_parts(
     }
 }
 
-/// Stores `values` in order at the start of `to`, as f32 or bf16. An odd last bf16 is followed by a zero.
+/// Rounds `values` to bf16, and stores them in order at the start of `to`, as f32 or bf16. An odd last bf16 is followed
+/// by a zero.
 pub(super) fn store(kernel: Kernel, number: Number, to: &mut [f32], values: &[f32]) {
     vectorize!(kernel, |_s| match number {
-        Number::F32 if kernel.rounds_to_bf16 => {
+        Number::F32 => {
             for (to, &value) in to.iter_mut().zip(values) {
                 *to = f32::from_bits(rounded_to_bf16(value));
             }
         }
-        Number::F32 => to[..values.len()].copy_from_slice(values),
         _ => {
             let (pairs, odd) = values.as_chunks::<2>();
             for (to, &[low, high]) in to.iter_mut().zip(pairs) {
