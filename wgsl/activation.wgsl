@@ -15,6 +15,10 @@ fn activate(input: vec4f) -> mat2x4f {
 #elif ACTIVATION == "Sigmoid"
     let value = sigmoid(input);
     return mat2x4f(value, value * (1.0 - value));
+#elif ACTIVATION == "Silu"
+    let x = max(input, vec4f(-80.0));
+    let gate = sigmoid(x);
+    return mat2x4f(x * gate, gate * (1.0 + min(x, vec4f(80.0)) * (1.0 - gate)));
 #else
     let x = clamp(input, vec4f(-GELU_FLAT), vec4f(GELU_FLAT));
 #if ACTIVATION == "GeluTanh"

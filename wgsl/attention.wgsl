@@ -6,6 +6,7 @@ struct Arguments {
     first_group: u32, end_group: u32, sequences: u32, only_targets: u32, has_cache: u32, heads: u32, kv_heads: u32, scale: f32,
     q_stride: u32, kv_at: u32, kv_stride: u32,
     mask_key: u32, mask_threshold: u32, mask_scale: f32, mask_len: u32, mask_first_sequence: u32,
+    window: u32, ring: u32,
 }
 #include "sequence"
 
@@ -95,9 +96,15 @@ fn query_at(index: u32, head: u32, nth: u32) -> Query {
     return Query(nth < own.y, index, head, at, row, sequence.shared_len + sequence.cached + row - sequence.first_row);
 }
 
-// How many of the keys the query sees.
-fn visible(query: Query, tile: Keys) -> u32 {
-    return min(tile.count, max(query.position + 1u, tile.position) - tile.position);
+// The position of the oldest key in a query's window.
+fn oldest_seen(query: Query) -> u32 {
+    return max(query.position + 1u, args.window) - args.window;
+}
+
+// The first of the keys that the query sees, and one past the last.
+fn visible(query: Query, tile: Keys) -> vec2u {
+    let positions = max(vec2u(oldest_seen(query), query.position + 1u), vec2u(tile.position));
+    return min(positions - tile.position, vec2u(tile.count));
 }
 
 // The first of the rows or queries that a sequence's workgroups own, and their number.
@@ -159,7 +166,8 @@ fn stage_query(local: vec3u, query: Query) {
 // Fills `weights` with each score's weight, after dropout, and the gradient of the raw score.
 fn differentiate(local: vec3u, query: Query, tile: Keys) {
     var result = vec2f();
-    if query.present && local.x < visible(query, tile) {
+    let seen = visible(query, tile);
+    if query.present && local.x >= seen.x && local.x < seen.y {
         var mean = 0.0;
         for (var i = 0u; i < TILE; i++) {
             mean += scores[local.y][i];
@@ -209,6 +217,9 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
         let start = select(0u, first, asker == index && args.only_targets == 0u);
         for (var head = kv_head * sharing; head < (kv_head + 1u) * sharing; head++) {
             for (var nth = start; nth < queries_of(sequences[asker]).y; nth += TILE) {
+                if oldest_seen(query_at(asker, head, nth)) >= mine.position + TILE {
+                    break;
+                }
                 let query = query_at(asker, head, nth + local.y);
                 workgroupBarrier();
                 stage_query(local, query);
@@ -240,26 +251,31 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
     stage_query(local, query);
     // Its own keys, and then back through the sequences before it. Positions from `end` on are covered, or hidden.
     var end = query_at(index, 0u, first + TILE - 1u).position + 1u;
-    for (var back = 0u; back <= index && end > 0u; back++) {
+    let oldest = oldest_seen(query_at(index, 0u, first));
+    for (var back = 0u; back <= index && end > oldest; back++) {
         let holder = sequences[index - back];
-        let first_row = select(holder.first_row, holder.cache_row, args.has_cache != 0u);
-        for (var position = holder.shared_len; position < end; position += TILE) {
-            let tile = Keys(first_row + position - holder.shared_len, position, min(TILE, end - position));
+        // A window leaves whole tiles out, so a query's sums do not depend on those beside it.
+        let skipped = (max(oldest, holder.shared_len) - holder.shared_len) / TILE * TILE;
+        for (var position = holder.shared_len + skipped; position < end; position += TILE) {
+            // Every size of tile divides a ring.
+            let nth = position - holder.shared_len;
+            let row = select(holder.first_row + nth, in_cache(holder, nth, args.ring), args.has_cache != 0u);
+            let tile = Keys(row, position, min(TILE, end - position));
             workgroupBarrier();
             stage_keys(local, query.head / sharing, tile);
             workgroupBarrier();
 #if PASS == "forward"
             if {{ STORES }} { scores[local.y][local.x] = score(local.y, local.x); }
             workgroupBarrier();
-            // Every query sees the first of its own keys, so the peak starts from a real score.
+            // The peak starts from the first score that the query sees.
             let seen = visible(query, tile);
-            let old_peak = select(peak, scores[local.y][0], back == 0u && position == holder.shared_len);
+            let old_peak = select(peak, scores[local.y][min(seen.x, TILE - 1u)], total == 0.0);
             peak = old_peak;
-            for (var key = 0u; key < seen; key++) {
+            for (var key = seen.x; key < seen.y; key++) {
                 peak = max(peak, scores[local.y][key]);
             }
             var weight = 0.0;
-            if local.x < seen {
+            if local.x >= seen.x && local.x < seen.y {
                 weight = exp(scores[local.y][local.x] - peak);
             }
             if {{ STORES }} { weights[local.y][local.x] = weight * vec2f(1.0, kept(query, position + local.x)); }

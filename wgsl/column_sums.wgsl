@@ -1,7 +1,7 @@
 // The sum of the rows of `d_out`: a bias's gradient. For a norm's weight, each is first multiplied by the
 // normalised input. A workgroup takes 16 columns, in 16 interleaved runs of rows.
 
-struct Arguments { rows: u32, cols: u32, out_at: u32, accumulate: u32 }
+struct Arguments { end_row: u32, cols: u32, out_at: u32, accumulate: u32, first_row: u32 }
 @group(0) @binding(0) var<uniform> args: Arguments;
 @group(0) @binding(1) var<storage, read_write> out: array<f32>;
 @group(0) @binding(2) var<storage, read> d_out: array<f32>;
@@ -16,7 +16,7 @@ var<workgroup> partial: array<array<f32, 16>, 16>;
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u, @builtin(local_invocation_id) local: vec3u) {
     let col = group_index(id, count) * 16u + local.x;
     var sum = 0.0;
-    for (var row = local.y; row < args.rows && col < args.cols; row += 16u) {
+    for (var row = args.first_row + local.y; row < args.end_row && col < args.cols; row += 16u) {
         let at = row * args.cols + col;
         sum += d_out[at]{{ " * (x[at] - stats[row].x) * stats[row].y" if PASS == "norm" else "" }};
     }

@@ -1,7 +1,7 @@
 // Copies a block of rows: to another buffer, within one, or to each sequence's place in a cache. Or adds one, times
 // `factor`; or clears one.
 
-struct Arguments { count: u32, cols: u32, out_at: u32, x_at: u32, x_stride: u32, factor: f32, sequences: u32 }
+struct Arguments { count: u32, cols: u32, out_at: u32, x_at: u32, x_stride: u32, factor: f32, sequences: u32, ring: u32 }
 @group(0) @binding(0) var<uniform> args: Arguments;
 @group(0) @binding(1) var<storage, read_write> out: array<f32>;
 #if PASS not in ["clear", "within"]
@@ -27,7 +27,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
             index = select(index, later, sequences[later].first_row <= row);
         }
         let own = sequences[index];
-        out[(own.cache_row + own.cached + row - own.first_row) * args.cols + i % args.cols] = value;
+        out[in_cache(own, own.cached + row - own.first_row, args.ring) * args.cols + i % args.cols] = value;
 #else
         out[args.out_at + i] {{ "+= args.factor *" if PASS == "add" else "=" }} value;
 #endif

@@ -2,7 +2,10 @@
 // Forward, an invocation takes one value. Backward, the first token with each id sums the later ones in order,
 // so there are no float atomics, and the bits never vary.
 
-struct Arguments { first_token: u32, tokens: u32, width: u32, first_entry: u32, entries: u32, table_at: u32, accumulate: u32 }
+struct Arguments {
+    first_token: u32, tokens: u32, width: u32, first_entry: u32, entries: u32, table_at: u32,
+    scale: f32, accumulate: u32, padding: u32,
+}
 @group(0) @binding(0) var<uniform> args: Arguments;
 #if PASS == "forward"
 @group(0) @binding(1) var<storage, read_write> out: array<f32>;
@@ -31,7 +34,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
     }
     let at = args.table_at + entry * args.width + col;
 #if PASS == "forward"
-    var value = {{ "table[at]" if NUMBER == "F32" else "four_weights(at / 4u * 4u)[at % 4u]" }};
+    var value = args.scale * {{ "table[at]" if NUMBER == "F32" else "four_weights(at / 4u * 4u)[at % 4u]" }};
     if args.accumulate != 0u {
         value += out[token * args.width + col];
     }
@@ -46,6 +49,6 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
             sum += d_out[other * args.width + col];
         }
     }
-    d_table[at] += sum;
+    d_table[at] += select(args.scale * sum, 0.0, ids[token] == args.padding);
 #endif
 }

@@ -1,6 +1,6 @@
 // Layer norm or, unless `centred`, RMS norm; and the gradient of its input. A workgroup takes one row.
 
-struct Arguments { rows: u32, width: u32, centred: u32, epsilon: f32, weight_at: u32, bias_at: u32, accumulate: u32 }
+struct Arguments { rows: u32, width: u32, centred: u32, epsilon: f32, offset: f32, weight_at: u32, bias_at: u32, accumulate: u32 }
 @group(0) @binding(0) var<uniform> args: Arguments;
 #if PASS == "forward"
 @group(0) @binding(1) var<storage, read_write> out: array<f32>;
@@ -16,6 +16,10 @@ struct Arguments { rows: u32, width: u32, centred: u32, epsilon: f32, weight_at:
 
 const THREADS = 64u;
 #include "reduce"
+
+fn gain(j: u32) -> f32 {
+    return weight[args.weight_at + j] + args.offset;
+}
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -37,7 +41,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
     }
     let scale = 1.0 / sqrt(group_sum(thread, squares) / width + args.epsilon);
     for (var j = thread; j < args.width; j += THREADS) {
-        out[start + j] = (x[start + j] - mean) * scale * weight[args.weight_at + j] + f32(args.centred) * bias[args.bias_at + j];
+        out[start + j] = (x[start + j] - mean) * scale * gain(j) + f32(args.centred) * bias[args.bias_at + j];
     }
     if thread == 0u {
         stats[row] = vec2f(mean, scale);
@@ -48,11 +52,11 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
     let scale = stats[row].y;
     var sums = vec2f();
     for (var j = thread; j < args.width; j += THREADS) {
-        sums += d_out[start + j] * weight[args.weight_at + j] * vec2f(f32(args.centred), (x[start + j] - mean) * scale);
+        sums += d_out[start + j] * gain(j) * vec2f(f32(args.centred), (x[start + j] - mean) * scale);
     }
     let discarded = reduce(thread, sums, false) / width;
     for (var j = thread; j < args.width; j += THREADS) {
-        var value = scale * (d_out[start + j] * weight[args.weight_at + j] - discarded.x - (x[start + j] - mean) * scale * discarded.y);
+        var value = scale * (d_out[start + j] * gain(j) - discarded.x - (x[start + j] - mean) * scale * discarded.y);
         if args.accumulate != 0u {
             value += d_x[start + j];
         }

@@ -14,10 +14,14 @@ pub enum Activation {
     GeluErf,
     /// `1 / (1 + exp(-x))`.
     Sigmoid,
+    /// `x / (1 + exp(-x))`, as in Llama.
+    Silu,
 }
 
 /// Beyond this GELU is exactly x or 0 in f32; clamping keeps x³ finite.
 const GELU_FLAT: f32 = 15.0;
+/// Below minus this the sigmoid is taken as constant, which keeps it from subnormals.
+const SIGMOID_FLAT: f32 = 60.0;
 const TWICE_ROOT_2_OVER_PI: f32 = 1.595_769_2;
 const CUBIC: f32 = 0.044715;
 
@@ -26,7 +30,8 @@ impl Activation {
     pub(crate) fn value<S: Simd>(self, s: S, x: S::V) -> S::V {
         match self {
             Self::Relu => x.max(s.splat(0.0)),
-            Self::Sigmoid => s.splat(1.0) / (s.splat(1.0) + s.exp((s.splat(0.0) - x).min(s.splat(60.0)))),
+            Self::Sigmoid => sigmoid(s, x),
+            Self::Silu => x.max(s.splat(-SIGMOID_FLAT)) * sigmoid(s, x),
             Self::GeluTanh => x.max(s.splat(-GELU_FLAT)) * tanh_gate(s, clamp(s, x)),
             Self::GeluErf => x.max(s.splat(-GELU_FLAT)) * normal(s, clamp(s, x)).0,
         }
@@ -34,11 +39,12 @@ impl Activation {
 
     #[inline(always)]
     pub(crate) fn slope<S: Simd>(self, s: S, x: S::V) -> S::V {
-        let (zero, one, x) = (s.splat(0.0), s.splat(1.0), if self == Self::Sigmoid { x } else { clamp(s, x) });
+        let (zero, one, unclamped, x) = (s.splat(0.0), s.splat(1.0), x, clamp(s, x));
         match self {
-            Self::Sigmoid => {
-                let value = self.value(s, x);
-                value * (one - value)
+            Self::Sigmoid => sigmoid(s, unclamped) * (one - sigmoid(s, unclamped)),
+            Self::Silu => {
+                let gate = sigmoid(s, unclamped);
+                gate * unclamped.max(s.splat(-SIGMOID_FLAT)).mul_add(one - gate, one)
             }
             Self::Relu => zero.if_less(x, one, zero),
             Self::GeluTanh => {
@@ -53,6 +59,21 @@ impl Activation {
             }
         }
     }
+}
+
+#[inline(always)]
+fn sigmoid<S: Simd>(s: S, x: S::V) -> S::V {
+    s.splat(1.0) / (s.splat(1.0) + s.exp((s.splat(0.0) - x).min(s.splat(SIGMOID_FLAT))))
+}
+
+/// Near zero it is a series, which keeps its relative error small.
+#[inline(always)]
+pub(crate) fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
+    let (square, mut series) = (x * x, s.splat(-17.0 / 315.0));
+    for coefficient in [2.0 / 15.0, -1.0 / 3.0, 1.0] {
+        series = series.mul_add(square, s.splat(coefficient));
+    }
+    square.if_less(s.splat(0.04), x * series, sigmoid(s, x + x).mul_add(s.splat(2.0), s.splat(-1.0)))
 }
 
 #[inline(always)]

@@ -12,25 +12,43 @@ fn check(rows: usize, table: usize, ids: &[u32], width: usize) -> Result<()> {
     table.checked_div(width).map_or(Ok(()), |entries| in_vocabulary(ids, entries))
 }
 
-fn add(kernel: Kernel, to: &mut [f32], from: &[f32]) {
+/// The rows to look up.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Lookup<'a> {
+    pub ids: &'a [u32],
+    /// Multiplies them.
+    pub scale: f32,
+    /// The id whose row gets no gradient.
+    pub padding: Option<u32>,
+}
+
+fn add(kernel: Kernel, to: &mut [f32], from: &[f32], scale: f32) {
     vectorize!(kernel, |_s| for (to, from) in to.iter_mut().zip(from) {
-        *to += from;
+        *to += scale * from;
     });
 }
 
 /// Writes row `ids[i]` of `table` to row i of `out`, or adds it.
-pub fn embedding(kernel: Kernel, out: &mut [f32], table: Operand, ids: &[u32], accumulate: bool) -> Result<()> {
+pub fn embedding(
+    kernel: Kernel,
+    out: &mut [f32],
+    table: Operand,
+    Lookup { ids, scale, .. }: Lookup,
+    accumulate: bool,
+) -> Result<()> {
     let Geometry { rows: entries, cols: width, .. } = table.shape();
     check(out.len(), entries * width, ids, width)?;
     let _region = Region::of(ids.len().div_ceil(rows_per_piece(width)));
     out.par_chunks_mut(width.max(1)).zip(ids).with_min_len(rows_per_piece(width)).for_each(|(out, &id)| {
         if !accumulate {
-            return table.read(kernel, out, id as usize, 0);
+            table.read(kernel, out, id as usize, 0);
+            return out.iter_mut().for_each(|value| *value *= scale);
         }
         let mut entry = [0.0; 256];
         for cols in pieces(0..width, entry.len()) {
             table.read(kernel, &mut entry[..cols.len()], id as usize, cols.start);
-            add(kernel, &mut out[cols], &entry);
+            add(kernel, &mut out[cols], &entry, scale);
         }
     });
     Ok(())
@@ -41,7 +59,7 @@ pub fn embedding_backward(
     kernel: Kernel,
     d_table: &mut [f32],
     d_out: &[f32],
-    ids: &[u32],
+    Lookup { ids, scale, padding }: Lookup,
     width: usize,
     accumulate: bool,
 ) -> Result<()> {
@@ -54,9 +72,9 @@ pub fn embedding_backward(
         if !accumulate {
             d_entries.fill(0.0);
         }
-        for (&id, d_row) in ids.iter().zip(d_out.chunks(width)) {
+        for (&id, d_row) in ids.iter().zip(d_out.chunks(width)).filter(|&(&id, _)| Some(id) != padding) {
             if let Some(entry) = (id as usize).checked_sub(index * entries).filter(|&entry| entry < entries) {
-                add(kernel, &mut d_entries[entry * width..][..width], d_row);
+                add(kernel, &mut d_entries[entry * width..][..width], d_row, scale);
             }
         }
     });

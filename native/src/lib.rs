@@ -26,11 +26,13 @@ mod activation;
 mod adamw;
 mod arch;
 mod attention;
+mod blocks;
 mod buffer;
 mod caches;
 mod dropout;
 mod embedding;
 mod error;
+mod gated;
 mod kernel;
 #[doc(hidden)]
 pub mod ladder;
@@ -40,11 +42,11 @@ mod norm;
 mod numbers;
 mod parallel;
 mod peak;
+mod quantize;
 mod reduce;
 mod rotary;
 mod simd;
 mod softmax;
-mod swiglu;
 mod view;
 
 pub use activation::Activation;
@@ -65,23 +67,24 @@ pub mod internal {
     #[cfg(all(target_arch = "aarch64", any(target_os = "macos", target_os = "linux")))]
     pub use crate::arch::probe::pretend_chip;
     pub use crate::attention::{
-        AttentionShape, Ragged, Sequence, WeightDropout, attention, attention_backward, attention_workspace,
+        AttentionShape, Ragged, Sequence, WeightDropout, Window, attention, attention_backward, attention_workspace,
     };
     pub use crate::buffer::{Buffer, reserve_scratch};
     pub use crate::dropout::{Dropout, dropout};
-    pub use crate::embedding::{embedding, embedding_backward};
+    pub use crate::embedding::{Lookup, embedding, embedding_backward};
+    pub use crate::gated::{gated, gated_backward};
     pub use crate::kernel::{
         gains_from_int8, integer_instructions, integer_variants, multiplies_bf16, rounding_to_bf16, rounding_to_int8,
         vector_kernel,
     };
-    pub use crate::norm::{Normed, norm, norm_backward_input, norm_backward_weight};
-    pub use crate::numbers::{BLOCK, Number, decode, encode};
+    pub use crate::loss::cap_logits;
+    pub use crate::norm::{Gain, Normed, norm, norm_backward_input, norm_backward_weight};
+    pub use crate::numbers::{BLOCK, Number, decode, decode_bytes, encode};
     pub use crate::parallel::{Shared, record_sharing};
     pub use crate::peak::multiply_add_loop;
     pub use crate::reduce::{add_scaled, column_sums, sum_of_squares};
     pub use crate::rotary::{Rotation, rotary};
     pub use crate::softmax::softmax;
-    pub use crate::swiglu::{swiglu, swiglu_backward};
     pub use crate::view::encoded;
 }
 

@@ -1,8 +1,9 @@
 //! The output head, cross-entropy and both gradients, a chunk of tokens at a time.
 
+use crate::activation::tanh;
 use crate::error::{Result, in_vocabulary, same};
 use crate::parallel::{Region, rows_per_piece};
-use crate::simd::vectorize;
+use crate::simd::{Simd, vectorize};
 use crate::softmax::{exponentiate, largest, scale};
 use crate::view::pieces;
 use crate::{Error, Kernel, MatMut, MatRef, Matmul, Operand};
@@ -37,6 +38,7 @@ pub struct HeadLoss<'a> {
     head_backward: Operand<'a>,
     targets: &'a [u32],
     weights: Option<&'a [f32]>,
+    cap: Option<f32>,
     d_hidden: Option<MatMut<'a>>,
     d_head: Option<MatMut<'a>>,
     accumulate: bool,
@@ -65,6 +67,7 @@ impl<'a> HeadLoss<'a> {
             head_backward,
             targets,
             weights: None,
+            cap: None,
             d_hidden: None,
             d_head: None,
             accumulate: false,
@@ -83,6 +86,12 @@ impl<'a> HeadLoss<'a> {
     /// Multiplies each token's loss, and so its gradients: 0 masks it, and 1/n gives a mean. The default is 1.
     pub fn weights(self, weights: &'a [f32]) -> Self {
         Self { weights: Some(weights), ..self }
+    }
+
+    /// Takes each logit as `cap * tanh(logit / cap)`.
+    #[doc(hidden)]
+    pub fn capped(self, cap: Option<f32>) -> Self {
+        Self { cap, ..self }
     }
 
     /// Writes the gradient of the summed losses for `hidden`.
@@ -149,6 +158,10 @@ impl<'a> HeadLoss<'a> {
                 *loss = 0.0;
                 return row.fill(0.0);
             }
+            if let Some(cap) = self.cap {
+                *loss = weight * capped_cross_entropy(self.kernel, row, target, cap, backward.then_some(weight));
+                return;
+            }
             vectorize!(self.kernel, |s| {
                 let (target_logit, largest) = (row[target], largest(s, row));
                 let sum = exponentiate(s, row, largest);
@@ -187,4 +200,33 @@ impl<'a> HeadLoss<'a> {
         }
         in_vocabulary(self.targets, vocabulary)
     }
+}
+
+/// Replaces each logit with `cap * tanh(logit / cap)`.
+pub fn cap_logits(kernel: Kernel, logits: &mut [f32], cap: f32) {
+    vectorize!(kernel, |s| for logits in logits.chunks_mut(s.lanes()) {
+        s.store(logits, s.splat(cap) * tanh(s, s.load(logits) / s.splat(cap)));
+    });
+}
+
+/// Returns the loss and, given a `weight`, leaves the gradient in `row`. That needs the logits as well as their
+/// exponentials, so those are computed twice.
+fn capped_cross_entropy(kernel: Kernel, row: &mut [f32], target: usize, cap: f32, weight: Option<f32>) -> f32 {
+    cap_logits(kernel, row, cap);
+    vectorize!(kernel, |s| {
+        let (target_logit, largest, mut copy, mut sum) = (row[target], largest(s, row), [0.0; 1024], 0.0f64);
+        for logits in row.chunks(copy.len()) {
+            copy[..logits.len()].copy_from_slice(logits);
+            sum += f64::from(exponentiate(s, &mut copy[..logits.len()], largest));
+        }
+        if let Some(weight) = weight {
+            for logits in row.chunks_mut(s.lanes()) {
+                let (logit, share) = (s.load(logits), s.load(logits) / s.splat(cap));
+                let slope = (s.splat(1.0) - share * share) * s.splat(weight / sum as f32);
+                s.store(logits, slope * s.exp(logit - s.splat(largest)));
+            }
+            row[target] -= weight * (1.0 - (target_logit / cap).powi(2));
+        }
+        sum.ln() as f32 + (largest - target_logit)
+    })
 }

@@ -13,13 +13,28 @@ fn check(width: usize, stats: &[f32], matrices: &[usize]) -> Result<()> {
     matrices.iter().try_for_each(|&len| same("the length of a norm's matrix", len, stats.len() / 2 * width))
 }
 
-/// `out = (x - mean) / √(variance + epsilon) * weight + bias`, row by row. With no bias, it is RMS norm.
+/// What multiplies each normalised value: its weight, plus one number for all.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Gain<'a> {
+    pub weight: &'a [f32],
+    pub offset: f32,
+}
+
+impl Gain<'_> {
+    #[inline(always)]
+    fn at<S: Simd>(self, s: S, i: usize) -> S::V {
+        s.load(&self.weight[i..]) + s.splat(self.offset)
+    }
+}
+
+/// `out = (x - mean) / √(variance + epsilon) * gain + bias`, row by row. With no bias, it is RMS norm.
 pub fn norm(
     kernel: Kernel,
     out: &mut [f32],
     stats: &mut [f32],
     x: &[f32],
-    weight: &[f32],
+    gain @ Gain { weight, .. }: Gain,
     bias: Option<&[f32]>,
     epsilon: f32,
 ) -> Result<()> {
@@ -42,7 +57,7 @@ pub fn norm(
             stats.copy_from_slice(&[mean, 1.0 / (squares.sum() / width as f32 + epsilon).sqrt()]);
             for i in s.steps(width) {
                 let bias = if let Some(bias) = bias { s.load(&bias[i..]) } else { s.splat(0.0) };
-                let value = normalized(s, &x[i..], stats).mul_add(s.load(&weight[i..]), bias);
+                let value = normalized(s, &x[i..], stats).mul_add(gain.at(s, i), bias);
                 s.store(&mut out[i..], value);
             }
         });
@@ -71,7 +86,7 @@ pub fn norm_backward_input(
     d_x: &mut [f32],
     d_out: &[f32],
     Normed { x, stats, centred }: Normed,
-    weight: &[f32],
+    gain @ Gain { weight, .. }: Gain,
     accumulate: bool,
 ) -> Result<()> {
     check(weight.len(), stats, &[d_x.len(), d_out.len(), x.len()])?;
@@ -83,7 +98,7 @@ pub fn norm_backward_input(
             // The norm discards shifts and scalings of x, so both directions leave the gradient.
             let (mut shift, mut scaling) = (s.splat(0.0), s.splat(0.0));
             for i in s.steps(width) {
-                let d_normalized = s.load(&d_out[i..]) * s.load(&weight[i..]);
+                let d_normalized = s.load(&d_out[i..]) * gain.at(s, i);
                 shift = shift + d_normalized;
                 scaling = d_normalized.mul_add(normalized(s, &x[i..], stats), scaling);
             }
@@ -92,7 +107,7 @@ pub fn norm_backward_input(
                 s.splat(scaling.sum() / width as f32),
             );
             for i in s.steps(width) {
-                let kept = s.load(&d_out[i..]) * s.load(&weight[i..]) - shift - normalized(s, &x[i..], stats) * scaling;
+                let kept = s.load(&d_out[i..]) * gain.at(s, i) - shift - normalized(s, &x[i..], stats) * scaling;
                 let before = if accumulate { s.load(&d_x[i..]) } else { s.splat(0.0) };
                 s.store(&mut d_x[i..], kept.mul_add(s.splat(stats[1]), before));
             }

@@ -2,7 +2,7 @@
 //! Tests and `tilegrad doctor` hold the fast kernels to these. Not public API.
 
 use crate::Activation;
-use crate::internal::{AdamW, AttentionShape, Number, Ragged, Sequence, WeightDropout};
+use crate::internal::{AdamW, AttentionShape, Lookup, Number, Ragged, Sequence, WeightDropout};
 
 pub fn widen(values: &[f32]) -> Vec<f64> {
     values.iter().copied().map(f64::from).collect()
@@ -47,6 +47,10 @@ pub fn activation(activation: Activation, x: f64) -> (f64, f64) {
             let value = 1.0 / (1.0 + (-x).exp());
             (value, value * (1.0 - value))
         }
+        Activation::Silu => {
+            let sigmoid = 1.0 / (1.0 + (-x).exp());
+            (x * sigmoid, sigmoid + x * sigmoid * (1.0 - sigmoid))
+        }
         Activation::GeluTanh => {
             let c = (2.0 / PI).sqrt();
             let tanh = (c * (x + 0.044715 * x.powi(3))).tanh();
@@ -69,11 +73,11 @@ pub fn activation(activation: Activation, x: f64) -> (f64, f64) {
 }
 
 /// The output, then the gradients of the gate and of `up`.
-pub fn swiglu(gate: &[f64], up: &[f64], d_out: &[f64]) -> [Vec<f64>; 3] {
+pub fn gated(function: Activation, gate: &[f64], up: &[f64], d_out: &[f64]) -> [Vec<f64>; 3] {
     let mut results = [vec![], vec![], vec![]];
     for ((&gate, up), d_out) in gate.iter().zip(up).zip(d_out) {
-        let (sigmoid, slope) = activation(Activation::Sigmoid, gate);
-        let values = [gate * sigmoid * up, d_out * up * (sigmoid + gate * slope), d_out * gate * sigmoid];
+        let (value, slope) = activation(function, gate);
+        let values = [value * up, d_out * up * slope, d_out * value];
         results.iter_mut().zip(values).for_each(|(result, value)| result.push(value));
     }
     results
@@ -106,7 +110,54 @@ pub fn stored_as(number: Number, values: &[f32]) -> Vec<f32> {
         Number::F16 => values.iter().map(|&value| half::f16::from_f32(value).to_f32()).collect(),
         Number::Bf16 => values.iter().map(|&value| half::bf16::from_f32(value).to_f32()).collect(),
         Number::Q8 | Number::Q4 => values.chunks(32).flat_map(in_blocks).collect(),
+        // No formula says which blocks a search finds. Tests hold those to llama.cpp's.
+        _ => {
+            let mut blocks = vec![0; number.bytes_of(values.len() as u64) as usize];
+            crate::numbers::encode(crate::Kernel::best(), number, &mut blocks, values).expect("rows are whole blocks");
+            values_of(number, &blocks)
+        }
     }
+}
+
+/// The values that GGUF's `blocks` stand for.
+pub fn values_of(number: Number, blocks: &[u8]) -> Vec<f32> {
+    let value = |block: &[u8], i: usize| {
+        let half = |at: usize| half::f16::from_le_bytes([block[at], block[at + 1]]).to_f32();
+        let bits = |at: usize, shift: usize, count: usize| f32::from(block[at] >> shift & ((1 << count) - 1));
+        let nibble = |at: usize| bits(at + i % 16, i / 16 * 4, 4);
+        let (run, within) = (i / 32, i % 32);
+        // The six bits of a run's scale, or of its minimum.
+        let factor = |which: usize| match run {
+            0..4 => bits(4 + 4 * which + run, 0, 6),
+            _ => bits(8 + run, 4 * which, 4) + 16.0 * bits(4 * which + run, 6, 2),
+        };
+        match number {
+            Number::Q8 => half(0) * f32::from(block[2 + i] as i8),
+            Number::Q4 => half(0) * (nibble(2) - 8.0),
+            Number::Q4_1 => half(0) * nibble(4) + half(2),
+            Number::Q5_0 => half(0) * (nibble(6) + 16.0 * bits(2 + i / 8, i % 8, 1) - 16.0),
+            Number::Q5_1 => half(0) * (nibble(8) + 16.0 * bits(4 + i / 8, i % 8, 1)) + half(2),
+            Number::Q4K | Number::Q5K => {
+                let fifth = if number == Number::Q5K { bits(16 + within, run, 1) } else { 0.0 };
+                let low = bits(block.len() - 128 + run / 2 * 32 + within, run % 2 * 4, 4);
+                half(0) * factor(0) * (low + 16.0 * fifth) - half(2) * factor(1)
+            }
+            Number::Q6K => {
+                let low = bits(run / 4 * 64 + run % 2 * 32 + within, run % 4 / 2 * 4, 4);
+                let high = bits(128 + run / 4 * 32 + within, run % 4 * 2, 2);
+                half(208) * f32::from(block[192 + i / 16] as i8) * (low + 16.0 * high - 32.0)
+            }
+            Number::Fp4 => {
+                let size = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][nibble(1) as usize % 8];
+                2f32.powi(i32::from(block[0]) - 127) * if nibble(1) < 8.0 { size } else { -size }
+            }
+            Number::F32 | Number::F16 | Number::Bf16 => panic!("floats are not in blocks"),
+        }
+    };
+    blocks
+        .chunks(number.block_bytes())
+        .flat_map(|block| (0..number.block_len()).map(move |i| value(block, i)))
+        .collect()
 }
 
 /// What the rows of a product's A become on their way to an integer micro-kernel: in each 32 values, whole 127ths of
@@ -134,12 +185,18 @@ pub fn column_sums(matrix: &[f64], cols: usize) -> Vec<f64> {
     (0..cols).map(|j| matrix.iter().skip(j).step_by(cols).sum()).collect()
 }
 
-pub fn embedding(table: &[f64], ids: &[u32], width: usize) -> Vec<f64> {
-    ids.iter().flat_map(|&id| &table[id as usize * width..][..width]).copied().collect()
+pub fn embedding(table: &[f64], Lookup { ids, scale, .. }: Lookup, width: usize) -> Vec<f64> {
+    ids.iter().flat_map(|&id| &table[id as usize * width..][..width]).map(|value| f64::from(scale) * value).collect()
 }
 
-pub fn embedding_backward(d_out: &[f64], ids: &[u32], entries: usize, width: usize) -> Vec<f64> {
-    matmul(entries, width, ids.len(), |entry, i| f64::from(ids[i] as usize == entry), |i, j| d_out[i * width + j])
+pub fn embedding_backward(
+    d_out: &[f64],
+    Lookup { ids, scale, padding }: Lookup,
+    entries: usize,
+    width: usize,
+) -> Vec<f64> {
+    let slope = |entry, i: usize| f64::from(scale) * f64::from(ids[i] as usize == entry && Some(ids[i]) != padding);
+    matmul(entries, width, ids.len(), slope, |i, j| d_out[i * width + j])
 }
 
 /// The output, then the gradients of x and the weight. With no bias, it is RMS norm.
@@ -195,13 +252,14 @@ pub fn attention(shape: AttentionShape, batch: Ragged, qkv: &[f64], d_out: &[f64
         let ((sequence, text), kv_head) = (&queries[query], head / (heads / kv_heads));
         let at = |row: usize, head: usize| row * (width + shape.kv_width()) + head * head_size;
         let (q, o) = (at(text[text.len() - 1], head), query * width + head * head_size);
+        let hidden = shape.window.map_or(0, |window| text.len().saturating_sub(window.keys()));
         let seen: Vec<_> =
-            text.iter().map(|&row| (at(row, heads + kv_head), at(row, heads + kv_heads + kv_head))).collect();
+            text[hidden..].iter().map(|&row| (at(row, heads + kv_head), at(row, heads + kv_heads + kv_head))).collect();
         let dot = |a: &[f64], b: &[f64]| (0..head_size).map(|c| a[c] * b[c]).sum::<f64>();
         let weights = softmax(&seen.iter().map(|&(k, _)| scale * dot(&qkv[q..], &qkv[k..])).collect::<Vec<_>>());
         let kept = |key: usize| {
             shape.dropout.map_or(1.0, |WeightDropout { mask, len, first_sequence }| {
-                let index = (((first_sequence + sequence) * heads + head) * len + text.len() - 1) * len + key;
+                let index = (((first_sequence + sequence) * heads + head) * len + text.len() - 1) * len + hidden + key;
                 f64::from(mask.factor(index as u32))
             })
         };
@@ -221,13 +279,25 @@ pub fn attention(shape: AttentionShape, batch: Ragged, qkv: &[f64], d_out: &[f64
 }
 
 /// Each token's weighted loss, then the gradients of `hidden` and `head`, from the whole matrix of logits.
-pub fn head_loss(hidden: &[f64], head: &[f64], vocabulary: usize, targets: &[u32], weights: &[f64]) -> [Vec<f64>; 3] {
+pub fn head_loss(
+    hidden: &[f64],
+    head: &[f64],
+    vocabulary: usize,
+    targets: &[u32],
+    weights: &[f64],
+    cap: Option<f32>,
+) -> [Vec<f64>; 3] {
     let (tokens, width) = (targets.len(), head.len() / vocabulary);
     let logits = matmul(tokens, vocabulary, width, |i, c| hidden[i * width + c], |c, v| head[v * width + c]);
+    let cap = cap.map(f64::from);
+    let logits: Vec<_> = logits.iter().map(|&logit| cap.map_or(logit, |cap| cap * (logit / cap).tanh())).collect();
     let (mut losses, mut d_logits) = (vec![], vec![]);
     for ((row, &target), weight) in logits.chunks(vocabulary).zip(targets).zip(weights) {
         losses.push(weight * (log_sum_exp(row) - row[target as usize]));
         d_logits.extend(softmax(row).iter().enumerate().map(|(v, p)| weight * (p - f64::from(v == target as usize))));
+    }
+    for (d_logit, logit) in d_logits.iter_mut().zip(&logits) {
+        *d_logit *= cap.map_or(1.0, |cap| 1.0 - (logit / cap).powi(2));
     }
     let d_hidden = matmul(tokens, width, vocabulary, |i, v| d_logits[i * vocabulary + v], |v, c| head[v * width + c]);
     let d_head = matmul(vocabulary, width, tokens, |v, i| d_logits[i * vocabulary + v], |i, c| hidden[i * width + c]);

@@ -109,6 +109,30 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// The low half of each byte of its bits, and the high half, as bytes.
     fn nibbles(self, v: Self::V) -> [Self::V; 2];
 
+    /// `LANES` unsigned bytes, as floats.
+    #[inline(always)]
+    unsafe fn read_bytes(self, from: *const u8) -> Self::V {
+        // SAFETY: the caller vouches for `LANES` bytes.
+        unsafe { self.gather(Self::LANES, 0.0, |i| from.add(i).read().into()) }
+    }
+
+    /// Sets those of the bits of `mask` that `from` has once it is shifted to the `left`, which may be negative.
+    #[inline(always)]
+    fn with_bits(self, v: Self::V, from: Self::V, left: i32, mask: u32) -> Self::V {
+        let (v, from) = (self.spilled(v), self.spilled(from));
+        let shifted = |bits: u32| bits << left.max(0) >> (-left).max(0);
+        self.gather(Self::LANES, 0.0, |i| f32::from_bits(v[i].to_bits() | shifted(from[i].to_bits()) & mask))
+    }
+
+    /// Replaces each byte of its bits, which is below 16, with that entry of `table`.
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16], v: Self::V) -> Self::V {
+        let v = self.spilled(v);
+        self.gather(Self::LANES, 0.0, |i| {
+            f32::from_ne_bytes(v[i].to_ne_bytes().map(|byte| table[usize::from(byte & 15)]))
+        })
+    }
+
     /// Writes as many lanes as `to` has room for.
     #[inline(always)]
     fn store(self, to: &mut [f32], v: Self::V) {

@@ -1,7 +1,7 @@
 //! Checked, strided views of matrices.
 
 use crate::error::{Error, Result};
-use crate::numbers::{BLOCK, Number, decode_blocks};
+use crate::numbers::Number;
 use crate::simd::MAX_LANES;
 use half::{bf16, f16};
 use std::marker::PhantomData;
@@ -87,8 +87,6 @@ impl Geometry {
 pub struct MatRef<'a> {
     pub(crate) start: *const u8,
     pub(crate) number: Number,
-    /// For blocks, the index of the first value after `start`, which never moves.
-    first: usize,
     pub(crate) shape: Geometry,
     borrow: PhantomData<&'a [f32]>,
 }
@@ -113,7 +111,7 @@ impl<'a> MatRef<'a> {
         col_stride: usize,
     ) -> Result<Self> {
         let shape = Geometry::new(data.len(), rows, cols, row_stride, col_stride)?;
-        Ok(Self { start: data.as_ptr().cast(), number: T::NUMBER, first: 0, shape, borrow: PhantomData })
+        Ok(Self { start: data.as_ptr().cast(), number: T::NUMBER, shape, borrow: PhantomData })
     }
 
     /// `count` matrices like this one, each `stride` elements after the one before.
@@ -142,23 +140,7 @@ impl<'a> MatRef<'a> {
     #[inline]
     pub(crate) fn block(self, batch: usize, rows: Range<usize>, cols: Range<usize>) -> Self {
         let (offset, shape) = self.shape.block(batch, rows, cols);
-        Self { start: self.start.wrapping_add(offset * self.number.bytes()), first: self.first + offset, shape, ..self }
-    }
-
-    /// The blocks that hold some contiguous values of a row, and the index of the first value in them.
-    #[inline]
-    pub(crate) fn blocks(&self, row: usize, cols: Range<usize>) -> (&'a [u8], usize) {
-        assert!(
-            self.number.is_blocked()
-                && row < self.rows()
-                && cols.end <= self.cols()
-                && (self.shape.col_stride == 1 || cols.len() == 1)
-        );
-        let (first, size) =
-            (self.first + row * self.shape.row_stride + cols.start * self.shape.col_stride, self.number.block_bytes());
-        let count = (first % BLOCK + cols.len()).div_ceil(BLOCK);
-        // SAFETY: the values are inside the view, whose slice holds whole blocks.
-        (unsafe { std::slice::from_raw_parts(self.start.add(first / BLOCK * size), count * size) }, first % BLOCK)
+        Self { start: self.start.wrapping_add(offset * self.number.bytes()), shape, ..self }
     }
 
     #[inline(always)]
@@ -175,11 +157,7 @@ impl<'a> MatRef<'a> {
                 Number::F32 => *address.cast::<f32>(),
                 Number::F16 => (*address.cast::<f16>()).to_f32(),
                 Number::Bf16 => (*address.cast::<bf16>()).to_f32(),
-                Number::Q8 | Number::Q4 => {
-                    let (mut value, (blocks, first)) = ([0.0], self.blocks(row, col..col + 1));
-                    decode_blocks(self.number, &mut value, blocks, first);
-                    value[0]
-                }
+                _ => unreachable!("a view holds floats"),
             }
         }
     }
@@ -211,14 +189,12 @@ impl<'a> MatRef<'a> {
     }
 }
 
-/// A row-major matrix of `number`, as `encode` stores it, in memory that is aligned as f32 is.
+/// A row-major matrix of floats, as `encode` stores it, in memory that is aligned as f32 is.
 pub fn encoded(words: &[f32], number: Number, rows: usize, cols: usize) -> Result<MatRef<'_>> {
-    let (bytes, size) = (size_of_val(words), number.block_bytes());
-    let len = if number.is_blocked() { (bytes / size).saturating_mul(BLOCK) } else { bytes / number.bytes() };
+    let len = size_of_val(words).checked_div(number.bytes()).ok_or(Error::Unsupported("blocks must be packed"))?;
     Ok(MatRef {
         start: words.as_ptr().cast(),
         number,
-        first: 0,
         shape: Geometry::new(len, rows, cols, cols, 1)?,
         borrow: PhantomData,
     })

@@ -1,11 +1,11 @@
 //! The CPU back end: each operation is a call into `tilegrad-native`, finished when it returns.
 
 use super::tensor::Storage;
+use super::{Activation, Attended, Attention, Lookup, Number, Precision, Role, Rotary};
 use super::{
     AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Product, Shape, Tensor, Then,
     Trained,
 };
-use super::{Attended, Attention, Number, Precision, Role, Rotary};
 use crate::Result;
 use crate::error::error;
 use rayon::prelude::*;
@@ -85,6 +85,11 @@ impl Tensor {
         &mut self.words_mut()[..len]
     }
 
+    /// Where a row starts, among the bytes of the buffer.
+    fn byte_of(&self, row: usize) -> usize {
+        self.number.bytes_of((row * self.cols()) as u64) as usize
+    }
+
     fn view(&self) -> NativeResult<MatRef<'_>> {
         native::encoded(self.words(), self.number, self.rows(), self.cols())
     }
@@ -105,6 +110,18 @@ impl Tensor {
 impl Ids {
     fn values(&self) -> &[u32] {
         bytemuck::cast_slice(self.0.values())
+    }
+}
+
+impl<'a> Lookup<'a> {
+    fn native(self) -> native::Lookup<'a> {
+        native::Lookup { ids: self.ids.values(), scale: self.scale, padding: self.padding }
+    }
+}
+
+impl<'a> Norm<'a> {
+    fn gain(self) -> native::Gain<'a> {
+        native::Gain { weight: self.weight.values(), offset: self.offset }
     }
 }
 
@@ -167,12 +184,12 @@ impl Backend for Cpu {
     }
 
     fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()> {
-        let (number, cols, first) = (to.number, to.cols(), first_row * to.cols());
+        let (number, cols, start) = (to.number, to.cols(), to.byte_of(first_row));
         if let Storage::Packed(transpose) = &mut to.storage {
             return self
                 .run(|_| transpose.write_columns(first_row, MatRef::new(values, values.len() / cols, cols)?.t()));
         }
-        let [start, len] = [first, values.len()].map(|count| number.bytes_of(count as u64) as usize);
+        let len = number.bytes_of(values.len() as u64) as usize;
         let bytes = &mut bytemuck::cast_slice_mut(to.words_mut())[start..][..len];
         if number == Number::F32 && values.len() < 1 << 16 {
             bytes.copy_from_slice(bytemuck::cast_slice(values)); // too little to wake the threads for
@@ -193,8 +210,26 @@ impl Backend for Cpu {
             to.copy_from_slice(&from.values()[first_row * from.cols()..][..to.len()]);
             return self.finish();
         }
-        assert_eq!(first_row, 0, "other number types are read whole");
-        Box::pin(std::future::ready(self.run(|kernel| native::decode(kernel, to, from.view()?))))
+        let bytes = &bytemuck::cast_slice(from.words())[from.byte_of(first_row)..];
+        let bytes = &bytes[..from.number.bytes_of(to.len() as u64) as usize];
+        Box::pin(std::future::ready(self.run(|kernel| native::decode_bytes(kernel, from.number, to, bytes))))
+    }
+
+    fn write_encoded(&self, to: &mut Tensor, first_row: usize, bytes: &[u8]) -> Result<()> {
+        let start = to.byte_of(first_row);
+        if let Storage::Packed(transpose) = &mut to.storage {
+            return self.run(|_| transpose.write_blocks(first_row, bytes));
+        }
+        bytemuck::cast_slice_mut(to.words_mut())[start..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn read_encoded<'a>(&'a self, to: &'a mut [u8], from: &'a Tensor, first_row: usize) -> Pending<'a> {
+        if let Storage::Packed(transpose) = &from.storage {
+            return Box::pin(std::future::ready(self.run(|_| transpose.read_blocks(first_row, to))));
+        }
+        to.copy_from_slice(&bytemuck::cast_slice(from.words())[from.byte_of(first_row)..][..to.len()]);
+        self.finish()
     }
 
     fn finish(&self) -> Pending<'_> {
@@ -218,21 +253,21 @@ impl Backend for Cpu {
         self.in_pool(operations)
     }
 
-    fn embedding(&self, out: Output, table: &Tensor, ids: &Ids) -> Result<()> {
+    fn embedding(&self, out: Output, table: &Tensor, lookup: Lookup) -> Result<()> {
         self.run(|kernel| {
             let table = self.weight(table, Form::Forward)?;
-            native::embedding(kernel, out.tensor.values_mut(), table, ids.values(), out.accumulate)
+            native::embedding(kernel, out.tensor.values_mut(), table, lookup.native(), out.accumulate)
         })
     }
 
-    fn embedding_backward(&self, d_table: Output, d_out: &Tensor, ids: &Ids) -> Result<()> {
+    fn embedding_backward(&self, d_table: Output, d_out: &Tensor, lookup: Lookup) -> Result<()> {
         let Output { tensor: d_table, accumulate } = d_table;
         self.run(|kernel| {
             native::embedding_backward(
                 kernel,
                 d_table.values_mut(),
                 d_out.values(),
-                ids.values(),
+                lookup.native(),
                 d_out.cols(),
                 accumulate,
             )
@@ -240,17 +275,15 @@ impl Backend for Cpu {
     }
 
     fn norm(&self, out: &mut Tensor, stats: &mut Tensor, x: &Tensor, norm: Norm) -> Result<()> {
-        let (weight, bias) = (norm.weight.values(), norm.bias.map(Tensor::values));
+        let (weight, bias) = (norm.gain(), norm.bias.map(Tensor::values));
         self.run(|kernel| {
             native::norm(kernel, out.values_mut(), stats.values_mut(), x.values(), weight, bias, norm.epsilon)
         })
     }
 
     fn norm_backward_input(&self, d_x: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor, norm: Norm) -> Result<()> {
-        let (normed, weight) = (
-            native::Normed { x: x.values(), stats: stats.values(), centred: norm.bias.is_some() },
-            norm.weight.values(),
-        );
+        let (normed, weight) =
+            (native::Normed { x: x.values(), stats: stats.values(), centred: norm.bias.is_some() }, norm.gain());
         self.run(|kernel| {
             native::norm_backward_input(kernel, d_x.tensor.values_mut(), d_out.values(), normed, weight, d_x.accumulate)
         })
@@ -343,13 +376,27 @@ impl Backend for Cpu {
         self.run(|kernel| native::attention_backward(kernel, attention.shape, attention.ragged(), outputs, inputs))
     }
 
-    fn swiglu(&self, out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
-        self.run(|kernel| native::swiglu(kernel, out.values_mut(), gate.values(), up.values()))
+    fn gated(&self, out: &mut Tensor, activation: Activation, gate: &Tensor, up: &Tensor) -> Result<()> {
+        self.run(|kernel| native::gated(kernel, activation, out.values_mut(), gate.values(), up.values()))
     }
 
-    fn swiglu_backward(&self, d_gate: &mut Tensor, d_out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
+    fn gated_backward(
+        &self,
+        d_gate: &mut Tensor,
+        d_out: &mut Tensor,
+        activation: Activation,
+        gate: &Tensor,
+        up: &Tensor,
+    ) -> Result<()> {
         self.run(|kernel| {
-            native::swiglu_backward(kernel, d_gate.values_mut(), d_out.values_mut(), gate.values(), up.values())
+            native::gated_backward(
+                kernel,
+                activation,
+                d_gate.values_mut(),
+                d_out.values_mut(),
+                gate.values(),
+                up.values(),
+            )
         })
     }
 
@@ -377,7 +424,7 @@ impl Backend for Cpu {
     }
 
     fn head_loss(&self, loss: HeadLoss) -> Result<()> {
-        let HeadLoss { total, d_hidden, d_head, workspace, hidden, head, targets, weights } = loss;
+        let HeadLoss { total, d_hidden, d_head, workspace, hidden, head, targets, weights, cap } = loss;
         let losses = &mut workspace.losses.values_mut()[..hidden.rows()];
         self.run(|kernel| {
             let head = [self.weight(head, Form::Forward)?, self.weight(head, Form::InputGradient)?];
@@ -388,7 +435,7 @@ impl Backend for Cpu {
             if let Some(d_head) = d_head {
                 loss = loss.head_gradient(d_head.tensor.view_mut()?, d_head.accumulate);
             }
-            loss.weights(weights.values()).kernel(kernel).run(losses, workspace.logits.values_mut())
+            loss.weights(weights.values()).capped(cap).kernel(kernel).run(losses, workspace.logits.values_mut())
         })?;
         let sum = losses.iter().copied().map(f64::from).sum::<f64>() as f32;
         let value = &mut total.tensor.values_mut()[0];

@@ -22,7 +22,9 @@ pub(crate) use system::processor;
 pub(crate) use system::{free_system_memory, resident_memory, return_freed_memory};
 pub(crate) use tensor::{Ids, Memory, Output, Role, Sequences, Shape, Tensor};
 pub(crate) use tilegrad_native::Activation;
-pub(crate) use tilegrad_native::internal::{AdamW, AttentionShape, BLOCK, Dropout, Number, Sequence, WeightDropout};
+pub(crate) use tilegrad_native::internal::{
+    AdamW, AttentionShape, BLOCK, Dropout, Number, Sequence, WeightDropout, Window,
+};
 
 use crate::Result;
 use std::ops::Range;
@@ -107,6 +109,24 @@ pub(crate) struct Norm<'a> {
     pub weight: &'a Tensor,
     pub bias: Option<&'a Tensor>,
     pub epsilon: f32,
+    /// Is added to each weight.
+    pub offset: f32,
+}
+
+/// The rows that [`Backend::embedding`] takes. Every id has one.
+#[derive(Clone, Copy)]
+pub(crate) struct Lookup<'a> {
+    pub ids: &'a Ids,
+    /// Multiplies them.
+    pub scale: f32,
+    /// The id whose row gets no gradient.
+    pub padding: Option<u32>,
+}
+
+impl<'a> Lookup<'a> {
+    pub fn of(ids: &'a Ids) -> Self {
+        Self { ids, scale: 1.0, padding: None }
+    }
 }
 
 /// The arguments of [`Backend::rotary`].
@@ -168,6 +188,8 @@ pub(crate) struct HeadLoss<'a> {
     pub targets: &'a Ids,
     /// [N, 1]: multiplies each token's loss and gradients.
     pub weights: &'a Tensor,
+    /// Each logit is taken as `cap * tanh(logit / cap)`.
+    pub cap: Option<f32>,
 }
 
 /// One trainable parameter, as the optimiser sees it.
@@ -208,6 +230,10 @@ pub(crate) trait Backend: Send + Sync {
     /// Copies whole rows back, once all earlier work is done.
     fn read<'a>(&'a self, to: &'a mut [f32], from: &'a Tensor, first_row: usize) -> Pending<'a>;
 
+    /// As those two, for a tensor that is not f32: with the bytes of its own type, as GGUF has them.
+    fn write_encoded(&self, to: &mut Tensor, first_row: usize, bytes: &[u8]) -> Result<()>;
+    fn read_encoded<'a>(&'a self, to: &'a mut [u8], from: &'a Tensor, first_row: usize) -> Pending<'a>;
+
     /// Waits for all earlier work.
     fn finish(&self) -> Pending<'_>;
 
@@ -218,11 +244,12 @@ pub(crate) trait Backend: Send + Sync {
     /// Runs a sequence of operations where issuing them is cheapest.
     fn enqueue(&self, operations: &mut (dyn FnMut() -> Result<()> + Send)) -> Result<()>;
 
-    /// Row i of `out` [N, C] is row `ids[i]` of `table`. Every id has a row. The table may be an activation.
-    fn embedding(&self, out: Output, table: &Tensor, ids: &Ids) -> Result<()>;
-    fn embedding_backward(&self, d_table: Output, d_out: &Tensor, ids: &Ids) -> Result<()>;
+    /// Row i of `out` [N, C] is row `ids[i]` of `table`. The table may be an activation.
+    fn embedding(&self, out: Output, table: &Tensor, lookup: Lookup) -> Result<()>;
+    fn embedding_backward(&self, d_table: Output, d_out: &Tensor, lookup: Lookup) -> Result<()>;
 
-    /// Layer norm or, with no bias, RMS norm. `stats` [N, 2] keeps each row's mean and reciprocal deviation.
+    /// Layer norm or, with no bias, RMS norm. A row of `x` may be several of the weight's width, as its heads are. `stats`
+    /// has two columns for each of those: its mean and reciprocal deviation.
     fn norm(&self, out: &mut Tensor, stats: &mut Tensor, x: &Tensor, norm: Norm) -> Result<()>;
     fn norm_backward_input(&self, d_x: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor, norm: Norm) -> Result<()>;
     fn norm_backward_weight(&self, d_weight: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor) -> Result<()>;
@@ -235,7 +262,8 @@ pub(crate) trait Backend: Send + Sync {
     fn rotary(&self, out: &mut Tensor, x: &Tensor, rotary: Rotary) -> Result<()>;
 
     /// Causal attention. Each row of `qkv` holds all queries, then all keys, then all values. `log_sums` is
-    /// [queries, heads]. With a `cache` [positions, kv_width], the keys and values are first stored there.
+    /// [queries, heads]. With a `cache` [positions, kv_width], the keys and values are first stored there,
+    /// under a window in each sequence's ring.
     fn attention(
         &self,
         out: &mut Tensor,
@@ -254,10 +282,17 @@ pub(crate) trait Backend: Send + Sync {
         attention: Attention,
     ) -> Result<()>;
 
-    /// `gate * sigmoid(gate) * up`.
-    fn swiglu(&self, out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()>;
+    /// `activation(gate) * up`.
+    fn gated(&self, out: &mut Tensor, activation: Activation, gate: &Tensor, up: &Tensor) -> Result<()>;
     /// `d_out` becomes the gradient of `up`.
-    fn swiglu_backward(&self, d_gate: &mut Tensor, d_out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()>;
+    fn gated_backward(
+        &self,
+        d_gate: &mut Tensor,
+        d_out: &mut Tensor,
+        activation: Activation,
+        gate: &Tensor,
+        up: &Tensor,
+    ) -> Result<()>;
 
     fn copy(&self, out: &mut Tensor, x: &Tensor) -> Result<()>;
 
@@ -292,6 +327,12 @@ impl dyn Backend + '_ {
         let mut values = vec![0.0; from.len()];
         self.read(&mut values, from, 0).await?;
         Ok(values)
+    }
+
+    /// The same, as [`Backend::read_encoded`] gives it.
+    pub async fn read_all_encoded(&self, from: &Tensor) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; from.bytes() as usize];
+        self.read_encoded(&mut bytes, from, 0).await.map(|()| bytes)
     }
 
     /// The value of a [1, 1] tensor.

@@ -28,7 +28,7 @@ pub(crate) struct Tensor {
 pub(crate) enum Role {
     Activation,
     /// A parameter, or what is shaped like one. It may be cut up: it serves as a table, as a product's b and as a
-    /// weight gradient, but never as an activation. Unless it is f32, its rows are multiples of 32 values.
+    /// weight gradient, but never as an activation. Unless it is f32, its rows are whole blocks of 32 or more.
     Parameter,
     /// An f32 parameter that no operation writes. It may be kept in whatever order products read best.
     Frozen,
@@ -55,6 +55,10 @@ impl Tensor {
 
     pub fn cols(&self) -> usize {
         self.cols
+    }
+
+    pub fn number(&self) -> Number {
+        self.number
     }
 
     pub fn len(&self) -> usize {
@@ -100,12 +104,12 @@ pub(crate) struct Sequences {
 }
 
 impl Sequences {
-    const FIELDS: usize = 7;
+    const FIELDS: usize = 8;
 
     /// Replaces them, by at most as many as were planned.
     pub fn write(&mut self, backend: &dyn Backend, sequences: &[Sequence]) -> Result<()> {
         let fields = |s: &Sequence| -> [u32; Self::FIELDS] {
-            [s.first_row, s.rows, s.shared, s.cached, s.cache_row, s.first_target, s.targets]
+            [s.first_row, s.rows, s.shared, s.cached, s.cache_row, s.ring_row, s.first_target, s.targets]
         };
         sequences.clone_into(&mut self.list);
         self.words.clear();

@@ -32,7 +32,7 @@ pub(crate) async fn run(
         None => None,
     };
     let positions = tokens.min(model.config().context);
-    let mut decoder = Decoder::allocate(model, Room { sequences, positions, cache_rows: sequences * positions })?;
+    let mut decoder = Decoder::allocate(model, Room::for_alike(&model.architecture, sequences, positions))?;
     let ids = super::random_ids(sequences * positions, model.config().vocabulary, 1);
     let (mut rates, mut bandwidths) = (Vec::new(), Vec::new());
     for _ in 0..3 {
@@ -40,7 +40,7 @@ pub(crate) async fn run(
         for position in 0..positions {
             decoder.begin(Pass::Drawn);
             for first in (0..ids.len()).step_by(positions) {
-                decoder.add(first..first + position, &[ids[first + position]]);
+                decoder.add(&decoder.room.place(first / positions), position, &[ids[first + position]]);
             }
             decoder.run(model)?;
             decoder.logits(model).await?;
@@ -72,7 +72,7 @@ async fn prompt_rate(model: &Model, len: usize) -> Result<f64> {
         let (start, mut done) = (std::time::Instant::now(), 0);
         while done < len {
             decoder.begin(Pass::Prompts);
-            done += decoder.add(0..done, &ids[done..]);
+            done += decoder.add(&decoder.room.place(0), done, &ids[done..]);
             decoder.run(model)?;
         }
         decoder.logits(model).await?;

@@ -75,6 +75,7 @@ pub(crate) async fn run(
         head: &head,
         targets: &targets,
         weights: &weights,
+        cap: None,
     })?;
     let (loss, seconds) = (backend.read_one(&total).await?, start.elapsed().as_secs_f64());
     Ok(LossReport {

@@ -2,8 +2,8 @@
 
 use crate::Result;
 use crate::backend::{
-    AdamW, Attended, Attention, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Number, Output, Pending,
-    Precision, Product, Role, Rotary, Shape, Tensor, Trained,
+    Activation, AdamW, Attended, Attention, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Lookup, Norm,
+    Number, Output, Pending, Precision, Product, Role, Rotary, Shape, Tensor, Trained,
 };
 use std::sync::Arc;
 
@@ -58,11 +58,13 @@ impl<O: Observer> Observed<O> {
     }
 }
 
-/// Of one of attention's products: only the causal half counts. Target rows are taken to be a sequence's last.
+/// Of one of attention's products: only the keys that are seen count. Target rows are taken to be a sequence's last.
 fn attention_flop(Attention { shape, sequences, target_rows }: Attention) -> f64 {
     let pairs = sequences.list.iter().map(|sequence| {
-        let queries = f64::from(if target_rows.is_some() { sequence.targets } else { sequence.rows });
-        queries * (2.0 * sequence.positions() as f64 - queries + 1.0)
+        let (queries, end) =
+            (if target_rows.is_some() { sequence.targets } else { sequence.rows }, sequence.positions());
+        let seen = |position: usize| position + 1 - shape.window.map_or(0, |window| window.oldest_seen_from(position));
+        2.0 * (end - queries as usize..end).map(seen).sum::<usize>() as f64
     });
     shape.query_width() as f64 * pairs.sum::<f64>()
 }
@@ -95,6 +97,12 @@ impl<O: Observer> Backend for Observed<O> {
     fn read<'a>(&'a self, to: &'a mut [f32], from: &'a Tensor, first_row: usize) -> Pending<'a> {
         self.observer.wait(self.inner.read(to, from, first_row))
     }
+    fn write_encoded(&self, to: &mut Tensor, first_row: usize, bytes: &[u8]) -> Result<()> {
+        self.report(UPLOAD, 0.0, bytes.len() as u64, |inner| inner.write_encoded(to, first_row, bytes))
+    }
+    fn read_encoded<'a>(&'a self, to: &'a mut [u8], from: &'a Tensor, first_row: usize) -> Pending<'a> {
+        self.observer.wait(self.inner.read_encoded(to, from, first_row))
+    }
     fn finish(&self) -> Pending<'_> {
         self.observer.wait(self.inner.finish())
     }
@@ -105,11 +113,13 @@ impl<O: Observer> Backend for Observed<O> {
         self.inner.enqueue(operations)
     }
 
-    fn embedding(&self, out: Output, table: &Tensor, ids: &Ids) -> Result<()> {
-        self.report("embedding", 0.0, 2 * out.tensor.bytes(), |inner| inner.embedding(out, table, ids))
+    fn embedding(&self, out: Output, table: &Tensor, lookup: Lookup) -> Result<()> {
+        self.report("embedding", 0.0, 2 * out.tensor.bytes(), |inner| inner.embedding(out, table, lookup))
     }
-    fn embedding_backward(&self, d_table: Output, d_out: &Tensor, ids: &Ids) -> Result<()> {
-        self.report("embedding backward", 0.0, 3 * d_out.bytes(), |inner| inner.embedding_backward(d_table, d_out, ids))
+    fn embedding_backward(&self, d_table: Output, d_out: &Tensor, lookup: Lookup) -> Result<()> {
+        self.report("embedding backward", 0.0, 3 * d_out.bytes(), |inner| {
+            inner.embedding_backward(d_table, d_out, lookup)
+        })
     }
     fn norm(&self, out: &mut Tensor, stats: &mut Tensor, x: &Tensor, norm: Norm) -> Result<()> {
         self.report("norm", 0.0, out.bytes() + x.bytes(), |inner| inner.norm(out, stats, x, norm))
@@ -163,11 +173,20 @@ impl<O: Observer> Backend for Observed<O> {
             inner.attention_backward(d_qkv, workspace, d_out, attended, attention)
         })
     }
-    fn swiglu(&self, out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
-        self.report("swiglu", 0.0, 3 * up.bytes(), |inner| inner.swiglu(out, gate, up))
+    fn gated(&self, out: &mut Tensor, activation: Activation, gate: &Tensor, up: &Tensor) -> Result<()> {
+        let name = if activation == Activation::Silu { "swiglu" } else { "geglu" };
+        self.report(name, 0.0, 3 * up.bytes(), |inner| inner.gated(out, activation, gate, up))
     }
-    fn swiglu_backward(&self, d_gate: &mut Tensor, d_out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
-        self.report("swiglu backward", 0.0, 4 * up.bytes(), |inner| inner.swiglu_backward(d_gate, d_out, gate, up))
+    fn gated_backward(
+        &self,
+        d_gate: &mut Tensor,
+        d_out: &mut Tensor,
+        activation: Activation,
+        gate: &Tensor,
+        up: &Tensor,
+    ) -> Result<()> {
+        let name = if activation == Activation::Silu { "swiglu backward" } else { "geglu backward" };
+        self.report(name, 0.0, 4 * up.bytes(), |inner| inner.gated_backward(d_gate, d_out, activation, gate, up))
     }
     fn copy(&self, out: &mut Tensor, x: &Tensor) -> Result<()> {
         self.report("copy", 0.0, out.bytes() + x.bytes(), |inner| inner.copy(out, x))

@@ -91,8 +91,11 @@ impl Export {
         let found = FoundModel::find(&self.stored.choose(&self.model)?, &self.stored.options())?;
         let outputs: Vec<_> = self.overwrite.then(|| self.out.clone()).into_iter().chain(files).collect();
         check_apart(&outputs, &found.paths())?;
-        let companion =
-            found.build(&Device::cpu()?)?.export_with_companion(self.format, self.weights, &self.out).await?;
+        let companion = found
+            .in_its_files_types()
+            .build(&Device::cpu()?)?
+            .export_with_companion(self.format, self.weights, &self.out)
+            .await?;
         out.text(format_args!("wrote {}", self.out.display()))?;
         match companion {
             Some((path, true)) => out.text(format_args!("wrote {}", path.display()))?,

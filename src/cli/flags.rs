@@ -15,7 +15,7 @@ use crate::{
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use std::path::{Component, PathBuf};
 
-pub(super) const MODEL_HELP: &str = "A hub id (gpt2 and distilgpt2 are aliases), a Hugging Face or PEFT folder, a run, an llm.c file, or a preset: tiny, mini or d12";
+pub(super) const MODEL_HELP: &str = "A hub id (gpt2 and distilgpt2 are aliases), a Hugging Face or PEFT folder, a run, a GGUF or llm.c file, or a preset: tiny, mini or d12";
 pub(super) const DATA_HELP: &str = "Text, JSON, CSV, Parquet or token files, folders of them, - for standard input, hf:OWNER/NAME, tales or tinyshakespeare";
 
 #[derive(clap::Args)]
@@ -137,6 +137,9 @@ pub(super) struct LoraFlags {
     /// Adapt only the last N blocks: less time and memory, since the backward pass stops there (default: all)
     #[arg(long, value_name = "N")]
     lora_layers: Option<usize>,
+    /// Train the token table and the head too, as new or rare tokens need
+    #[arg(long)]
+    train_embeddings: bool,
     /// How to store the frozen matrices
     #[arg(long, default_value = "f32")]
     weights: WeightType,
@@ -144,8 +147,16 @@ pub(super) struct LoraFlags {
 
 impl LoraFlags {
     pub fn options(self) -> ModelOptions {
-        let Self { lora_rank, lora_alpha, lora_targets, lora_layers, weights } = self;
-        ModelOptions { lora_rank, lora_alpha, lora_targets, lora_layers, weights, ..ModelOptions::default() }
+        let Self { lora_rank, lora_alpha, lora_targets, lora_layers, train_embeddings, weights } = self;
+        ModelOptions {
+            lora_rank,
+            lora_alpha,
+            lora_targets,
+            lora_layers,
+            train_embeddings,
+            weights,
+            ..ModelOptions::default()
+        }
     }
 }
 

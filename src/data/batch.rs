@@ -1,7 +1,6 @@
 //! The one type that carries work through a model: a training batch, a validation batch, a prompt or a decoded token.
 
 use crate::backend::Sequence;
-use std::ops::Range;
 
 /// Sequences of any lengths, end to end, with no padding. Only attention knows about the sequences; every other
 /// operation sees rows.
@@ -55,9 +54,10 @@ impl Batch {
         self.begin(Sequence { shared: shared as u32, ..Sequence::default() });
     }
 
-    /// Starts one whose first positions are in these rows of a cache. Its own go after them.
-    pub fn continue_sequence(&mut self, cached: Range<usize>) {
-        self.begin(Sequence { cache_row: cached.start as u32, cached: cached.len() as u32, ..Sequence::default() });
+    /// Starts one whose first positions are `cached`, from these rows of a cache and of a ring on. Its own go after them.
+    pub fn continue_sequence(&mut self, first_rows: [usize; 2], cached: usize) {
+        let [cache_row, ring_row] = first_rows.map(|row| row as u32);
+        self.begin(Sequence { cache_row, ring_row, cached: cached as u32, ..Sequence::default() });
     }
 
     fn begin(&mut self, sequence: Sequence) {

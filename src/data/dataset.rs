@@ -333,7 +333,7 @@ impl Dataset {
         ensure!(
             (largest as usize) < vocabulary,
             Input,
-            "the data holds token {largest}, outside the model's vocabulary of {vocabulary}; it was made with another tokenizer, so use the text instead"
+            "the data holds token {largest}, outside the model's vocabulary of {vocabulary}; if it was made with another tokenizer use the text instead, and if it spells a token for images, add --literal-special-tokens"
         );
         Ok(())
     }

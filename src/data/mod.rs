@@ -15,6 +15,7 @@ mod dataset;
 mod documents;
 mod downloads;
 mod encode;
+mod gguf_vocabulary;
 mod messages;
 mod options;
 mod order;

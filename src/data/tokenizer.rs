@@ -5,20 +5,20 @@ use crate::error::{ensure, error, unless_it_panics};
 use crate::files::read_small_text;
 use ahash::AHashMap;
 use aho_corasick::{AhoCorasick, MatchKind};
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
-use tokenizers::models::bpe::{BPE, BpeTrainer};
+use tokenizers::models::bpe::{BPE, BpeBuilder, BpeTrainer};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{
-    ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
-    PreTokenizerWrapper, Trainer,
+    AddedToken, DecoderWrapper, ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType, PostProcessorWrapper,
+    PreTokenizedString, PreTokenizer, PreTokenizerWrapper, Trainer,
 };
 
 const END_OF_TEXT: &str = "<|endoftext|>";
 /// But for the digits, which Llama 3 takes in threes.
-const LLAMA3_PATTERN: &str =
+pub(super) const LLAMA3_PATTERN: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 /// Each merge that a new BPE learns walks through every word that has its pair, so longer words are learned in parts.
 const LONGEST_LEARNED_WORD: usize = 64;
@@ -175,7 +175,37 @@ impl Tokenizer {
         let mut inner = tokenizers::Tokenizer::new(model);
         let rule = ByteLevel::new(false, true, true);
         inner.with_pre_tokenizer(Some(rule)).with_decoder(Some(rule));
-        inner.add_special_tokens([tokenizers::AddedToken::from(END_OF_TEXT, true)]).map_err(failed)?;
+        inner.add_special_tokens([AddedToken::from(END_OF_TEXT, true)]).map_err(failed)?;
+        Self::new(inner)
+    }
+
+    /// From a normalizer, a pre-tokenizer and a decoder as `tokenizer.json` has them, and any token to `start` each text.
+    pub(super) fn from_parts(
+        model: BpeBuilder,
+        rules: [Value; 3],
+        added: Vec<AddedToken>,
+        start: Option<(&str, u32)>,
+    ) -> Result<Self> {
+        fn parsed<T: serde::de::DeserializeOwned>(rule: &Value) -> Result<Option<T>> {
+            serde_json::from_str(&rule.to_string()).map_err(failed)
+        }
+        let model = unless_it_panics(|| model.build()).ok_or_else(|| failed("its merges do not fit its tokens"))?;
+        let mut inner = tokenizers::Tokenizer::new(model.map_err(failed)?);
+        inner.with_normalizer(parsed::<NormalizerWrapper>(&rules[0])?).map_err(failed)?;
+        inner
+            .with_pre_tokenizer(parsed::<PreTokenizerWrapper>(&rules[1])?)
+            .with_decoder(parsed::<DecoderWrapper>(&rules[2])?);
+        inner.add_tokens(added).map_err(failed)?;
+        if let Some((text, id)) = start {
+            let [first, second] = ["A", "B"].map(|id| json!({ "Sequence": { "id": id, "type_id": 0 } }));
+            let start = json!({ "SpecialToken": { "id": text, "type_id": 0 } });
+            inner.with_post_processor(parsed::<PostProcessorWrapper>(&json!({
+                "type": "TemplateProcessing",
+                "single": [start, first],
+                "pair": [start, first, start, second],
+                "special_tokens": { text: { "id": text, "ids": [id], "tokens": [text] } },
+            }))?);
+        }
         Self::new(inner)
     }
 
@@ -297,19 +327,12 @@ impl Tokenizer {
         self.inner.id_to_token(id)
     }
 
-    /// For a byte-level BPE: llama.cpp's name for the way that it splits text.
-    pub(crate) fn splitting_for_llama_cpp(&self) -> Result<Option<&'static str>> {
-        let rule = serde_json::to_value(self.inner.get_pre_tokenizer()).map_err(failed)?;
-        let (first, then) = (&rule["pretokenizers"][0], &rule["pretokenizers"][1]["type"]);
-        let splitting = match first["pattern"]["Regex"].as_str() {
-            _ if self.splits_as_gpt2() => "gpt-2",
-            _ if then != "ByteLevel" => return Ok(None),
-            _ if first["type"] == "Digits" && first["individual_digits"] == true => "smollm",
-            Some(pattern) if pattern.contains(r"\p{L}+|\p{N}{1,3}| ?") => "llama-bpe",
-            Some(pattern) if pattern.contains(r"\p{L}+|\p{N}| ?") => "qwen2",
-            _ => return Ok(None),
-        };
-        Ok(matches!(self.inner.get_model(), ModelWrapper::BPE(_)).then_some(splitting))
+    /// If it is a BPE: that, and its normalizer and pre-tokenizer as `tokenizer.json` has them.
+    pub(super) fn bpe_and_rules(&self) -> Result<Option<(&BPE, [Value; 2])>> {
+        let ModelWrapper::BPE(model) = self.inner.get_model() else { return Ok(None) };
+        let [normalizer, splitter] =
+            [serde_json::to_value(self.inner.get_normalizer()), serde_json::to_value(self.inner.get_pre_tokenizer())];
+        Ok(Some((model, [normalizer.map_err(failed)?, splitter.map_err(failed)?])))
     }
 
     /// None, unless it is a BPE.

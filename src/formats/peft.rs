@@ -46,7 +46,7 @@ pub(crate) struct Lora {
 }
 
 /// The number in a name such as `model.layers.7.mlp.up_proj`.
-fn block_of(layer: &str) -> Option<usize> {
+pub(crate) fn block_of(layer: &str) -> Option<usize> {
     layer.split('.').find_map(|part| part.parse().ok())
 }
 

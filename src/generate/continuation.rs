@@ -1,9 +1,11 @@
 //! One text in the making, and the pass that takes any number of them further.
 
-use super::decoder::{Decoder, Pass};
+use super::decoder::{Decoder, Pass, Place};
 use super::stops::StopFinder;
 use super::{FinishReason, GenerateOptions, sampling};
+use crate::backend::Window;
 use crate::data::{Prompt, TextStream};
+use crate::error::error;
 use crate::{Model, Result, Tokenizer};
 use rand::SeedableRng;
 use rayon::prelude::*;
@@ -26,8 +28,11 @@ pub(super) struct Continuation {
     prompt_len: usize,
     closing_token: Option<u32>,
     /// Its place in the cache, and the tokens that are there. Earlier ones have slid out of the context.
-    pub rows: Range<usize>,
+    pub place: Place,
     cached: Range<usize>,
+    /// The most tokens that its rows have held. In a ring, the last of those have replaced the first.
+    pub most_cached: usize,
+    window: Option<Window>,
     /// Of those, how many went in as a prompt; and how many it was given.
     cached_as_prompt: usize,
     reused: usize,
@@ -51,18 +56,27 @@ fn common_len(a: &[u32], b: &[u32]) -> usize {
 }
 
 impl Continuation {
-    /// An empty prompt starts a new text. Of one that is longer than its `rows`, the model sees the end.
-    pub fn new(tokenizer: &Tokenizer, prompt: Prompt, rows: Range<usize>, options: &GenerateOptions) -> Result<Self> {
-        let Prompt { mut tokens, closing_token } = prompt;
+    /// An empty prompt starts a new text. Of one that is longer than its `place`, the model sees the end.
+    pub fn new(model: &Model, prompt: Prompt, place: Place, options: &GenerateOptions) -> Result<Self> {
+        let (Prompt { mut tokens, closing_token }, tokenizer) = (prompt, model.tokenizer()?);
+        if let Some(&token) = tokens.iter().find(|&&token| token as usize >= model.config().vocabulary) {
+            let text = tokenizer.token_text(token).unwrap_or_default();
+            return Err(error!(
+                Input,
+                "the prompt holds `{text}`, a token that the model has no weights for; remove it"
+            ));
+        }
         if tokens.is_empty() {
             let first = tokenizer.start_token.or(tokenizer.end_token);
             tokens.push(first.or_else(|| tokenizer.encode("\n").ok()?.pop()).unwrap_or(0));
         }
-        let unseen = tokens.len().saturating_sub(rows.len());
+        let unseen = tokens.len().saturating_sub(place.rows.len());
         Ok(Self {
             prompt_len: tokens.len(),
             closing_token,
-            rows,
+            place,
+            most_cached: 0,
+            window: model.architecture.window(),
             cached: unseen..unseen,
             cached_as_prompt: 0,
             reused: 0,
@@ -101,14 +115,18 @@ impl Continuation {
         &self.cached()[..self.cached_as_prompt]
     }
 
-    /// How much of its prompt it could take from a cache of these tokens. The last one is needed for its logits.
-    pub fn reusable(&self, cached: &[u32]) -> usize {
-        common_len(&self.prompt()[..self.prompt().len() - 1], cached)
+    /// How much of its prompt it could take from a cache of these tokens, which has held `most_cached`. The last one is
+    /// needed for its logits.
+    pub fn reusable(&self, cached: &[u32], most_cached: usize) -> usize {
+        let count = common_len(&self.prompt()[..self.prompt().len() - 1], cached);
+        let is_replaced = |window: Window| window.oldest_seen_from(count) + window.ring() < most_cached;
+        if self.window.is_some_and(is_replaced) { 0 } else { count }
     }
 
-    /// Before its first pass: so many tokens of its prompt are in its rows already.
-    pub fn reuse(&mut self, count: usize) {
+    /// Before its first pass: so many tokens of its prompt are in its rows already, from such a cache.
+    pub fn reuse(&mut self, count: usize, most_cached: usize) {
         (self.cached.end, self.cached_as_prompt, self.reused) = (self.cached.start + count, count, count);
+        self.most_cached = if count > 0 { most_cached } else { 0 };
     }
 
     /// The pass that it needs next, unless it has ended, waits, or has its logits.
@@ -127,8 +145,8 @@ impl Continuation {
     }
 
     fn feed(&mut self, decoder: &mut Decoder, pass: Pass) {
-        let cached = self.rows.start..self.rows.start + self.cached.len();
-        self.cached.end += decoder.add(cached, &self.tokens[self.cached.end..]);
+        self.cached.end += decoder.add(&self.place, self.cached.len(), &self.tokens[self.cached.end..]);
+        self.most_cached = self.most_cached.max(self.cached.len());
         if pass == Pass::Prompts {
             self.cached_as_prompt = self.cached.len();
         }
@@ -136,7 +154,8 @@ impl Continuation {
 
     fn draw(&mut self, logits: &mut [f32], tokenizer: &Tokenizer, options: &GenerateOptions) -> Result<()> {
         // Rows of the head past the tokenizer's vocabulary are padding, and are never drawn.
-        let logits = &mut logits[..tokenizer.vocabulary()];
+        let drawable = logits.len().min(tokenizer.vocabulary());
+        let logits = &mut logits[..drawable];
         let token = sampling::pick(logits, &self.tokens, options, &mut self.order, &mut self.random)?;
         if tokenizer.stops_at(token) || Some(token) == self.closing_token {
             return self.finish(FinishReason::Stop, tokenizer, options);
@@ -146,11 +165,11 @@ impl Continuation {
             self.finish_reason = Some(FinishReason::Stop);
         } else if self.generated().len() == options.max_tokens {
             self.finish(FinishReason::Length, tokenizer, options)?;
-        } else if self.cached.len() == self.rows.len() {
+        } else if self.cached.len() == self.place.rows.len() {
             // Keys hold their positions, so the cache cannot slide. Start again from the last half of the
             // context, which leaves as many steps again before the next restart.
-            let first = self.tokens.len() - self.rows.len().div_ceil(2);
-            (self.cached, self.cached_as_prompt) = (first..first, 0);
+            let first = self.tokens.len() - self.place.rows.len().div_ceil(2);
+            (self.cached, self.cached_as_prompt, self.most_cached) = (first..first, 0, 0);
         }
         Ok(())
     }

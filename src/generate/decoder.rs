@@ -1,4 +1,5 @@
-//! Runs a model on growing sequences, each with its keys and values in its own rows of one cache.
+//! Runs a model on growing sequences, each with its keys and values in its own rows of one cache. Blocks with a
+//! window have a smaller cache, in which a sequence's rows are a ring.
 //!
 //! Prompts and drawn tokens never share a pass, and each kind sums in an order of its own that no other row can change.
 //! So a sequence's logits have the same bits alone as among others, and however its prompt was cut up.
@@ -6,12 +7,13 @@
 use crate::backend::{Form, Memory, Output, Product, Tensor};
 use crate::data::Batch;
 use crate::error::ensure;
-use crate::model::{Architecture, Capacity, Network, Purpose};
+use crate::model::{Architecture, CACHED_AT_ONCE, Capacity, Network, Purpose};
 use crate::{Model, Result};
 use std::ops::Range;
+use tilegrad_native::{Kernel, internal::cap_logits};
 
 /// Tokens of prompts that go through the network together.
-const PROMPT_ROWS: usize = 256;
+const PROMPT_ROWS: usize = CACHED_AT_ONCE;
 /// Less than this is taken to fit, which saves asking the system.
 const SMALL_BYTES: u64 = 64 << 20;
 
@@ -23,13 +25,41 @@ pub(crate) struct Room {
     pub positions: usize,
     /// Tokens in all of them together.
     pub cache_rows: usize,
+    /// The same, in blocks with a window.
+    pub ring_rows: usize,
+}
+
+/// A sequence's rows in the cache, and in that of blocks with a window.
+#[derive(Clone)]
+pub(crate) struct Place {
+    pub rows: Range<usize>,
+    pub ring: Range<usize>,
+}
+
+/// The rows of a ring that a sequence of so many `positions` takes.
+pub(super) fn ring_rows(architecture: &Architecture, positions: usize) -> usize {
+    architecture.window().map_or(0, |window| window.ring().min(positions))
 }
 
 impl Room {
     /// For `positions`, or the model's whole context if that is less.
     pub fn for_one(architecture: &Architecture, positions: usize) -> Self {
-        let positions = positions.min(architecture.config.context);
-        Self { sequences: 1, positions, cache_rows: positions }
+        Self::for_alike(architecture, 1, positions.min(architecture.config.context))
+    }
+
+    /// For sequences that may all be as long.
+    pub fn for_alike(architecture: &Architecture, sequences: usize, positions: usize) -> Self {
+        let [cache_rows, ring_rows] =
+            [positions, ring_rows(architecture, positions)].map(|rows| rows.saturating_mul(sequences));
+        Self { sequences, positions, cache_rows, ring_rows }
+    }
+
+    /// Of one of those.
+    pub fn place(self, index: usize) -> Place {
+        let [rows, ring] = [self.cache_rows, self.ring_rows]
+            .map(|all| all / self.sequences)
+            .map(|each| index * each..(index + 1) * each);
+        Place { rows, ring }
     }
 
     /// Fails if the device cannot hold so large a cache.
@@ -57,8 +87,8 @@ pub(crate) struct Decoder {
 
 impl Decoder {
     pub fn new(memory: &mut Memory, architecture: &Architecture, room: Room) -> Result<Self> {
-        let capacity =
-            Capacity { rows: Self::rows(room), positions: room.positions, purpose: Purpose::Generate(room.cache_rows) };
+        let purpose = Purpose::Generate { cache_rows: room.cache_rows, ring_rows: room.ring_rows };
+        let capacity = Capacity { rows: Self::rows(room), positions: room.positions, purpose };
         Ok(Self {
             room,
             network: architecture.network(memory, capacity)?,
@@ -90,12 +120,12 @@ impl Decoder {
         self.batch.planned_rows = Some(if pass == Pass::Prompts { PROMPT_ROWS } else { 1 });
     }
 
-    /// Adds as many of `tokens` as the pass has room for, after the `cached` rows, and returns their number. If that is
+    /// Adds as many of `tokens` as the pass has room for, after so many `cached` ones, and returns their number. If that is
     /// all of them, the sequence gets a row of logits.
-    pub fn add(&mut self, cached: Range<usize>, tokens: &[u32]) -> usize {
+    pub fn add(&mut self, place: &Place, cached: usize, tokens: &[u32]) -> usize {
         let count = tokens.len().min(Self::rows(self.room) - self.batch.rows());
         if count > 0 {
-            self.batch.continue_sequence(cached);
+            self.batch.continue_sequence([place.rows.start, place.ring.start], cached);
         }
         for (index, &token) in tokens[..count].iter().enumerate() {
             // Only the last row reaches the head. Its target is what we are about to find out.
@@ -121,21 +151,32 @@ impl Decoder {
     pub async fn logits(&mut self, model: &Model) -> Result<&mut [f32]> {
         self.values.resize(self.logits.len(), 0.0);
         model.backend().read(&mut self.values, &self.logits, 0).await?;
+        model.config().logit_cap().inspect(|&cap| cap_logits(Kernel::best(), &mut self.values, cap));
         Ok(&mut self.values)
     }
 
-    /// Gives the rows from `to` on the keys and values of some others.
-    pub fn copy_cached(&mut self, model: &Model, to: usize, from: Range<usize>) -> Result<()> {
-        self.network.caches().iter_mut().try_for_each(|cache| model.backend().copy_rows(cache, to, from.clone()))
+    /// Gives a sequence the keys and values of another's first `count` tokens, as far as that still has them.
+    pub fn copy_cached(&mut self, model: &Model, [to, from]: [&Place; 2], count: usize) -> Result<()> {
+        self.network.caches().iter_mut().enumerate().try_for_each(|(layer, cache)| {
+            let [to, from] = [to, from].map(|place| place.in_layer(model, layer));
+            model.backend().copy_rows(cache, to.start, from.start..from.end.min(from.start + count))
+        })
     }
 
-    /// Takes over the first rows of a smaller decoder's cache.
-    pub fn inherit(&mut self, model: &Model, mut smaller: Self, rows: usize) -> Result<()> {
+    /// Takes over the first `count` tokens of a smaller decoder's one sequence.
+    pub fn inherit(&mut self, model: &Model, mut smaller: Self, count: usize) -> Result<()> {
         for (cache, old) in self.network.caches().iter_mut().zip(smaller.network.caches()) {
+            let (all, rows) = (cache.rows(), count.min(old.rows()));
             model.backend().copy(cache.with_rows(rows), old.with_rows(rows))?;
-            cache.with_rows(self.room.cache_rows);
+            cache.with_rows(all);
         }
         Ok(())
+    }
+}
+
+impl Place {
+    fn in_layer(&self, model: &Model, layer: usize) -> &Range<usize> {
+        if model.config().window_of(layer).is_some() { &self.ring } else { &self.rows }
     }
 }
 
@@ -149,8 +190,8 @@ mod tests {
         let (vocabulary, sequences) = (model.config().vocabulary, prompts.len());
         let text =
             |len: usize| Vec::from_iter((0..len as u64 + 2).map(|at| (crate::mix(&[len as u64, at]) % 256) as u32));
-        let decoder =
-            &mut Decoder::allocate(model, Room { sequences, positions: 150, cache_rows: 150 * sequences }).unwrap();
+        let room = Room::for_alike(&model.architecture, sequences, 150);
+        let decoder = &mut Decoder::allocate(model, room).unwrap();
         let mut found = Vec::new();
         let mut run = |decoder: &mut Decoder| {
             decoder.run(model).unwrap();
@@ -162,14 +203,14 @@ mod tests {
             decoder.begin(Pass::Prompts);
             for (index, &len) in prompts.iter().enumerate().filter(|&(index, _)| first == 0 || index + 1 == sequences) {
                 let end = if index + 1 == sequences { len.min(first + part) } else { len };
-                assert_eq!(decoder.add(150 * index..150 * index + first, &text(len)[first..end]), end - first);
+                assert_eq!(decoder.add(&room.place(index), first, &text(len)[first..end]), end - first);
             }
             run(decoder);
         }
         for step in 0..2 {
             decoder.begin(Pass::Drawn);
             for (index, &len) in prompts.iter().enumerate() {
-                decoder.add(150 * index..150 * index + len + step, &[text(len)[len + step]]);
+                decoder.add(&room.place(index), len + step, &[text(len)[len + step]]);
             }
             run(decoder);
         }

@@ -37,8 +37,8 @@ fn oldest_turns(template: &Template, messages: &[Message], len: usize) -> Range<
 /// A conversation in which each turn computes only what is new.
 pub(crate) struct Dialogue {
     pub messages: Vec<Message>,
-    /// With the tokens that its cache holds.
-    kept: Option<(Decoder, Vec<u32>)>,
+    /// With the tokens that its cache holds, and the most that it has held.
+    kept: Option<(Decoder, (Vec<u32>, usize))>,
 }
 
 impl Dialogue {
@@ -57,24 +57,24 @@ impl Dialogue {
             prompt = template.prompt(&self.messages)?;
         }
         let needed = rows_needed(model, prompt.tokens.len(), options);
-        let (decoder, cached) = match self.kept.take() {
+        let (decoder, (cached, most_cached)) = match self.kept.take() {
             Some((decoder, cached)) if decoder.room.positions >= needed => (decoder, cached),
             smaller => {
                 // With room to spare, if that fits, most turns need no new cache.
                 let allocate = |positions| Decoder::allocate(model, Room::for_one(&model.architecture, positions));
                 let mut decoder = allocate(2 * needed).or_else(|_| allocate(needed))?;
-                let cached = smaller.map(|(old, cached)| decoder.inherit(model, old, cached.len()).map(|()| cached));
+                let cached = smaller.map(|(old, cached)| decoder.inherit(model, old, cached.0.len()).map(|()| cached));
                 (decoder, cached.transpose()?.unwrap_or_default())
             }
         };
         let mut generator = Generator::new(model, decoder, prompt, options)?;
-        generator.text.reuse(generator.text.reusable(&cached));
+        generator.text.reuse(generator.text.reusable(&cached, most_cached), most_cached);
         Ok((generator, forgotten))
     }
 
     /// Takes a reply into the conversation, as far as it has got.
     pub fn hear(&mut self, Generator { decoder, text, .. }: Generator) {
         self.messages.push(Message::new("assistant", text.text.trim()));
-        self.kept = Some((decoder, text.cached().to_vec()));
+        self.kept = Some((decoder, (text.cached().to_vec(), text.most_cached)));
     }
 }

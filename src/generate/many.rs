@@ -3,7 +3,7 @@
 
 use super::GenerateOptions;
 use super::continuation::{Continuation, Reply, advance, rows_needed};
-use super::decoder::{Decoder, Room};
+use super::decoder::{Decoder, Place, Room, ring_rows};
 use crate::data::Prompt;
 use crate::{Model, Progress, Result};
 use std::collections::BTreeMap;
@@ -53,9 +53,10 @@ impl Model {
         let (mut ended, mut taken) = (BTreeMap::new(), 0);
         while taken < prompts.len() {
             progress.task("Answering", (taken + ended.len()) as u64, prompts.len() as u64, false);
-            while let Some(rows) = waiting.peek().and_then(|&index| resident.make_room(needs[index], decoder.room)) {
+            let needs_of = |&index: &usize| [needs[index], ring_rows(&self.architecture, needs[index])];
+            while let Some(place) = waiting.peek().and_then(|index| resident.make_room(needs_of(index), decoder.room)) {
                 let index = waiting.next().expect("it was seen");
-                let mut text = Continuation::new(self.tokenizer()?, prompts[index].clone(), rows, options)?;
+                let mut text = Continuation::new(self, prompts[index].clone(), place, options)?;
                 text.waits = true;
                 resident.texts.push(text);
                 resident.indices.push(Some(index));
@@ -78,32 +79,41 @@ impl Model {
         let mut needs = needs.to_vec();
         needs.sort_unstable_by(|a, b| b.cmp(a));
         let (positions, cache_rows) = (needs.first().map_or(1, |&most| most), needs.iter().take(sequences + 1).sum());
-        let mut room = Room { sequences: sequences.min(needs.len()).max(1), positions, cache_rows };
+        let ring_of = |&need: &usize| ring_rows(&self.architecture, need);
+        let ring_rows = needs.iter().take(sequences + 1).map(ring_of).sum();
+        let mut room = Room { sequences: sequences.min(needs.len()).max(1), positions, cache_rows, ring_rows };
         let budget = self.device.free_memory().map_or(MEMORY_BUDGET, |free| MEMORY_BUDGET.min(free / 2));
         while room.cache_rows > positions && !room.bytes(self).is_ok_and(|bytes| bytes <= budget) {
             room.cache_rows = positions.max(room.cache_rows * 3 / 4);
+            room.ring_rows = ring_of(&positions).max(room.ring_rows * 3 / 4);
         }
         room
     }
 }
 
+/// The first `needed` of `all` rows that are not `taken`.
+fn first_gap(mut taken: Vec<Range<usize>>, needed: usize, all: usize) -> Option<Range<usize>> {
+    taken.push(all..all);
+    taken.sort_unstable_by_key(|rows| rows.start);
+    let starts = [0].into_iter().chain(taken.iter().map(|rows| rows.end));
+    starts.zip(&taken).find(|(start, next)| start + needed <= next.start).map(|(start, _)| start..start + needed)
+}
+
 impl Resident {
     /// Rows for one more text, if it may start now.
-    fn make_room(&mut self, needed: usize, room: Room) -> Option<Range<usize>> {
+    fn make_room(&mut self, [rows, ring]: [usize; 2], room: Room) -> Option<Place> {
         let under_way = self.indices.iter().flatten().count();
         if under_way == room.sequences {
             return None;
         }
-        let mut taken: Vec<_> = self.texts.iter().map(|text| text.rows.clone()).collect();
-        taken.push(room.cache_rows..room.cache_rows);
-        taken.sort_unstable_by_key(|rows| rows.start);
-        let starts = [0].into_iter().chain(taken.iter().map(|rows| rows.end));
-        match starts.zip(&taken).find(|(start, next)| start + needed <= next.start) {
-            Some((start, _)) => Some(start..start + needed),
+        let places = || self.texts.iter().map(|text| text.place.clone());
+        let rows_found = first_gap(places().map(|place| place.rows).collect(), rows, room.cache_rows);
+        match rows_found.zip(first_gap(places().map(|place| place.ring).collect(), ring, room.ring_rows)) {
+            Some((rows, ring)) => Some(Place { rows, ring }),
             None if under_way > 0 => None,
             None => {
                 *self = Self::default();
-                Some(0..needed)
+                Some(Place { rows: 0..rows, ring: 0..ring })
             }
         }
     }
@@ -116,20 +126,22 @@ impl Resident {
             if !text.waits || text.finish_reason.is_some() {
                 continue;
             }
-            let offers = self.texts.iter().map(|other| (text.reusable(other.cached_as_prompt()), other.rows.start));
-            let (count, from) = offers.max().unwrap_or_default();
+            let offers =
+                self.texts.iter().map(|other| (text.reusable(other.cached_as_prompt(), other.most_cached), other));
+            let (count, giver) = offers.max_by_key(|&(count, _)| count).expect("the text itself is among them");
             let is_awaited = |earlier: &Continuation| {
                 earlier.finish_reason.is_none()
                     && earlier.generated().is_empty()
-                    && text.reusable(earlier.prompt()) >= count + WORTH_WAITING
+                    && text.reusable(earlier.prompt(), earlier.prompt().len()) >= count + WORTH_WAITING
             };
             if self.texts[..index].iter().any(is_awaited) {
                 continue;
             }
             if count > 0 {
-                decoder.copy_cached(model, text.rows.start, from..from + count)?;
+                decoder.copy_cached(model, [&text.place, &giver.place], count)?;
             }
-            self.texts[index].reuse(count);
+            let most_cached = giver.most_cached;
+            self.texts[index].reuse(count, most_cached);
             self.texts[index].waits = false;
         }
         Ok(())

@@ -56,7 +56,7 @@ impl Model {
         let (mut decoder, mut fed) = (Decoder::allocate(self, Room::for_one(&self.architecture, tokens.len()))?, 0);
         while fed < tokens.len() {
             decoder.begin(Pass::Prompts);
-            fed += decoder.add(0..fed, &tokens[fed..]);
+            fed += decoder.add(&decoder.room.place(0), fed, &tokens[fed..]);
             decoder.run(self)?;
         }
         Ok(decoder.logits(self).await?.to_vec())
@@ -71,7 +71,7 @@ impl Model {
 impl<'a> Generator<'a> {
     fn new(model: &'a Model, decoder: Decoder, prompt: Prompt, options: &GenerateOptions) -> Result<Self> {
         options.check()?;
-        let text = Continuation::new(model.tokenizer()?, prompt, 0..decoder.room.positions, options)?;
+        let text = Continuation::new(model, prompt, decoder.room.place(0), options)?;
         Ok(Self { model, options: options.clone(), decoder, text, given: 0, has_failed: false })
     }
 

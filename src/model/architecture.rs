@@ -1,11 +1,14 @@
 //! From a configuration to its layers and the list of their parameters.
 
+use super::WeightType;
+use super::batch::window_of;
 use super::block::Blocks;
 use super::gpt2::Gpt2;
-use super::layers::{Embedding, Norm};
+use super::layers::Embedding;
 use super::llama::Llama;
-use super::parameters::{Init, Layout, ParameterId, ParameterList, WeightType, Weights};
-use crate::backend::Memory;
+use super::norms::Norm;
+use super::parameters::{Init, Layout, ParameterId, ParameterList, Weights};
+use crate::backend::{Memory, Window};
 use crate::formats::config::{Config, Family};
 use crate::formats::peft::Lora;
 use crate::{Precision, Result};
@@ -39,25 +42,33 @@ impl Architecture {
             list.add(name.to_owned(), (rows, config.width), Layout::Table, Init::Normal(config.init_deviation))
         };
 
-        let tokens = Embedding(table(
-            list,
-            if is_gpt2 { "transformer.wte.weight" } else { "model.embed_tokens.weight" },
-            config.vocabulary,
-        ));
-        let positions = is_gpt2.then(|| Embedding(table(list, "transformer.wpe.weight", config.context)));
-        let blocks = match config.family {
-            Family::Gpt2(settings) => AnyBlocks::Gpt2(Gpt2::new(list, &config, settings)),
+        let tokens = Embedding {
+            table: table(
+                list,
+                if is_gpt2 { "transformer.wte.weight" } else { "model.embed_tokens.weight" },
+                config.vocabulary,
+            ),
+            scale: config.llama().map_or(1.0, |settings| settings.kind.embedding_scale(config.width)),
+            padding: config.padding_token,
+        };
+        let positions = is_gpt2.then(|| Embedding {
+            table: table(list, "transformer.wpe.weight", config.context),
+            scale: 1.0,
+            padding: None,
+        });
+        let blocks = match &config.family {
+            Family::Gpt2(settings) => AnyBlocks::Gpt2(Gpt2::new(list, &config, *settings)),
             Family::Llama(settings) => AnyBlocks::Llama(Llama::new(list, &config, settings)),
         };
-        let final_norm = Norm::new(
-            list,
-            if is_gpt2 { "transformer.ln_f" } else { "model.norm" },
-            config.width,
-            config.epsilon,
-            is_gpt2,
-        );
-        let head = if config.tied_head { tokens.0 } else { table(list, HEAD, config.vocabulary) };
+        let final_norm =
+            Norm::new(list, if is_gpt2 { "transformer.ln_f" } else { "model.norm" }, config.width, &config);
+        let head = if config.tied_head { tokens.table } else { table(list, HEAD, config.vocabulary) };
         Self { config, parameters, tokens, positions, blocks, final_norm, head }
+    }
+
+    /// That of the blocks which have one.
+    pub fn window(&self) -> Option<Window> {
+        (0..self.config.layers).find_map(|layer| window_of(&self.config, layer))
     }
 
     /// As [`Blocks::landmarks`].
@@ -77,8 +88,11 @@ impl Architecture {
     /// As it is best stored for computing in `precision` alone: int8 has no use for weights in f32.
     pub fn stored_for(&self, precision: Precision) -> Self {
         let mut stored = self.clone();
-        if precision == Precision::Int8 && self.parameters.weights == WeightType::F32 {
-            stored.parameters.store_as(WeightType::Q8);
+        if precision == Precision::Int8
+            && self.parameters.weights == WeightType::F32
+            && !self.parameters.iter().any(|parameter| parameter.number.is_blocked())
+        {
+            stored.store_as(WeightType::Q8);
         }
         stored
     }

@@ -1,8 +1,16 @@
 //! A batch on the device, and the limits that a network's buffers are planned for.
 
 use crate::Result;
-use crate::backend::{Backend, Ids, Memory, Sequences};
+use crate::backend::{Backend, Ids, Memory, Sequences, Window};
 use crate::data::{Batch, Masks};
+use crate::formats::config::Config;
+
+/// The most tokens of one sequence that a batch adds to a cache.
+pub(crate) const CACHED_AT_ONCE: usize = 256;
+
+pub(super) fn window_of(config: &Config, layer: usize) -> Option<Window> {
+    config.window_of(layer).map(|keys| Window::new(keys, CACHED_AT_ONCE))
+}
 
 /// The most that any one batch will ask of a network.
 #[derive(Clone, Copy)]
@@ -26,8 +34,8 @@ pub(crate) enum Purpose {
     Train(Keep),
     /// Forward only.
     Evaluate,
-    /// Forward only, with a cache for the keys and values of so many tokens.
-    Generate(usize),
+    /// Forward only, with a cache for the keys and values of so many tokens; in blocks with a window, of `ring_rows`.
+    Generate { cache_rows: usize, ring_rows: usize },
 }
 
 /// How a block's activations last until its backward pass.

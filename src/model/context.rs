@@ -3,7 +3,7 @@
 use super::batch::DeviceBatch;
 use super::parameters::{Gradients, ParameterId, Weights};
 use crate::Result;
-use crate::backend::{Backend, Dropout, Form, Ids, Output, Product, Tensor};
+use crate::backend::{Backend, Dropout, Form, Ids, Lookup, Output, Product, Tensor};
 
 /// A model's weights, and the back end to compute with: its device's own, or that in another precision.
 #[derive(Clone, Copy)]
@@ -62,7 +62,7 @@ impl Context<'_> {
     /// The selected rows of `x`, copied to `spare`; or, with no selection, `x` itself.
     pub fn select<'t>(&self, spare: &'t mut Tensor, x: &'t Tensor) -> Result<&'t Tensor> {
         let Some(rows) = self.selection else { return Ok(x) };
-        self.backend.embedding(Output::overwrite(spare.with_rows(rows.len())), x, rows)?;
+        self.backend.embedding(Output::overwrite(spare.with_rows(rows.len())), x, Lookup::of(rows))?;
         Ok(spare)
     }
 
@@ -70,7 +70,11 @@ impl Context<'_> {
     pub fn deselect(&self, spare: &mut Tensor, gradient: &mut Tensor) -> Result<()> {
         let Some(rows) = self.selection else { return Ok(()) };
         self.backend.copy(spare.with_rows(rows.len()), gradient)?;
-        self.backend.embedding_backward(Output::overwrite(gradient.with_rows(self.input_rows())), spare, rows)
+        self.backend.embedding_backward(
+            Output::overwrite(gradient.with_rows(self.input_rows())),
+            spare,
+            Lookup::of(rows),
+        )
     }
 
     /// The mask at one site of this block: the same each time it is asked for in this batch.

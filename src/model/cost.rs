@@ -8,9 +8,11 @@ use crate::data::Batch;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cost {
-    /// For every row, and besides that for each target row: in the parameters, and for each key that it sees.
-    row: [f64; 2],
-    target: [f64; 2],
+    /// For every row, and besides that for each target row: in the parameters, for each key that it sees in the blocks
+    /// with no window, and in those with one.
+    row: [f64; 3],
+    target: [f64; 3],
+    window: usize,
 }
 
 impl Cost {
@@ -31,20 +33,25 @@ impl Cost {
         for layer in 0..config.layers {
             let passes = if lowest < model.landmarks(layer)[1].0 { 3.0 } else { 1.0 };
             let rows = if layer + 1 == config.layers { &mut cost.target } else { &mut cost.row };
-            rows[1] += 4.0 * passes * (config.heads * config.head_size) as f64;
+            rows[1 + usize::from(config.window_of(layer).is_some())] +=
+                4.0 * passes * (config.heads * config.head_size) as f64;
         }
-        cost
+        Self { window: model.window().map_or(0, |window| window.keys()), ..cost }
     }
 
     pub fn of_batch(&self, batch: &Batch) -> f64 {
-        let at = |[fixed, each_key]: [f64; 2], position: u32| fixed + each_key * f64::from(position + 1);
+        let at = |[fixed, whole, windowed]: [f64; 3], position: u32| {
+            fixed + whole * f64::from(position + 1) + windowed * self.window.min(position as usize + 1) as f64
+        };
         let rows = batch.positions.iter().map(|&position| at(self.row, position));
         rows.chain(batch.target_rows.iter().map(|&row| at(self.target, batch.positions[row as usize]))).sum()
     }
 
     /// The mean for a token of running text, in windows of `len`.
     pub fn of_token(&self, len: usize) -> f64 {
-        self.row[0] + self.target[0] + (self.row[1] + self.target[1]) * (len + 1) as f64 / 2.0
+        let mean_keys = |most: f64| most - most * (most - 1.0) / (2 * len.max(1)) as f64;
+        let factors = [1.0, mean_keys(len as f64), mean_keys(self.window.min(len) as f64)];
+        (0..3).map(|term| (self.row[term] + self.target[term]) * factors[term]).sum()
     }
 
     /// A step over so many tokens, in `passes` with windows of `len`. A tensor of parameters takes about three

@@ -3,7 +3,8 @@
 use super::batch::Capacity;
 use super::block::{self, Blocks, Turn};
 use super::context::{Context, Site};
-use super::layers::{Attending, Attention, AttentionGradient, Linear, Norm, Normed};
+use super::layers::{Attending, Attention, AttentionGradient, Linear};
+use super::norms::{Norm, Normed};
 use super::parameters::{Layout, ParameterId, ParameterList};
 use crate::Result;
 use crate::backend::{Memory, Output, Tensor, Then};
@@ -121,7 +122,7 @@ impl Blocks for Gpt2 {
 impl Gpt2 {
     /// Adds the blocks' parameters to `list`.
     pub fn new(list: &mut ParameterList, config: &Config, settings: Gpt2Settings) -> Self {
-        let Config { width: c, mlp_width: f, layers, epsilon, init_deviation: deviation, .. } = *config;
+        let Config { width: c, mlp_width: f, layers, init_deviation: deviation, .. } = *config;
         // Each block adds to the residual stream twice; this keeps its variance from growing with depth.
         let residual_deviation = deviation / (2.0 * layers as f32).sqrt();
         let by_head_size = if settings.scale_by_head_size { (config.head_size as f32).sqrt() } else { 1.0 };
@@ -132,11 +133,11 @@ impl Gpt2 {
                 Linear::new(list, &name(part), shape, Layout::Transposed, deviation, true)
             };
             Block {
-                norm1: Norm::new(list, &name("ln_1"), c, epsilon, true),
+                norm1: Norm::new(list, &name("ln_1"), c, config),
                 qkv: linear(list, "attn.c_attn", (3 * c, c), deviation),
-                attention: Attention::new(config, 1.0 / (by_head_size * by_layer)),
+                attention: Attention::new(config, 1.0 / (by_head_size * by_layer), None),
                 attention_out: linear(list, "attn.c_proj", (c, c), residual_deviation),
-                norm2: Norm::new(list, &name("ln_2"), c, epsilon, true),
+                norm2: Norm::new(list, &name("ln_2"), c, config),
                 up: linear(list, "mlp.c_fc", (f, c), deviation),
                 down: linear(list, "mlp.c_proj", (c, f), residual_deviation),
             }

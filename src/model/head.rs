@@ -10,6 +10,7 @@ use crate::data::Batch;
 
 pub(crate) struct Head {
     weight: ParameterId,
+    cap: Option<f32>,
     /// [T] each.
     targets: Ids,
     loss_weights: Tensor,
@@ -27,6 +28,7 @@ impl Head {
         let (config, role) = (&architecture.config, architecture.parameters[architecture.head.0].role());
         Ok(Self {
             weight: architecture.head,
+            cap: config.logit_cap(),
             targets: memory.ids(capacity.rows)?,
             loss_weights: memory.tensor(capacity.rows, 1)?,
             workspace: LossWorkspace::new(memory, capacity.rows, config.vocabulary, budget, role)?,
@@ -55,6 +57,7 @@ impl Head {
             head: &on.weights[self.weight],
             targets: &self.targets,
             weights: &self.loss_weights,
+            cap: self.cap,
         })?;
         Ok(&self.d_hidden)
     }

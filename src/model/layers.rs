@@ -6,28 +6,38 @@ use super::lora::Adapter;
 use super::parameters::{Init, Layout, ParameterId, ParameterList};
 use crate::Result;
 use crate::backend::{
-    self, Attended, AttentionShape, Form, Ids, Memory, Output, Product, Shape, Tensor, Then, WeightDropout,
+    self, Attended, AttentionShape, Form, Ids, Lookup, Memory, Output, Product, Shape, Tensor, Then, WeightDropout,
+    Window,
 };
 use crate::formats::config::Config;
 
 #[derive(Clone, Copy)]
-pub(super) struct Embedding(pub ParameterId);
+pub(super) struct Embedding {
+    pub table: ParameterId,
+    /// As in [`Lookup`].
+    pub scale: f32,
+    pub padding: Option<u32>,
+}
 
 impl Embedding {
+    fn lookup(self, ids: &Ids) -> Lookup<'_> {
+        Lookup { ids, scale: self.scale, padding: self.padding }
+    }
+
     pub fn forward(self, cx: &Context, out: Output, ids: &Ids) -> Result<()> {
-        cx.backend.embedding(out, &cx.weights[self.0], ids)
+        cx.backend.embedding(out, &cx.weights[self.table], self.lookup(ids))
     }
 
     pub fn backward(self, cx: &mut Context, d_out: &Tensor, ids: &Ids) -> Result<()> {
-        cx.gradient(self.0, |backend, d_table| backend.embedding_backward(d_table, d_out, ids))
+        cx.gradient(self.table, |backend, d_table| backend.embedding_backward(d_table, d_out, self.lookup(ids)))
     }
 }
 
-fn add_bias(list: &mut ParameterList, name: &str, width: usize) -> ParameterId {
+pub(super) fn add_bias(list: &mut ParameterList, name: &str, width: usize) -> ParameterId {
     list.add(format!("{name}.bias"), (1, width), Layout::Vector, Init::Constant(0.0))
 }
 
-fn bias_backward(cx: &mut Context, bias: Option<ParameterId>, d_out: &Tensor) -> Result<()> {
+pub(super) fn bias_backward(cx: &mut Context, bias: Option<ParameterId>, d_out: &Tensor) -> Result<()> {
     bias.map_or(Ok(()), |bias| cx.gradient(bias, |backend, d_bias| backend.column_sums(d_bias, d_out)))
 }
 
@@ -132,8 +142,8 @@ impl Attending {
 
 impl Attention {
     /// `scale` multiplies each score.
-    pub fn new(&Config { heads, kv_heads, head_size, .. }: &Config, scale: f32) -> Self {
-        Self(AttentionShape { heads, kv_heads, head_size, scale, dropout: None })
+    pub fn new(&Config { heads, kv_heads, head_size, .. }: &Config, scale: f32, window: Option<Window>) -> Self {
+        Self(AttentionShape { heads, kv_heads, head_size, scale, window, dropout: None })
     }
 
     pub fn buffers(self, memory: &mut Memory, rows: usize) -> Result<Attending> {
@@ -173,50 +183,5 @@ impl Attention {
     ) -> Result<()> {
         let (d_qkv, attended) = (to.d_qkv.with_rows(qkv.rows()), Attended { qkv, out, log_sums });
         cx.backend.attention_backward(d_qkv, &mut to.workspace, d_out, attended, self.arguments(cx))
-    }
-}
-
-/// Layer norm or, with no bias, RMS norm.
-#[derive(Clone, Copy)]
-pub(super) struct Norm {
-    pub weight: ParameterId,
-    bias: Option<ParameterId>,
-    epsilon: f32,
-}
-
-/// A norm's output [N, C], and the statistics [N, 2] that its backward pass needs.
-pub(super) struct Normed {
-    pub out: Tensor,
-    stats: Tensor,
-}
-
-impl Normed {
-    pub fn new(memory: &mut Memory, rows: usize, width: usize) -> Result<Self> {
-        memory.tensors(rows, [width, 2]).map(|[out, stats]| Self { out, stats })
-    }
-}
-
-impl Norm {
-    pub fn new(list: &mut ParameterList, name: &str, width: usize, epsilon: f32, has_bias: bool) -> Self {
-        let weight = list.add(format!("{name}.weight"), (1, width), Layout::Vector, Init::Constant(1.0));
-        Self { weight, bias: has_bias.then(|| add_bias(list, name, width)), epsilon }
-    }
-
-    fn parameters<'a>(self, cx: &Context<'a>) -> backend::Norm<'a> {
-        backend::Norm {
-            weight: &cx.weights[self.weight],
-            bias: self.bias.map(|bias| &cx.weights[bias]),
-            epsilon: self.epsilon,
-        }
-    }
-
-    pub fn forward(self, cx: &Context, normed: &mut Normed, x: &Tensor) -> Result<()> {
-        cx.backend.norm(normed.out.with_rows(x.rows()), normed.stats.with_rows(x.rows()), x, self.parameters(cx))
-    }
-
-    pub fn backward(self, cx: &mut Context, d_x: Output, d_out: &Tensor, x: &Tensor, normed: &Normed) -> Result<()> {
-        bias_backward(cx, self.bias, d_out)?;
-        cx.gradient(self.weight, |backend, d_weight| backend.norm_backward_weight(d_weight, d_out, x, &normed.stats))?;
-        cx.backend.norm_backward_input(d_x.with_rows(x.rows()), d_out, x, &normed.stats, self.parameters(cx))
     }
 }

@@ -1,14 +1,16 @@
-//! Llama's block, forward and backward; also SmolLM2's and Qwen2's. It takes N rows and passes on M. C is the width,
-//! F the MLP's width, Q the width of all queries, and K that of all keys, or of all values.
+//! The Llama family's block, forward and backward: Llama's, SmolLM's, Qwen's and Gemma's differ only in its settings.
+//! It takes N rows and passes on M. C is the width, F the MLP's width, Q the width of all queries, and K that of all
+//! keys, or of all values.
 
-use super::batch::Capacity;
+use super::batch::{Capacity, window_of};
 use super::block::{self, Blocks, Turn};
 use super::context::{Context, Site};
-use super::layers::{Attending, Attention, AttentionGradient, Linear, Norm, Normed};
+use super::layers::{Attending, Attention, AttentionGradient, Linear};
+use super::norms::{BeforeNorm, Norm, Normed, NormedLinear};
 use super::parameters::{Layout, ParameterId, ParameterList};
 use crate::Result;
 use crate::backend::{Memory, Output, Rotary, Tensor, Then};
-use crate::formats::config::{Config, LlamaSettings};
+use crate::formats::config::{Config, LayerSettings, LlamaSettings, Rope};
 
 #[derive(Clone)]
 pub(super) struct Llama {
@@ -21,32 +23,37 @@ pub(super) struct Llama {
 struct Block {
     norm1: Norm,
     /// To queries, keys and values.
-    projections: [Linear; 3],
+    projections: [NormedLinear; 3],
     attention: Attention,
-    attention_out: Linear,
+    attention_out: NormedLinear,
     norm2: Norm,
     gate: Linear,
     up: Linear,
-    down: Linear,
+    down: NormedLinear,
 }
 
 pub(super) struct Activations {
+    projected: [BeforeNorm; 3],
     /// With queries and keys turned by their positions.
     attending: Attending,
     middle: Tensor, // [M, C]: the residual stream between the two halves
     gate: Tensor,   // [M, F]
     up: Tensor,     // [M, F]
+    /// Of attention, and of the MLP.
+    branches: [BeforeNorm; 2],
 }
 
 pub(super) struct Scratch {
-    angles: Tensor,     // [positions, head_size]: cosines, then sines
-    normed: Normed,     // [N, C]: either norm's output, which is cheaper to make again than to keep
-    spare: Tensor,      // [M, C]: selected rows, or the stream's gradient after dropout
-    parts: [Tensor; 3], // [M, Q], [N, K], [N, K]: before turning; backward, their gradients
-    gated: Tensor,      // [M, F]; backward, it goes on to hold the gate's gradient
-    d_narrow: Tensor,   // [N, C]
-    d_wide: Tensor,     // [M, F]
+    angles: Vec<Tensor>, // [positions, head_size]: cosines, then sines; last, any for layers that slide
+    normed: Normed,      // [N, C]: either norm's output, which is cheaper to make again than to keep
+    spare: Tensor,       // [M, C]: selected rows, or the stream's gradient after dropout
+    parts: [Tensor; 3],  // [M, Q], [N, K], [N, K]: before turning; backward, their gradients
+    gated: Tensor,       // [M, F]; backward, it goes on to hold the gate's gradient
+    d_narrow: Tensor,    // [N, C]
+    d_wide: Tensor,      // [M, F]
     d_attention: AttentionGradient,
+    d_projected: [Option<Tensor>; 3],
+    d_branch: Option<Tensor>,
 }
 
 impl Blocks for Llama {
@@ -65,33 +72,43 @@ impl Blocks for Llama {
         block.norm1.forward(cx, &mut s.normed, x)?;
         let inputs = [cx.select(&mut s.spare, &s.normed.out)?, &s.normed.out, &s.normed.out];
         for (i, rotary) in self.rotaries(cx, &s.angles, false).into_iter().enumerate() {
-            block.projections[i].forward(cx, &mut s.parts[i], inputs[i], Then::Nothing)?;
+            block.projections[i].forward(cx, &mut s.parts[i], &mut a.projected[i], inputs[i])?;
             cx.backend.rotary(a.attending.qkv.with_rows(x.rows()), &s.parts[i], rotary)?;
         }
         block.attention.forward(cx, &mut a.attending, cache)?;
         let x = cx.select(&mut s.spare, x)?;
-        block.attention_out.forward_onto(cx, &mut a.middle, &a.attending.out, x, Site::AttentionBranch)?;
+        block.attention_out.forward_onto(
+            cx,
+            (&mut a.middle, &mut a.branches[0]),
+            &a.attending.out,
+            x,
+            Site::AttentionBranch,
+        )?;
 
         block.norm2.forward(cx, &mut s.normed, &a.middle)?;
         block.gate.forward(cx, &mut a.gate, &s.normed.out, Then::Nothing)?;
         block.up.forward(cx, &mut a.up, &s.normed.out, Then::Nothing)?;
-        let Some(out) = out else { return Ok(()) };
-        cx.backend.swiglu(s.gated.with_rows(x.rows()), &a.gate, &a.up)?;
-        block.down.forward_onto(cx, out, &s.gated, &a.middle, Site::MlpBranch)
+        // The backward pass needs the MLP's result only for a norm.
+        let Some(out) = out.or(block.down.norm.map(|_| &mut s.normed.out)) else { return Ok(()) };
+        cx.backend.gated(s.gated.with_rows(x.rows()), self.settings.gate, &a.gate, &a.up)?;
+        block.down.forward_onto(cx, (out, &mut a.branches[1]), &s.gated, &a.middle, Site::MlpBranch)
     }
 
     fn backward(&self, cx: &mut Context, Turn { x, a, s }: Turn<Self>, d_stream: &mut Tensor) -> Result<()> {
-        let (block, Scratch { angles, normed, spare, parts, gated, d_narrow, d_wide, d_attention }) =
-            (self.blocks[cx.layer], s);
+        let (
+            block,
+            Scratch { angles, normed, spare, parts, gated, d_narrow, d_wide, d_attention, d_projected, d_branch },
+        ) = (self.blocks[cx.layer], s);
 
         let d_mlp = cx.masked(spare, d_stream, Site::MlpBranch)?;
-        cx.backend.swiglu(gated.with_rows(d_mlp.rows()), &a.gate, &a.up)?; // cheaper to make again than to keep
-        block.down.backward(cx, Output::overwrite(d_wide), d_mlp, gated, Then::Nothing)?;
-        if block.down.is_lowest(cx) {
+        // Cheaper to make again than to keep.
+        cx.backend.gated(gated.with_rows(d_mlp.rows()), self.settings.gate, &a.gate, &a.up)?;
+        block.down.backward(cx, Output::overwrite(d_wide), d_mlp, gated, (&a.branches[1], d_branch))?;
+        if block.down.linear.is_lowest(cx) {
             return Ok(());
         }
         let d_gate = gated;
-        cx.backend.swiglu_backward(d_gate, d_wide, &a.gate, &a.up)?;
+        cx.backend.gated_backward(d_gate, d_wide, self.settings.gate, &a.gate, &a.up)?;
         block.norm2.forward(cx, normed, &a.middle)?;
         block.up.backward(cx, Output::overwrite(d_narrow), d_wide, &normed.out, Then::Nothing)?;
         block.gate.backward(cx, Output::add_to(d_narrow), d_gate, &normed.out, Then::Nothing)?;
@@ -100,9 +117,15 @@ impl Blocks for Llama {
         }
         block.norm2.backward(cx, Output::add_to(d_stream), d_narrow, &a.middle, normed)?;
 
-        let (d_branch, d_attended) = (cx.masked(spare, d_stream, Site::AttentionBranch)?, &mut parts[0]);
-        block.attention_out.backward(cx, Output::overwrite(d_attended), d_branch, &a.attending.out, Then::Nothing)?;
-        if block.attention_out.is_lowest(cx) {
+        let (d_out, d_attended) = (cx.masked(spare, d_stream, Site::AttentionBranch)?, &mut parts[0]);
+        block.attention_out.backward(
+            cx,
+            Output::overwrite(d_attended),
+            d_out,
+            &a.attending.out,
+            (&a.branches[0], d_branch),
+        )?;
+        if block.attention_out.linear.is_lowest(cx) {
             return Ok(());
         }
         block.attention.backward(cx, d_attention, d_attended, &a.attending)?;
@@ -116,13 +139,13 @@ impl Blocks for Llama {
         let ([query, key, value], [d_q, d_k, d_v]) = (block.projections, parts);
         block.norm1.forward(cx, normed, x)?;
         let asking = cx.select(spare, &normed.out)?;
-        query.backward(cx, Output::overwrite(d_narrow), d_q, asking, Then::Nothing)?;
-        if !query.is_lowest(cx) {
+        query.backward(cx, Output::overwrite(d_narrow), d_q, asking, (&a.projected[0], &mut d_projected[0]))?;
+        if !query.linear.is_lowest(cx) {
             cx.deselect(spare, d_narrow)?;
         }
-        key.backward(cx, Output::add_to(d_narrow), d_k, &normed.out, Then::Nothing)?;
-        value.backward(cx, Output::add_to(d_narrow), d_v, &normed.out, Then::Nothing)?;
-        if query.is_lowest(cx) {
+        key.backward(cx, Output::add_to(d_narrow), d_k, &normed.out, (&a.projected[1], &mut d_projected[1]))?;
+        value.backward(cx, Output::add_to(d_narrow), d_v, &normed.out, (&a.projected[2], &mut d_projected[2]))?;
+        if query.linear.is_lowest(cx) {
             return Ok(());
         }
         cx.deselect(spare, d_stream)?;
@@ -130,29 +153,39 @@ impl Blocks for Llama {
     }
 
     fn landmarks(&self, layer: usize) -> [ParameterId; 2] {
-        [self.blocks[layer].norm1.weight, self.blocks[layer].attention_out.weight]
+        [self.blocks[layer].norm1.weight, self.blocks[layer].attention_out.linear.weight]
     }
 
     fn activations(&self, memory: &mut Memory, rows: usize) -> Result<Activations> {
         let Config { width: c, mlp_width: f, .. } = self.config;
         let [middle, gate, up] = memory.tensors(rows, [c, f, f])?;
-        Ok(Activations { attending: self.blocks[0].attention.buffers(memory, rows)?, middle, gate, up })
+        let Block { projections: [query, key, value], attention, attention_out, down, .. } = self.blocks[0];
+        let projected = [query.buffers(memory, rows)?, key.buffers(memory, rows)?, value.buffers(memory, rows)?];
+        let branches = [attention_out.buffers(memory, rows)?, down.buffers(memory, rows)?];
+        Ok(Activations { projected, attending: attention.buffers(memory, rows)?, middle, gate, up, branches })
     }
 
     fn scratch(&self, memory: &mut Memory, capacity: Capacity) -> Result<Scratch> {
         let (Config { width: c, mlp_width: f, head_size, .. }, [q, k]) = (self.config.clone(), widths(&self.config));
-        // In f32, as transformers has them: the models were trained with that rounding.
-        let rates: Vec<_> =
-            self.settings.frequencies(head_size).map(|(frequency, divisor)| (frequency / divisor) as f32).collect();
-        let angles = memory.table(capacity.positions, head_size, |position, col| {
-            [f32::cos, f32::sin][col / rates.len()](position as f32 * rates[col % rates.len()])
-        })?;
+        let angles_of = |rope: &Rope| {
+            // In f32, as transformers has them: the models were trained with that rounding.
+            let rates: Vec<_> =
+                rope.frequencies(head_size).map(|(frequency, divisor)| (frequency / divisor) as f32).collect();
+            memory.table(capacity.positions, head_size, |position, col| {
+                [f32::cos, f32::sin][col / rates.len()](position as f32 * rates[col % rates.len()])
+            })
+        };
+        let angles =
+            self.settings.ropes.chunk_by(Rope::eq).map(|same| &same[0]).map(angles_of).collect::<Result<_>>()?;
         let ([spare, gated], parts) =
             (memory.tensors(capacity.rows, [c, f])?, memory.tensors(capacity.rows, [q, k, k])?);
-        let [d_narrow, d_wide] = memory.tensors(capacity.backward_rows(), [c, f])?;
+        let (block, backward_rows) = (self.blocks[0], capacity.backward_rows());
+        let [d_narrow, d_wide] = memory.tensors(backward_rows, [c, f])?;
         let (normed, d_attention) =
-            (Normed::new(memory, capacity.rows, c)?, self.blocks[0].attention.gradient_buffers(memory, capacity)?);
-        Ok(Scratch { angles, normed, spare, parts, gated, d_narrow, d_wide, d_attention })
+            (Normed::new(memory, capacity.rows, c)?, block.attention.gradient_buffers(memory, capacity)?);
+        let [d_q, d_k, d_v] = block.projections.map(|projection| projection.gradient_buffer(memory, backward_rows));
+        let (d_projected, d_branch) = ([d_q?, d_k?, d_v?], block.down.gradient_buffer(memory, backward_rows)?);
+        Ok(Scratch { angles, normed, spare, parts, gated, d_narrow, d_wide, d_attention, d_projected, d_branch })
     }
 }
 
@@ -163,50 +196,65 @@ fn widths(config: &Config) -> [usize; 2] {
 
 impl Llama {
     /// Adds the blocks' parameters to `list`.
-    pub fn new(list: &mut ParameterList, config: &Config, settings: LlamaSettings) -> Self {
-        let (Config { width: c, mlp_width: f, layers, epsilon, init_deviation, .. }, [q, k]) =
-            (config.clone(), widths(config));
-        let LlamaSettings { is_qwen, attention_bias, mlp_bias, .. } = settings;
+    pub fn new(list: &mut ParameterList, config: &Config, settings: &LlamaSettings) -> Self {
+        let (&Config { width: c, mlp_width: f, head_size, init_deviation, .. }, [q, k]) = (config, widths(config));
+        let &LlamaSettings { kind, attention_bias, mlp_bias, score_divisor, .. } = settings;
+        let (head_norm, branch_norm) =
+            (|name| kind.norms_heads().then_some((name, head_size)), |name| kind.norms_branches().then_some((name, c)));
+        // Where the branches have no norms, Llama gives the name of attention's to the one before the MLP.
+        let norm2_name = if kind.norms_branches() { "pre_feedforward_layernorm" } else { "post_attention_layernorm" };
         let block = |layer| {
             let name = |part| format!("model.layers.{layer}.{part}");
             let linear = |list: &mut _, part, shape, bias| {
                 Linear::new(list, &name(part), shape, Layout::Matrix, init_deviation, bias)
             };
-            let projections = [("self_attn.q_proj", q), ("self_attn.k_proj", k), ("self_attn.v_proj", k)];
-            let norm1 = Norm::new(list, &name("input_layernorm"), c, epsilon, false);
-            let projections =
-                projections.map(|(part, outputs)| linear(list, part, (outputs, c), attention_bias || is_qwen));
-            let attention_out = linear(list, "self_attn.o_proj", (c, q), attention_bias);
-            let norm2 = Norm::new(list, &name("post_attention_layernorm"), c, epsilon, false);
+            let normed = |list: &mut _, part, shape @ (outputs, _), bias, norm: Option<(_, usize)>| NormedLinear {
+                linear: linear(list, part, shape, bias),
+                norm: norm
+                    .map(|(part, width)| (Norm::new(list, &name(part), width, config), [outputs, outputs / width])),
+            };
+            let norm1 = Norm::new(list, &name("input_layernorm"), c, config);
+            let projections = [
+                ("self_attn.q_proj", q, head_norm("self_attn.q_norm")),
+                ("self_attn.k_proj", k, head_norm("self_attn.k_norm")),
+                ("self_attn.v_proj", k, None),
+            ]
+            .map(|(part, outputs, norm)| {
+                normed(list, part, (outputs, c), attention_bias || kind.has_input_biases(), norm)
+            });
+            let attention_out =
+                normed(list, "self_attn.o_proj", (c, q), attention_bias, branch_norm("post_attention_layernorm"));
+            let norm2 = Norm::new(list, &name(norm2_name), c, config);
             let [gate, up] = ["mlp.gate_proj", "mlp.up_proj"].map(|part| linear(list, part, (f, c), mlp_bias));
             Block {
                 norm1,
-                projections: projections.map(|projection| projection.beside(projections[0])),
-                attention: Attention::new(config, 1.0 / (config.head_size as f32).sqrt()),
+                projections: projections
+                    .map(|one| NormedLinear { linear: one.linear.beside(projections[0].linear), ..one }),
+                attention: Attention::new(config, 1.0 / (score_divisor as f32).sqrt(), window_of(config, layer)),
                 attention_out,
                 norm2,
                 gate,
                 up: up.beside(gate),
-                down: linear(list, "mlp.down_proj", (c, f), mlp_bias),
+                down: normed(list, "mlp.down_proj", (c, f), mlp_bias, branch_norm("post_feedforward_layernorm")),
             }
         };
-        Self { config: config.clone(), settings, blocks: (0..layers).map(block).collect() }
+        Self { config: config.clone(), settings: settings.clone(), blocks: (0..config.layers).map(block).collect() }
     }
 
     /// Where queries, keys and values lie in `qkv`. Only the selection has queries, and values are not turned.
-    fn rotaries<'a, 'c: 'a>(&self, cx: &Context<'c>, angles: &'a Tensor, backward: bool) -> [Rotary<'a>; 3] {
+    fn rotaries<'a, 'c: 'a>(&self, cx: &Context<'c>, angles: &'a [Tensor], backward: bool) -> [Rotary<'a>; 3] {
         let ([q, k], positions) = (widths(&self.config), &cx.batch.positions);
-        [(0..q, Some(angles), cx.selection), (q..q + k, Some(angles), None), (q + k..q + 2 * k, None, None)]
+        let LayerSettings { slides, turns } = self.settings.layers[cx.layer];
+        let angles = if slides { angles.last() } else { angles.first() }.filter(|_| turns);
+        [(0..q, angles, cx.selection), (q..q + k, angles, None), (q + k..q + 2 * k, None, None)]
             .map(|(columns, angles, rows)| Rotary { columns, angles, positions, rows, backward })
     }
 }
 
 impl block::Activations for Activations {
     fn each(&mut self) -> impl Iterator<Item = (&mut Tensor, bool)> {
-        self.attending.each().into_iter().chain([
-            (&mut self.middle, false),
-            (&mut self.gate, true),
-            (&mut self.up, true),
-        ])
+        let others = [(&mut self.middle, false), (&mut self.gate, true), (&mut self.up, true)];
+        let before_norms = self.projected.iter_mut().chain(&mut self.branches).flat_map(BeforeNorm::each);
+        self.attending.each().into_iter().chain(others).chain(before_norms)
     }
 }

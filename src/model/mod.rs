@@ -1,7 +1,7 @@
 //! Models: an architecture, its named parameters on a device, and its tokenizer.
 //!
-//! A `batch` goes through a `network`, which is a stack of `gpt2` or `llama` blocks made of `layers`, and then the
-//! `head`. All of that is arithmetic; only `load` knows files.
+//! A `batch` goes through a `network`, which is a stack of `gpt2` or `llama` blocks made of `layers` and
+//! `norms`, and then the `head`. All of that is arithmetic; only `load` knows files.
 
 mod architecture;
 mod batch;
@@ -15,17 +15,19 @@ mod llama;
 pub(crate) mod load;
 mod lora;
 mod network;
+mod norms;
 pub(crate) mod parameters;
+mod weight_types;
 
 pub(crate) use architecture::Architecture;
-pub(crate) use batch::{Capacity, Keep, Purpose};
+pub(crate) use batch::{CACHED_AT_ONCE, Capacity, Keep, Purpose};
 pub(crate) use context::Compute;
 pub(crate) use cost::Cost;
 pub(crate) use head::Head;
 pub(crate) use load::Origin;
 pub use load::{ExportFormat, ModelOptions};
 pub(crate) use network::Network;
-pub use parameters::WeightType;
+pub use weight_types::WeightType;
 
 use crate::backend::{Backend, Memory, Tensor};
 use crate::error::error;
@@ -81,9 +83,24 @@ impl Model {
 
     /// A copy on another device.
     pub(crate) async fn copied_to(&self, device: &Device) -> Result<Self> {
-        let mut weights = self.parameters().allocate(&mut Memory::allocating(&*device.backend))?;
+        self.copied_as(self.architecture.clone(), device).await
+    }
+
+    /// A GGUF file is loaded in its own types, and is widened to f32 only if all of it is to train.
+    pub(crate) fn into_trainable(self) -> Result<Self> {
+        let mut architecture = self.architecture.clone();
+        architecture.set_base_trains(true);
+        match architecture.parameters.trainable_count() == self.parameters().trainable_count() {
+            true => Ok(self),
+            false => pollster::block_on(self.copied_as(architecture, &self.device)),
+        }
+    }
+
+    /// The `architecture` differs from its own only in how it is stored.
+    async fn copied_as(&self, architecture: Architecture, device: &Device) -> Result<Self> {
+        let mut weights = load::allocate_weights(&architecture, device)?;
         self.copy_tensors(&*device.backend, weights.0.iter_mut().zip(&self.weights.0).collect()).await?;
-        let (architecture, tokenizer) = (self.architecture.clone(), self.tokenizer.clone());
+        let tokenizer = self.tokenizer.clone();
         let (from_scratch, origin) = (self.from_scratch, self.origin.clone());
         let (precision, backend) = (self.precision, device.backend.clone());
         Self { device: device.clone(), precision, backend, architecture, weights, tokenizer, from_scratch, origin }
@@ -111,6 +128,11 @@ impl Model {
     pub(crate) async fn copy_tensors(&self, backend: &dyn Backend, pairs: Vec<(&mut Tensor, &Tensor)>) -> Result<()> {
         let mut values = Vec::new();
         for (to, from) in pairs {
+            // Rounding them again would change them.
+            if to.number() == from.number() && to.number().is_blocked() {
+                backend.write_encoded(to, 0, &self.backend().read_all_encoded(from).await?)?;
+                continue;
+            }
             load::read_in_parts(self.backend(), from, &mut values, |row, values| backend.write(to, row, values))
                 .await?;
         }

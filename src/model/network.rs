@@ -5,7 +5,7 @@ use super::architecture::{AnyBlocks, Architecture};
 use super::batch::{Capacity, DeviceBatch, Keep, Purpose};
 use super::block::{Activations, Blocks, Turn};
 use super::context::{Compute, Context, LowRank, Site};
-use super::layers::Normed;
+use super::norms::Normed;
 use super::parameters::{GradientSink, Gradients};
 use crate::Result;
 use crate::backend::{Memory, Number, Output, Tensor};
@@ -163,18 +163,25 @@ impl<B: Blocks> Stack<B> {
         }
         let (adapters, rank) = (model.parameters.adapters, model.parameters.lora.as_ref().map_or(0, |lora| lora.rank));
         let mut tensors = |count, rows, cols| (0..count).map(|_| memory.tensor(rows, cols)).collect::<Result<Vec<_>>>();
-        let (caches, cache_rows) = if let Purpose::Generate(rows) = purpose { (config.layers, rows) } else { (0, 0) };
+        let cache_rows = (0..config.layers).filter_map(|layer| match purpose {
+            Purpose::Generate { cache_rows, ring_rows } => {
+                Some(config.window_of(layer).map_or(cache_rows, |_| ring_rows))
+            }
+            _ => None,
+        });
         Ok(Self {
             model: model.clone(),
             blocks: blocks.clone(),
             purpose,
             lowest,
             stream: tensors(kept.max(1) + 1, rows, config.width)?,
-            caches: tensors(caches, cache_rows, 2 * config.kv_heads * config.head_size)?,
             low_rank: LowRank {
                 values: tensors(if trains { adapters } else { adapters.min(1) }, rows, rank)?,
                 gradient: memory.tensor(capacity.backward_rows(), rank)?,
             },
+            caches: cache_rows
+                .map(|rows| memory.tensor(rows, 2 * config.kv_heads * config.head_size))
+                .collect::<Result<_>>()?,
             batch: DeviceBatch::new(memory, capacity)?,
             activations,
             stored,

@@ -1,38 +1,12 @@
 //! The list of named tensors that is all the optimiser and the file formats see of a model.
 
+use super::WeightType;
 use crate::Result;
-use crate::backend::{BLOCK, Backend, Memory, Number, Output, Role, Shape, Tensor};
+use crate::backend::{Backend, Memory, Number, Output, Role, Shape, Tensor};
 use crate::formats::peft::{self, Lora};
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
 use tilegrad_native::{Kernel, MatRef, internal as native};
-
-/// How a model's matrices are stored.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum WeightType {
-    /// 32 bits a weight.
-    #[default]
-    F32,
-    /// 16 bits.
-    Bf16,
-    /// 8.5 bits, as GGUF's Q8_0.
-    Q8,
-    /// 4.5 bits, as GGUF's Q4_0; the token table and the head stay in Q8_0.
-    Q4,
-}
-
-impl From<WeightType> for Number {
-    fn from(weights: WeightType) -> Self {
-        match weights {
-            WeightType::F32 => Self::F32,
-            WeightType::Bf16 => Self::Bf16,
-            WeightType::Q8 => Self::Q8,
-            WeightType::Q4 => Self::Q4,
-        }
-    }
-}
 
 /// A place in the list.
 #[derive(Clone, Copy)]
@@ -68,6 +42,8 @@ pub(crate) struct Parameter {
     pub layout: Layout,
     pub init: Init,
     pub number: Number,
+    /// The type that it keeps while it is frozen, unless another is asked for: a GGUF file's, or else f32.
+    pub own_number: Number,
     /// A frozen parameter gets no gradient and no optimiser state.
     pub trainable: bool,
     /// Whether it is one of the base's that the adapters have their own copy of.
@@ -96,22 +72,13 @@ impl Parameter {
         format!("{}{}", if adapters && self.is_saved { peft::PREFIX } else { "" }, self.name)
     }
 
-    fn may_be_rounded(&self) -> bool {
+    pub(super) fn may_be_rounded(&self) -> bool {
         self.layout != Layout::Vector && !self.is_adapter() && !self.name.ends_with("wpe.weight")
     }
 
     /// Whether products take it as integers, in int8.
     pub fn is_rounded_in_int8(&self) -> bool {
         self.may_be_rounded() && !self.trainable && !self.is_saved
-    }
-
-    /// What it is stored as among `weights`. Small tensors, and rows that are not whole blocks, stay in f32.
-    pub fn number_for(&self, weights: WeightType) -> Number {
-        match self.layout {
-            _ if !self.may_be_rounded() || !self.shape.1.is_multiple_of(BLOCK) => Number::F32,
-            Layout::Table if weights == WeightType::Q4 => Number::Q8,
-            _ => weights.into(),
-        }
     }
 
     pub fn file_shape(&self) -> Vec<usize> {
@@ -161,7 +128,7 @@ pub(super) fn encoded(number: Number, values: &[f32]) -> Result<Vec<u8>> {
 
 #[derive(Clone)]
 pub(crate) struct ParameterList {
-    list: Vec<Parameter>,
+    pub(super) list: Vec<Parameter>,
     /// With adapters, all that their file lacks is frozen.
     pub lora: Option<Lora>,
     /// The number of layers that have one.
@@ -178,23 +145,17 @@ impl ParameterList {
     pub fn add(&mut self, name: String, shape: Shape, layout: Layout, init: Init) -> ParameterId {
         let is_saved = self.lora.as_ref().is_some_and(|lora| lora.saved.contains(&name));
         let trainable = self.lora.is_none() || is_saved || name.starts_with(peft::PREFIX);
-        self.list.push(Parameter { name, shape, layout, init, number: Number::F32, trainable, is_saved });
+        self.list.push(Parameter {
+            name,
+            shape,
+            layout,
+            init,
+            number: Number::F32,
+            own_number: Number::F32,
+            trainable,
+            is_saved,
+        });
         ParameterId(self.list.len() - 1)
-    }
-
-    /// In anything but f32, this also freezes all but the adapters.
-    pub fn store_as(&mut self, weights: WeightType) {
-        self.weights = weights;
-        for parameter in
-            self.list.iter_mut().filter(|parameter| weights != WeightType::F32 && !parameter.is_in_file(true))
-        {
-            (parameter.number, parameter.trainable) = (parameter.number_for(weights), false);
-        }
-    }
-
-    /// Leaves only what a file of adapters has trainable.
-    pub fn freeze_base(&mut self) {
-        self.list.iter_mut().for_each(|parameter| parameter.trainable &= parameter.is_in_file(true));
     }
 
     /// The names of the layers that could be adapted.
@@ -230,7 +191,7 @@ impl ParameterList {
     /// A zeroed tensor for each parameter. The trainable ones are a group, laid out as their gradients will be.
     pub fn allocate(&self, memory: &mut Memory) -> Result<Weights> {
         let mut tensors = self.allocate_trainable(memory)?;
-        for number in [Number::F32, Number::Bf16, Number::Q8, Number::Q4] {
+        for number in [Number::F32, Number::F16, Number::Bf16].into_iter().chain(Number::BLOCKED) {
             let frozen =
                 self.allocate_some(memory, number, |parameter| !parameter.trainable && parameter.number == number)?;
             tensors = tensors.into_iter().zip(frozen).map(|(earlier, frozen)| earlier.or(frozen)).collect();

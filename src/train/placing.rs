@@ -164,7 +164,7 @@ impl Planned {
                 format!("it would fit with --batch-size {size} --grad-accum {accumulate} --seq-len {len}{recompute}")
             }
             None if from_scratch => "no batch is small enough, so choose a smaller model".to_owned(),
-            None => "no batch is small enough, so try --lora-rank 8 --weights q4, or a smaller model".to_owned(),
+            None => "no batch is small enough, so try --lora-rank 8 --weights q4k, or a smaller model".to_owned(),
         };
         Err(error!(Memory, "{problem}; {remedy}"))
     }

@@ -67,7 +67,7 @@ impl Trainer {
     /// Checks the options against the model, the data and the memory, and allocates all that training needs.
     /// Without `validation`, the end of `data` is held out.
     pub fn new(model: Model, data: Dataset, validation: Option<Dataset>, options: TrainOptions) -> Result<Self> {
-        let data: Vec<_> = [data].into_iter().chain(validation).collect();
+        let (model, data) = (model.into_trainable()?, Vec::from_iter([data].into_iter().chain(validation)));
         let mut request = Request { options, ..Request::default() };
         request.model_options.weights = model.parameters().weights;
         if let Some(files) = data.iter().map(|data| data.files.as_deref().cloned()).collect::<Option<Vec<_>>>() {

@@ -90,6 +90,23 @@ impl Simd for Avx2 {
         }
     }
     #[inline(always)]
+    unsafe fn read_bytes(self, from: *const u8) -> F32x8 {
+        F32x8(unsafe { _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))) })
+    }
+    #[inline(always)]
+    fn with_bits(self, v: F32x8, from: F32x8, left: i32, mask: u32) -> F32x8 {
+        unsafe {
+            let shift = _mm256_set1_epi32(left.abs());
+            let shifted =
+                if left < 0 { _mm256_srlv_epi32(from.bits(), shift) } else { _mm256_sllv_epi32(from.bits(), shift) };
+            F32x8::of_bits(_mm256_or_si256(v.bits(), _mm256_and_si256(shifted, _mm256_set1_epi32(mask as i32))))
+        }
+    }
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16], v: F32x8) -> F32x8 {
+        F32x8::of_bits(unsafe { _mm256_shuffle_epi8(_mm256_loadu_si256([table; 2].as_ptr().cast()), v.bits()) })
+    }
+    #[inline(always)]
     fn nibbles(self, v: F32x8) -> [F32x8; 2] {
         unsafe {
             let (mask, high) = (_mm256_set1_epi8(15), _mm256_srli_epi32::<4>(v.bits()));
@@ -187,13 +204,13 @@ impl F32x8 {
 integers! {
     #[target_feature(enable = "avx2,fma,f16c")]
     PAIRS = "AVX2 without VNNI", Avx2(Avx2(())),
-    tile: [4, 2], dots: [SignedPairs, NibblePairs], outruns_f32: has_four_integer_pipes()
+    tile: [4, 2], dots: [SignedPairs, NibblePairs, NibblePairs], outruns_f32: has_four_integer_pipes()
 }
 integers! {
     #[target_feature(enable = "avx2,fma,f16c")]
     #[cfg_attr(not(avx512_model), target_feature(enable = "avxvnni"))]
     VNNI = "AVX-VNNI", Avx2(Avx2(())),
-    tile: [6, 2], dots: [Vnni, Vnni], outruns_f32: true
+    tile: [6, 2], dots: [Vnni, Vnni, Vnni], outruns_f32: true
 }
 
 /// Without VNNI, four instructions replace four multiply-adds, so they gain only by having more pipes. AMD's cores have
@@ -205,7 +222,7 @@ fn has_four_integer_pipes() -> bool {
 
 /// The instruction saturates the sum of each pair at 16 bits, and 2 * 127 * 128 fits. Negating the weights instead of
 /// flipping them would take the pipes that multiply.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct SignedPairs;
 
 impl ByteDots<Avx2> for SignedPairs {
@@ -224,8 +241,8 @@ impl ByteDots<Avx2> for SignedPairs {
     }
 }
 
-/// With weights up to 15, a whole block's pairs add up within 16 bits.
-#[derive(Clone, Copy)]
+/// With small weights, several steps' pairs add up within 16 bits.
+#[derive(Clone, Copy, Default)]
 struct NibblePairs;
 
 impl ByteDots<Avx2> for NibblePairs {
@@ -253,7 +270,7 @@ fn in_order(mut sums: __m256i) -> __m256i {
     sums
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Vnni;
 
 impl ByteDots<Avx2> for Vnni {

@@ -111,6 +111,23 @@ impl Simd for Avx512 {
         unsafe { _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(v.bits())) }
     }
     #[inline(always)]
+    unsafe fn read_bytes(self, from: *const u8) -> F32x16 {
+        F32x16(unsafe { _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()))) })
+    }
+    #[inline(always)]
+    fn with_bits(self, v: F32x16, from: F32x16, left: i32, mask: u32) -> F32x16 {
+        unsafe {
+            let shift = _mm512_set1_epi32(left.unsigned_abs() as _);
+            let shifted =
+                if left < 0 { _mm512_srlv_epi32(from.bits(), shift) } else { _mm512_sllv_epi32(from.bits(), shift) };
+            F32x16::of_bits(_mm512_or_si512(v.bits(), _mm512_and_si512(shifted, _mm512_set1_epi32(mask as _))))
+        }
+    }
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16], v: F32x16) -> F32x16 {
+        F32x16::of_bits(unsafe { _mm512_shuffle_epi8(transmute::<[[u8; 16]; 4], __m512i>([table; 4]), v.bits()) })
+    }
+    #[inline(always)]
     fn nibbles(self, v: F32x16) -> [F32x16; 2] {
         unsafe {
             let (mask, high) = (_mm512_set1_epi32(0x0f0f_0f0f), _mm512_srli_epi32::<4>(v.bits()));
@@ -182,16 +199,16 @@ impl F32x16 {
 integers! {
     #[cfg_attr(not(avx512_model), target_feature(enable = "avx512f,avx512bw"))]
     PAIRS = "AVX-512 without VNNI", Avx512(Avx512(())),
-    tile: [6, 2], dots: [SignedPairs, NibblePairs], outruns_f32: false
+    tile: [6, 2], dots: [SignedPairs, NibblePairs, NibblePairs], outruns_f32: false
 }
 integers! {
-    #[cfg_attr(not(avx512_model), target_feature(enable = "avx512f,avx512vnni"))]
+    #[cfg_attr(not(avx512_model), target_feature(enable = "avx512f,avx512bw,avx512vnni"))]
     VNNI = "AVX-512 VNNI", Avx512(Avx512(())),
-    tile: [6, 2], dots: [Vnni, Vnni], outruns_f32: true
+    tile: [6, 2], dots: [Vnni, Vnni, Vnni], outruns_f32: true
 }
 
 /// As AVX2's. Its four instructions share two pipes here, as the four multiply-adds that they replace do.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct SignedPairs;
 
 impl ByteDots<Avx512> for SignedPairs {
@@ -212,7 +229,7 @@ impl ByteDots<Avx512> for SignedPairs {
 }
 
 /// As AVX2's.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct NibblePairs;
 
 impl ByteDots<Avx512> for NibblePairs {
@@ -249,7 +266,7 @@ fn in_order(mut sums: __m512i) -> __m512i {
 #[cfg(avx512_model)]
 use std::convert::identity as in_order;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Vnni;
 
 impl ByteDots<Avx512> for Vnni {

@@ -3,7 +3,7 @@
 //! So does the one instruction of AVX-VNNI.
 #![allow(non_camel_case_types, clippy::too_many_arguments, clippy::undocumented_unsafe_blocks)]
 
-pub use std::arch::x86_64::{__m128i, __m256i, _CMP_LT_OQ, _mm_storeu_si128, _mm256_loadu_si256};
+pub use std::arch::x86_64::{__m128i, __m256i, _CMP_LT_OQ, _mm_loadu_si128, _mm_storeu_si128, _mm256_loadu_si256};
 use std::array::from_fn;
 use std::mem::transmute;
 
@@ -40,6 +40,15 @@ fn byte_products(a: &[i8], b: &[i8], count: usize, lane: usize) -> i32 {
 
 intrinsics! {
     fn _mm512_srli_epi32<BITS: u32>(a: __m512i) -> __m512i = a.map(|x| x >> BITS);
+    fn _mm512_srlv_epi32(a: __m512i, b: __m512i) -> __m512i = from_fn(|i| a[i] >> b[i]);
+    fn _mm512_sllv_epi32(a: __m512i, b: __m512i) -> __m512i = from_fn(|i| a[i] << b[i]);
+    fn _mm512_or_si512(a: __m512i, b: __m512i) -> __m512i = from_fn(|i| a[i] | b[i]);
+    fn _mm512_cvtepu8_epi32(a: __m128i) -> __m512i = transmute::<__m128i, [u8; 16]>(a).map(u32::from);
+    fn _mm512_cvtepi32_ps(a: __m512i) -> __m512 = a.map(|x| x as i32 as f32);
+    fn _mm512_shuffle_epi8(a: __m512i, b: __m512i) -> __m512i = {
+        let (a, b) = (bytes(a), bytes(b));
+        transmute::<[i8; 64], _>(from_fn(|i| if b[i] < 0 { 0 } else { a[i / 16 * 16 + b[i] as usize % 16] }))
+    };
     fn _mm512_and_si512(a: __m512i, b: __m512i) -> __m512i = from_fn(|i| a[i] & b[i]);
     fn _mm512_cvtepi32_epi8(a: __m512i) -> __m128i = transmute::<[u8; 16], _>(a.map(|x| x as u8));
     fn _mm512_xor_si512(a: __m512i, b: __m512i) -> __m512i = from_fn(|i| a[i] ^ b[i]);

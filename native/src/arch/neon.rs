@@ -92,6 +92,24 @@ impl Simd for Neon {
         }
     }
     #[inline(always)]
+    unsafe fn read_bytes(self, from: *const u8) -> F32x4 {
+        unsafe {
+            let bytes = vcreate_u8(from.cast::<u32>().read_unaligned().into());
+            F32x4(vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(bytes)))))
+        }
+    }
+    #[inline(always)]
+    fn with_bits(self, v: F32x4, from: F32x4, left: i32, mask: u32) -> F32x4 {
+        unsafe {
+            let shifted = vshlq_u32(vreinterpretq_u32_f32(from.0), vdupq_n_s32(left));
+            F32x4(vreinterpretq_f32_u32(vorrq_u32(vreinterpretq_u32_f32(v.0), vandq_u32(shifted, vdupq_n_u32(mask)))))
+        }
+    }
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16], v: F32x4) -> F32x4 {
+        F32x4(unsafe { vreinterpretq_f32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_f32(v.0))) })
+    }
+    #[inline(always)]
     fn nibbles(self, v: F32x4) -> [F32x4; 2] {
         unsafe {
             let bytes = vreinterpretq_u8_f32(v.0);
@@ -147,21 +165,21 @@ impl Vector for F32x4 {
 
 integers! {
     WIDENING = "NEON without dot products", Neon(Neon(())),
-    tile: [3, 4], dots: [Widening, Widening], outruns_f32: false
+    tile: [3, 4], dots: [Widening, Widening, Widening], outruns_f32: false
 }
 integers! {
     #[target_feature(enable = "dotprod")]
     DOTPROD = "NEON dot products", Neon(Neon(())),
-    tile: [3, 4], dots: [Sdot, Sdot], outruns_f32: true
+    tile: [3, 4], dots: [Sdot, Sdot, Sdot], outruns_f32: true
 }
 integers! {
-    #[target_feature(enable = "i8mm")]
+    #[target_feature(enable = "i8mm,dotprod")]
     I8MM = "NEON i8mm", Neon(Neon(())),
-    tile: [6, 2], dots: [Smmla, Smmla], outruns_f32: true
+    tile: [6, 2], dots: [Smmla, Smmla, Sdot], outruns_f32: true
 }
 
 /// Products of 16 bits, added in pairs twice. 2 * 127 * 127 fits.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Widening;
 
 impl ByteDots<Neon> for Widening {
@@ -175,7 +193,7 @@ impl ByteDots<Neon> for Widening {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Sdot;
 
 impl ByteDots<Neon> for Sdot {
@@ -194,7 +212,7 @@ impl ByteDots<Neon> for Sdot {
 }
 
 /// One instruction takes eight values of each of two rows and two columns, and adds to their four sums.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Smmla;
 
 impl ByteDots<Neon> for Smmla {
@@ -215,25 +233,27 @@ impl ByteDots<Neon> for Smmla {
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop)] // indexed loops over constants are what unrolls into registers
-    unsafe fn block<const ROWS: usize, const VECTORS: usize, const Q4: bool>(
+    unsafe fn run<const ROWS: usize, const VECTORS: usize, const TYPE: usize>(
         self,
         s: Neon,
-        rows: [&[Bytes]; ROWS],
-        integers: *const f32,
+        (rows, starts): ([&[Bytes]; ROWS], [f32; ROWS]),
+        words: *const f32,
+        _: std::ops::Range<usize>,
     ) -> [[F32x4; VECTORS]; ROWS] {
-        let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
+        // It serves Q8 and Q4 alone, which take all their steps at once.
+        let (mut sums, is_q4) = ([[s.splat(0.0); VECTORS]; ROWS], TYPE == Number::Q4 as usize);
         for pair in 0..ROWS.div_ceil(2) {
             // An odd last row is its own partner.
             let (i, other) = (2 * pair, (2 * pair + 1).min(ROWS - 1));
             unsafe {
-                let start = F32x4(vcombine_f32(vdup_n_f32(rows[i][0].start), vdup_n_f32(rows[other][0].start)));
+                let start = F32x4(vcombine_f32(vdup_n_f32(starts[i]), vdup_n_f32(starts[other])));
                 let mut squares = [[start; 2]; VECTORS];
                 for step in 0..4 {
                     let eight = |row: usize| vld1_s8(rows[row][0].integers.as_ptr().add(8 * step));
                     let values = F32x4(vreinterpretq_f32_s8(vcombine_s8(eight(i), eight(other))));
                     for (index, square) in squares.as_flattened_mut().iter_mut().enumerate() {
-                        let bytes = s.read(integers.add((if Q4 { step % 2 } else { step } * 2 * VECTORS + index) * 4));
-                        *square = self.add(*square, if Q4 { s.nibbles(bytes)[step / 2] } else { bytes }, values);
+                        let bytes = s.read(words.add((if is_q4 { step % 2 } else { step } * 2 * VECTORS + index) * 4));
+                        *square = self.add(*square, if is_q4 { s.nibbles(bytes)[step / 2] } else { bytes }, values);
                     }
                 }
                 for (j, [left, right]) in squares.into_iter().enumerate() {

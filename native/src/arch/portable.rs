@@ -101,10 +101,10 @@ impl Vector for F32x4 {
 
 integers! {
     PLAIN = "plain Rust", Portable(Portable),
-    tile: [2, 2], dots: [Plain, Plain], outruns_f32: false
+    tile: [2, 2], dots: [Plain, Plain, Plain], outruns_f32: false
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Plain;
 
 impl ByteDots<Portable> for Plain {

@@ -45,6 +45,23 @@ impl Simd for Wasm {
         F32x4(u32x4_shl(unsafe { u32x4_load_extend_u16x4(from.cast()) }, 16))
     }
     #[inline(always)]
+    unsafe fn read_bytes(self, from: *const u8) -> F32x4 {
+        // SAFETY: the caller vouches for four bytes.
+        let bytes = u32x4_splat(unsafe { from.cast::<u32>().read_unaligned() });
+        F32x4(f32x4_convert_i32x4(u32x4_extend_low_u16x8(u16x8_extend_low_u8x16(bytes))))
+    }
+    #[inline(always)]
+    fn with_bits(self, v: F32x4, from: F32x4, left: i32, mask: u32) -> F32x4 {
+        let shifted =
+            if left < 0 { u32x4_shr(from.0, left.unsigned_abs()) } else { u32x4_shl(from.0, left.unsigned_abs()) };
+        F32x4(v128_or(v.0, v128_and(shifted, u32x4_splat(mask))))
+    }
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16], v: F32x4) -> F32x4 {
+        // SAFETY: the table is as long as a vector.
+        F32x4(u8x16_swizzle(unsafe { v128_load(table.as_ptr().cast()) }, v.0))
+    }
+    #[inline(always)]
     fn nibbles(self, v: F32x4) -> [F32x4; 2] {
         [v.0, u32x4_shr(v.0, 4)].map(|bytes| F32x4(v128_and(bytes, u8x16_splat(15))))
     }
@@ -106,11 +123,11 @@ impl Vector for F32x4 {
 
 integers! {
     DOTS = "WASM SIMD", Wasm(Wasm),
-    tile: [3, 2], dots: [Halves, Halves], outruns_f32: false
+    tile: [3, 2], dots: [Halves, Halves, Halves], outruns_f32: false
 }
 
 /// The instruction takes pairs of 16 bits: the even bytes, and then the odd ones.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Halves;
 
 impl ByteDots<Wasm> for Halves {

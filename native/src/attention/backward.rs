@@ -46,7 +46,7 @@ pub fn attention_backward(
     [d_out, out, log_sums, qkv]: [&[f32]; 4],
 ) -> Result<()> {
     shape.check(batch, out.len(), log_sums.len())?;
-    batch.check(None)?;
+    batch.check(None, None)?;
     let (rows, width, kv_width) = (batch.rows(), shape.query_width(), shape.kv_width());
     same("the length of the queries, keys and values", qkv.len(), rows * (width + kv_width))?;
     let pass = Backward {
@@ -168,7 +168,7 @@ impl Backward<'_> {
                 pack_floats(kernel, rows, q.rows() * padded(head_size), matrix, padded(head_size));
                 transpose(kernel, columns, matrix);
             }
-            for (turn, keys) in self.batch.key_tiles(sequence, &queries, false, KEY_TILE).enumerate() {
+            for (turn, keys) in self.batch.key_tiles(sequence, &queries, false, shape.window).enumerate() {
                 let meeting = Meeting { kernel, shape, sequence, head, queries: &queries, keys: &keys };
                 let [k, v] = [key_head, key_head + kv_heads]
                     .map(|head| self.qkv.block(0, keys.rows.clone(), shape.columns(head)));

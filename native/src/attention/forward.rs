@@ -32,12 +32,13 @@ pub fn attention(
     let (heads, width, kv_width) = (shape.heads, shape.query_width(), shape.kv_width());
     let cache_rows = cache.as_ref().map(|cache| cache.len().checked_div(kv_width).unwrap_or(0));
     shape.check(batch, out.len(), log_sums.len())?;
-    batch.check(cache_rows)?;
+    batch.check(cache_rows, shape.window)?;
     same("the length of the queries, keys and values", qkv.len(), batch.rows() * (width + kv_width))?;
     let qkv = MatRef::new(qkv, batch.rows(), width + kv_width)?;
     let mut kv = qkv.block(0, 0..qkv.rows(), width..qkv.cols());
     if let Some((cache, rows)) = cache.zip(cache_rows) {
-        for (row, to) in batch.sequences.iter().flat_map(|sequence| sequence.own_rows().zip(sequence.new_cache_rows()))
+        for (row, to) in
+            batch.sequences.iter().flat_map(|sequence| sequence.own_rows().zip(sequence.new_cache_rows(shape.window)))
         {
             cache[to * kv_width..][..kv_width].copy_from_slice(kv.row(row));
         }
@@ -89,17 +90,20 @@ impl<'a> Forward<'a> {
         q: MatRef,
         [out, mut log_sums]: [MatMut; 2],
     ) -> Result<()> {
-        let (kernel, shape, len) = (self.kernel, &self.shape, padded(q.cols()) * QUERY_TILE);
+        // A lone query's tiles start where its window does, and the lanes beside it are heads, not later positions.
+        let shape = &AttentionShape { window: self.shape.window.filter(|_| queries.rows.len() > 1), ..self.shape };
+        let (kernel, len) = (self.kernel, padded(q.cols()) * QUERY_TILE);
         with_scratch_of(2 * len + KEY_TILE * (QUERY_TILE + padded(q.cols())), |scratch| {
             let (q_columns, scratch) = scratch.split_at_mut(len);
             let (out_columns, scratch) = scratch.split_at_mut(len);
             let (scores, spare) = scratch.split_at_mut(KEY_TILE * QUERY_TILE);
             let out_columns = &mut out_columns[..q.cols() * QUERY_TILE];
             transpose(kernel, q_columns, q);
-            // For each query, the largest score so far and the sum of exp(score - largest).
-            let (mut peaks, mut sums) = ([f32::NEG_INFINITY; QUERY_TILE], [0.0; QUERY_TILE]);
+            // For each query, the largest score so far and the sum of exp(score - largest). A window may hide a whole
+            // tile from it, so the first is finite.
+            let (mut peaks, mut sums) = ([f32::MIN; QUERY_TILE], [0.0; QUERY_TILE]);
             let lanes = &Tile { rows: 0..q.rows(), position: queries.position };
-            for (turn, keys) in self.batch.key_tiles(sequence, queries, self.has_cache, KEY_TILE).enumerate() {
+            for (turn, keys) in self.batch.key_tiles(sequence, queries, self.has_cache, self.shape.window).enumerate() {
                 let meeting = Meeting { kernel, shape, sequence, head, queries: lanes, keys: &keys };
                 let [k, v] = self.keys_and_values(head, &keys);
                 meeting.score(scores, k, q_columns);

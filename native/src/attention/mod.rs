@@ -8,7 +8,7 @@ mod tiles;
 
 pub use backward::{attention_backward, attention_workspace};
 pub use forward::attention;
-pub use sequences::{Ragged, Sequence};
+pub use sequences::{Ragged, Sequence, Window};
 
 use crate::Error;
 use crate::dropout::Dropout;
@@ -25,6 +25,7 @@ pub struct AttentionShape {
     pub head_size: usize,
     /// Multiplies each score.
     pub scale: f32,
+    pub window: Option<Window>,
     pub dropout: Option<WeightDropout>,
 }
 
@@ -67,6 +68,9 @@ impl AttentionShape {
         }
         if self.scale.is_nan() || self.scale <= 0.0 {
             return Err(Error::Unsupported("the scale of attention's scores must be above zero"));
+        }
+        if self.window.is_some_and(|window| window.keys() == 0) {
+            return Err(Error::Unsupported("a window must hold a query's own key"));
         }
         same("the length of attention's output", out, batch.queries() * self.query_width())?;
         same("the number of attention's log-sums", log_sums, batch.queries() * self.heads)

@@ -8,6 +8,36 @@ use std::ops::Range;
 pub(super) const QUERY_TILE: usize = 64;
 pub(super) const KEY_TILE: usize = 96;
 
+/// A limit on how far back a query sees. A cache for it is a ring: new keys replace those that no query can see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Window {
+    keys: usize,
+    ring: usize,
+}
+
+impl Window {
+    /// Of so many `keys`, a query's own included, for a cache that is given at most `new_rows` of a sequence at once.
+    pub fn new(keys: usize, new_rows: usize) -> Self {
+        // No tile of keys runs past the end of the ring, here or on a GPU, whose tiles divide this one.
+        Self { keys, ring: (keys + new_rows).next_multiple_of(KEY_TILE) }
+    }
+
+    /// The most that a query sees.
+    pub fn keys(self) -> usize {
+        self.keys
+    }
+
+    /// The rows of a cache after which a sequence begins again at its first.
+    pub fn ring(self) -> usize {
+        self.ring
+    }
+
+    /// The position of the oldest key that a query sees.
+    pub fn oldest_seen_from(self, position: usize) -> usize {
+        (position + 1).saturating_sub(self.keys)
+    }
+}
+
 /// One text of a batch. Its positions are, in order: `shared` with the sequence before it, `cached` by earlier
 /// batches, and its own `rows`.
 ///
@@ -22,6 +52,8 @@ pub struct Sequence {
     pub cached: u32,
     /// Where its cached keys start, if there is a cache. Those of its rows are stored after them.
     pub cache_row: u32,
+    /// The same, in a cache for a [`Window`].
+    pub ring_row: u32,
     /// Its part of the batch's target rows.
     pub first_target: u32,
     pub targets: u32,
@@ -33,10 +65,23 @@ impl Sequence {
         self.first_row as usize..self.first_row as usize + self.rows as usize
     }
 
-    /// Where the keys of those go in a cache.
-    pub fn new_cache_rows(&self) -> Range<usize> {
-        let first = self.cache_row as usize + self.cached as usize;
-        first..first + self.rows as usize
+    /// Where a cache has the key of its own `nth` token, cached or new.
+    pub fn in_cache(&self, nth: usize, window: Option<Window>) -> usize {
+        window.map_or(self.cache_row as usize + nth, |window| self.ring_row as usize + nth % window.ring)
+    }
+
+    /// Where the keys of its rows go.
+    pub fn new_cache_rows(self, window: Option<Window>) -> impl Iterator<Item = usize> {
+        (0..self.rows as usize).map(move |row| self.in_cache(self.cached as usize + row, window))
+    }
+
+    fn fits_in(&self, cache_rows: usize, window: Option<Window>) -> bool {
+        let (tokens, ring) = (self.cached as usize + self.rows as usize, window.map_or(usize::MAX, Window::ring));
+        let needed = tokens.min(window.map_or(tokens, |window| window.keys + self.rows as usize));
+        // What it shares, a ring may have lost.
+        (window.is_none() || self.shared == 0)
+            && needed <= ring
+            && self.in_cache(0, window) + tokens.min(ring) <= cache_rows
     }
 
     /// The position of its first row.
@@ -97,11 +142,11 @@ impl<'a> Ragged<'a> {
     }
 
     /// Checks that the sequences divide the rows and the targets among them, and see only keys that exist.
-    pub fn check(&self, cache_rows: Option<usize>) -> Result<()> {
+    pub fn check(&self, cache_rows: Option<usize>, window: Option<Window>) -> Result<()> {
         let (mut row, mut target, mut positions, mut holds) = (0, 0, 0, true);
         for sequence in self.sequences {
             holds &= sequence.first_row as usize == row && sequence.shared as usize <= positions;
-            holds &= cache_rows.map_or(sequence.cached == 0, |rows| sequence.new_cache_rows().end <= rows);
+            holds &= cache_rows.map_or(sequence.cached == 0, |rows| sequence.fits_in(rows, window));
             if let Some(target_rows) = self.target_rows {
                 let ascend = |own: &[u32]| {
                     own.is_sorted_by(|a, b| a < b) && own.iter().all(|&at| sequence.own_rows().contains(&(at as usize)))
@@ -133,26 +178,30 @@ impl<'a> Ragged<'a> {
         })
     }
 
-    /// The keys that some of a sequence's `queries` see, in the cache or among the rows. They all see the first.
+    /// The keys that some of a sequence's `queries` see, in the cache or among the rows. The first comes after none of
+    /// them. A window only shortens tiles or leaves them out, so a query's sums do not depend on those beside it.
     pub(super) fn key_tiles(
         self,
         index: usize,
         queries: &Tile,
         in_cache: bool,
-        most: usize,
+        window: Option<Window>,
     ) -> impl Iterator<Item = Tile> + 'a {
-        // The positions from here on are covered, or hidden.
+        // The positions from `end` on are covered, or hidden.
         let mut end = queries.position + queries.rows.len();
+        let oldest = window.map_or(0, |window| window.oldest_seen_from(queries.position));
         let spans = self.sequences[..=index].iter().rev().map_while(move |sequence| {
-            let (start, first_row) =
-                (sequence.shared as usize, if in_cache { sequence.cache_row } else { sequence.first_row });
-            let span = (end > 0).then_some((start, end.saturating_sub(start), first_row as usize));
+            let start = sequence.shared as usize;
+            let span = (end > oldest).then_some((sequence, oldest.saturating_sub(start), end.saturating_sub(start)));
             end = end.min(start);
             span
         });
-        spans.flat_map(move |(position, len, row)| {
-            pieces(0..len, most)
-                .map(move |at| Tile { rows: row + at.start..row + at.end, position: position + at.start })
+        spans.flat_map(move |(sequence, first, len)| {
+            pieces(first / KEY_TILE * KEY_TILE..len, KEY_TILE).map(move |at| {
+                let nth = at.start.max(first);
+                let row = if in_cache { sequence.in_cache(nth, window) } else { sequence.first_row as usize + nth };
+                Tile { rows: row..row + at.end - nth, position: sequence.shared as usize + nth }
+            })
         })
     }
 }

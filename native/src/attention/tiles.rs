@@ -142,6 +142,15 @@ impl Meeting<'_> {
                 s.store(&mut row[j..], score);
             }
         }
+        if let Some(window) = self.shape.window {
+            let too_old_for =
+                |lane| window.oldest_seen_from(self.queries.position + j + lane).saturating_sub(self.keys.position);
+            let too_old = s.gather(S::LANES, 0.0, |lane| too_old_for(lane) as f32);
+            for (key, row) in rows.iter_mut().enumerate().take(too_old_for(S::LANES - 1)) {
+                let score = s.splat(key as f32).if_less(too_old, s.splat(f32::NEG_INFINITY), s.load(&row[j..]));
+                s.store(&mut row[j..], score);
+            }
+        }
         rows.as_chunks_mut().0
     }
 

@@ -1,4 +1,4 @@
-//! Packs any operand for any micro-kernel. That may change its values: from 8- and 4-bit blocks, or rounding to bf16.
+//! Packs any operand for any micro-kernel. That may change its values: from blocks, or rounding to bf16.
 //! A part at a time is staged as f32 in cache, then stored as the micro-kernel takes it.
 
 use super::micro::Micro;

@@ -40,7 +40,7 @@ pub(super) fn dot_products(product: &Matmul, c: &mut MatMut, a: MatRef, b: MatRe
             Number::F32 => float_dots::<f32>(kernel, short, long, store),
             Number::F16 => float_dots::<f16>(kernel, short, long, store),
             Number::Bf16 => float_dots::<bf16>(kernel, short, long, store),
-            Number::Q8 | Number::Q4 => unreachable!("blocks are packed"),
+            _ => unreachable!("blocks are packed"),
         }
     }
 }

@@ -243,7 +243,7 @@ impl<'a> Task<'a> {
         let (kernel, micro, item) = (self.product.kernel, self.plan.micro, self.plan.micro.item_bytes());
         let in_rows = |start, step, stride| Items { start, step, stride, panel: 0, rows: usize::MAX };
         if micro.input.is_blocked() {
-            quantize(kernel, scratch, a, micro.signs);
+            quantize(kernel, scratch, a, micro);
             return in_rows(
                 scratch.as_ptr().cast(),
                 micro.signs.block_bytes(),

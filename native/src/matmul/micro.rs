@@ -3,7 +3,7 @@
 use super::integer::Signs;
 use super::lookahead::Span;
 use crate::arch::prefetch;
-use crate::numbers::{BLOCK, Number};
+use crate::numbers::Number;
 use crate::simd::{Simd, Vector};
 use crate::{Kernel, MatMut, MatRef};
 
@@ -39,8 +39,8 @@ pub(crate) struct Integers {
     pub name: &'static str,
     /// Whether they do more in a cycle than the f32 one of the same vectors.
     pub outruns_f32: fn() -> bool,
-    pub q8: Micro,
-    pub q4: Micro,
+    /// For each of [`Number::BLOCKED`].
+    pub micros: [Micro; Number::BLOCKED.len()],
 }
 
 const VECTOR_ROWS: usize = 6;
@@ -83,12 +83,12 @@ impl Micro {
 
     /// How much of k one step takes.
     pub const fn step_depth(&self) -> usize {
-        if self.input.is_blocked() { BLOCK } else { self.group }
+        if self.input.is_blocked() { self.input.block_len() } else { self.group }
     }
 
     /// The bytes of one step of a panel of B.
     pub const fn step_bytes(&self, width: usize) -> usize {
-        width * self.step_depth() * self.input.block_bytes() / BLOCK
+        width * if self.input.is_blocked() { self.input.run_at(self.input.runs()) } else { self.item_bytes() }
     }
 }
 
@@ -98,8 +98,7 @@ pub(crate) fn pick_micro(kernel: Kernel, a: Number, b: Number) -> &'static Micro
         if kernel.rounds_to_bf16 { micro.input == Number::Bf16 } else { micro.input == a && micro.input == b }
     };
     match kernel.unit {
-        _ if b == Number::Q8 => &kernel.integers.q8,
-        _ if b == Number::Q4 => &kernel.integers.q4,
+        _ if b.is_blocked() => &kernel.integers.micros[b as usize],
         Some(unit) => unit.micros.iter().find(native).unwrap_or(&unit.micros[0]),
         None => kernel.bf16.filter(native).unwrap_or(kernel.f32),
     }

@@ -1,6 +1,6 @@
 //! The one matmul. This file is its checked interface; `plan` decides how a product is summed and `tasks` how it is
 //! shared out. `driver` walks the blocks, `pack` and `convert` lay operands out, `micro` multiplies and `epilogue`
-//! finishes; for 8- and 4-bit blocks, `squares` lays out and `integer` multiplies. `dot`, `narrow`, `thin` and
+//! finishes; for blocks, `squares` lays out and `integer` multiplies. `dot`, `narrow`, `thin` and
 //! `transposed` take the shapes that tiles would waste time on.
 
 mod convert;
@@ -164,8 +164,6 @@ impl<'a> Matmul<'a> {
             {
                 return Err(Error::Unsupported("B was packed for another kernel"));
             }
-            Source::View(b) if b.number.is_blocked() => return Err(Error::Unsupported("blocks must be packed")),
-            _ if self.a.number.is_blocked() => return Err(Error::Unsupported("A cannot be in blocks")),
             Source::Packed(b) if b.number.bytes() == 2 && b.number != self.a.number => {
                 return Err(Error::Unsupported("a packed f16 or bf16 matrix needs an A of the same type"));
             }

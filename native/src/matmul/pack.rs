@@ -23,7 +23,7 @@ pub(crate) fn pack_floats(kernel: Kernel, to: &mut [f32], len: usize, source: Ma
         Number::F32 => vectorize!(kernel, |s| widen::<_, f32>(s, to, len, source, width)),
         Number::F16 => vectorize!(kernel, |s| widen::<_, f16>(s, to, len, source, width)),
         Number::Bf16 => vectorize!(kernel, |s| widen::<_, bf16>(s, to, len, source, width)),
-        Number::Q8 | Number::Q4 => unreachable!("blocks are decoded first"),
+        _ => unreachable!("blocks are decoded first"),
     }
 }
 
@@ -189,12 +189,6 @@ pub(crate) const SQUARE: usize = 64;
 
 /// Copies a strip whose rows are not contiguous into `to`, as f32, through the packer's transposition.
 pub(crate) fn copy_by_squares(kernel: Kernel, to: &mut [f32], source: MatRef) {
-    if source.number.is_blocked() {
-        return to
-            .chunks_mut(source.cols())
-            .enumerate()
-            .for_each(|(row, to)| crate::numbers::decode_row(kernel, to, source, row));
-    }
     let mut square = [0.0; SQUARE * SQUARE];
     for cols in pieces(0..source.cols(), SQUARE) {
         pack_floats(kernel, &mut square, SQUARE * SQUARE, source.block(0, 0..source.rows(), cols.clone()), SQUARE);

@@ -4,8 +4,8 @@ use super::convert::pack;
 use super::micro::{Micro, pick_micro};
 use super::pack::panel_len;
 use crate::buffer::{Buffer, with_scratch};
-use crate::error::{Result, same};
-use crate::numbers::{BLOCK, Number};
+use crate::error::{Error, Result, same};
+use crate::numbers::{BLOCK, Number, decode, encode};
 use crate::{Kernel, MatRef, Operand};
 use rayon::prelude::*;
 use std::ops::Range;
@@ -73,9 +73,16 @@ impl PackedMatrix {
         let (nr, end) = (self.micro.nr, first.saturating_add(b.cols()));
         same("the number of rows to pack", b.rows(), self.rows)?;
         same("the last column to pack", end, end.min(self.cols))?;
-        if self.number.is_blocked() {
+        if matches!(self.number, Number::Q8 | Number::Q4) {
             self.encode_columns(first, b.into());
             return Ok(());
+        }
+        if self.number.is_blocked() {
+            let mut values = Buffer::zeroed(b.rows() * b.cols())?;
+            let mut blocks = vec![0; self.number.bytes_of(values.len() as u64) as usize];
+            decode(self.kernel, &mut values, b.t())?;
+            encode(self.kernel, self.number, &mut blocks, &values)?;
+            return self.write_blocks(first, &blocks);
         }
         let panels = self.panels.par_chunks_mut(self.panel_len).enumerate().take(end.div_ceil(nr)).skip(first / nr);
         panels.for_each(|(index, panel)| {
@@ -91,6 +98,31 @@ impl PackedMatrix {
             }
         });
         Ok(())
+    }
+
+    /// Replaces the columns from `first` on with `blocks` of its own type, as GGUF stores the rows of its transpose.
+    #[doc(hidden)]
+    pub fn write_blocks(&mut self, first: usize, blocks: &[u8]) -> Result<()> {
+        self.column_bytes(first, blocks.len()).map(|_| self.copy_blocks(first, blocks))
+    }
+
+    /// The reverse.
+    #[doc(hidden)]
+    pub fn read_blocks(&self, first: usize, to: &mut [u8]) -> Result<()> {
+        let each = self.column_bytes(first, to.len())?;
+        let columns = to.par_chunks_mut(each).enumerate().with_min_len(BLOCK);
+        columns.for_each(|(index, to)| self.blocks_of_column(to, first + index));
+        Ok(())
+    }
+
+    /// Those of one column's blocks. It checks that `bytes` are whole columns from `first` on.
+    fn column_bytes(&self, first: usize, bytes: usize) -> Result<usize> {
+        let each = self.number.bytes_of(self.rows as u64) as usize;
+        if !self.number.is_blocked() || !self.rows.is_multiple_of(self.number.block_len()) || each == 0 {
+            return Err(Error::Unsupported("the columns are not whole blocks"));
+        }
+        same("the bytes of the columns", bytes, each * (bytes / each).min(self.cols.saturating_sub(first)))
+            .map(|()| each)
     }
 
     /// A block of an f32 matrix that lies within one panel.

@@ -59,7 +59,7 @@ impl Plan {
     pub fn new(product: &Matmul, c: &Geometry) -> Self {
         let (a, kernel, micro) = (product.a, product.kernel, micro_for(product, c.cols));
         let (mut path, kc) = path_for(product, micro, c.cols);
-        let unit = if matches!(product.b, Source::View(_)) { 16 } else { micro.nr.max(BLOCK) };
+        let unit = if matches!(product.b, Source::View(_)) { 16 } else { micro.nr.max(BLOCK).max(micro.step_depth()) };
         let kc = even_share(a.cols().max(1), kc, unit);
         let can_ride =
             |[a, b]: [MatRef; 2]| (1..=RIDING_RANK).contains(&a.cols()) && [a.number, b.number] == [Number::F32; 2];

@@ -12,7 +12,7 @@ use crate::error::{ensure, error};
 impl Attention<'_> {
     pub(super) fn forward(self, gpu: &Gpu, outputs: [&Tensor; 2], qkv: &Tensor, cache: Option<&Tensor>) -> Result<()> {
         let new = self.keys_and_values(qkv);
-        cache.map_or(Ok(()), |cache| gpu.store_in_cache(cache, new, self.sequences))?;
+        cache.map_or(Ok(()), |cache| gpu.store_in_cache(cache, new, self))?;
         let cache = cache.map(Tensor::whole);
         let (kv, [table, target_rows]) = (cache.unwrap_or(new), self.tables());
         let reads = [table, target_rows, qkv.buffer(), kv.buffer];
@@ -50,7 +50,10 @@ impl Attention<'_> {
         let walk = |family: &[Sequence]| {
             let rows = family.iter().map(|sequence| sequence.rows as usize).sum();
             let positions = family.iter().map(Sequence::positions).max().unwrap_or(0);
-            family.len() + if pass == "keys" { rows } else { positions } / tile
+            // A window bounds the keys that a tile sees, and the queries of each sequence that see it.
+            let reach =
+                self.shape.window.map_or(usize::MAX, |window| (window.keys() + 2 * tile).saturating_mul(family.len()));
+            family.len() + reach.min(if pass == "keys" { rows } else { positions }) / tile
         };
         self.sequences.list.chunk_by(|_, next| next.shared > 0).map(walk).max().unwrap_or(1)
     }
@@ -63,7 +66,8 @@ impl Attention<'_> {
         qkv: &Tensor,
         cache: Option<View>,
     ) -> Result<()> {
-        let (AttentionShape { heads, kv_heads, head_size, scale, dropout }, limits) = (self.shape, gpu.queue.limits);
+        let (AttentionShape { heads, kv_heads, head_size, scale, window, dropout }, limits) =
+            (self.shape, gpu.queue.limits);
         // Three or four tiles of heads, and the scores, must fit in workgroup memory.
         let (quads, staged) = (head_size.div_ceil(4), if pass == "forward" { 3 } else { 4 });
         let tile = [16, 12, 8, 4, 2]
@@ -110,6 +114,8 @@ impl Attention<'_> {
                     mask.scale,
                     len,
                     first_sequence,
+                    window.map_or(u32::MAX, |window| window.keys() as u32),
+                    window.map_or(0, |window| window.ring()),
                 ],
                 groups: groups.len(),
                 cost: cost * groups.len() as f64,

@@ -7,11 +7,11 @@ use super::shaders::Shader;
 use super::storage::{self, Run, View};
 use super::{Gpu, PARTIAL_SUMS};
 use crate::Result;
+use crate::backend::{Activation, Attended, Attention, Lookup, Number, Role, Rotary};
 use crate::backend::{
     AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Precision, Product, Shape,
     Tensor, Then, Trained,
 };
-use crate::backend::{Attended, Attention, Number, Role, Rotary, Sequences};
 use crate::error::ensure;
 use std::iter::once;
 use std::ops::Range;
@@ -51,8 +51,14 @@ impl Gpu {
     }
 
     /// Copies each sequence's rows of `x` to their places in `cache`.
-    pub(super) fn store_in_cache(&self, cache: &Tensor, x: View, sequences: &Sequences) -> Result<()> {
-        let arguments = words![x.len(), x.cols, 0u32, x.at, x.stride, 0f32, sequences.list.len()];
+    pub(super) fn store_in_cache(
+        &self,
+        cache: &Tensor,
+        x: View,
+        Attention { sequences, shape, .. }: Attention,
+    ) -> Result<()> {
+        let ring = shape.window.map_or(0, |window| window.ring());
+        let arguments = words![x.len(), x.cols, 0u32, x.at, x.stride, 0f32, sequences.list.len(), ring];
         let reads = [x.buffer, sequences.table.buffer()];
         self.run(("copy", "cache"), [&[cache.buffer()], &reads], arguments, x.len().div_ceil(256), 2 * x.len())
     }
@@ -65,6 +71,18 @@ impl Gpu {
             out.len().div_ceil(256),
             out.len(),
         )
+    }
+
+    /// The backward pass is the one that `writes` two buffers.
+    fn gate(&self, activation: Activation, writes: &[&Buffer], [gate, up]: [&Tensor; 2]) -> Result<()> {
+        self.queue.dispatch(Dispatch {
+            shader: Shader::Gated { activation, backward: writes.len() == 2 },
+            writes,
+            reads: &[gate.buffer(), up.buffer()],
+            arguments: words![up.len()],
+            groups: up.len().div_ceil(256),
+            cost: VALUE_COST * ((2 * writes.len() + 1) * up.len()) as f64,
+        })
     }
 
     /// Sums the first `count` values of a buffer.
@@ -121,6 +139,14 @@ impl Backend for Gpu {
         Box::pin(storage::read(&self.queue, to, from, first_row))
     }
 
+    fn write_encoded(&self, to: &mut Tensor, first_row: usize, bytes: &[u8]) -> Result<()> {
+        storage::write_encoded(&self.queue, to, first_row, bytes)
+    }
+
+    fn read_encoded<'a>(&'a self, to: &'a mut [u8], from: &'a Tensor, first_row: usize) -> Pending<'a> {
+        Box::pin(storage::read_encoded(&self.queue, to, from, first_row))
+    }
+
     fn finish(&self) -> Pending<'_> {
         Box::pin(self.queue.finish())
     }
@@ -133,33 +159,43 @@ impl Backend for Gpu {
         operations()
     }
 
-    fn embedding(&self, out: Output, table: &Tensor, ids: &Ids) -> Result<()> {
+    fn embedding(&self, out: Output, table: &Tensor, lookup: Lookup) -> Result<()> {
         let (accumulate, out) = (out.accumulate, out.tensor.whole());
         table.shards().try_for_each(|(first, table)| {
             self.queue.dispatch(Dispatch {
                 shader: Shader::Embedding(table.number),
                 writes: &[out.buffer],
-                reads: &[table.buffer, ids.0.buffer()],
-                arguments: words![0u32, out.rows, out.cols, first, table.rows, table.at, accumulate],
+                reads: &[table.buffer, lookup.ids.0.buffer()],
+                arguments: words![0u32, out.rows, out.cols, first, table.rows, table.at, lookup.scale, accumulate],
                 groups: out.len().div_ceil(256),
                 cost: VALUE_COST * out.len() as f64,
             })
         })
     }
 
-    fn embedding_backward(&self, d_table: Output, d_out: &Tensor, ids: &Ids) -> Result<()> {
+    fn embedding_backward(&self, d_table: Output, d_out: &Tensor, lookup: Lookup) -> Result<()> {
         for (first, shard) in d_table.tensor.shards() {
             if !d_table.accumulate {
                 self.clear(shard)?;
             }
             for tokens in pieces(0..d_out.rows(), EMBEDDING_TOKENS.min(self.queue.limits.depth)) {
                 let (arguments, values) = (
-                    words![tokens.start, tokens.len(), shard.cols, first, shard.rows, shard.at],
+                    words![
+                        tokens.start,
+                        tokens.len(),
+                        shard.cols,
+                        first,
+                        shard.rows,
+                        shard.at,
+                        lookup.scale,
+                        false,
+                        lookup.padding.unwrap_or(u32::MAX)
+                    ],
                     tokens.len() * shard.cols,
                 );
                 self.run(
                     ("embedding", "backward"),
-                    [&[shard.buffer], &[d_out.buffer(), ids.0.buffer()]],
+                    [&[shard.buffer], &[d_out.buffer(), lookup.ids.0.buffer()]],
                     arguments,
                     values.div_ceil(256),
                     32 * values,
@@ -171,38 +207,43 @@ impl Backend for Gpu {
 
     fn norm(&self, out: &mut Tensor, stats: &mut Tensor, x: &Tensor, norm: Norm) -> Result<()> {
         let (weight, bias) = (norm.weight.whole(), norm.bias.unwrap_or(norm.weight).whole());
-        let arguments = words![x.rows(), x.cols(), norm.bias.is_some(), norm.epsilon, weight.at, bias.at];
+        let rows = x.len() / weight.cols;
+        let arguments = words![rows, weight.cols, norm.bias.is_some(), norm.epsilon, norm.offset, weight.at, bias.at];
         self.run(
             ("norm", "forward"),
             [&[out.buffer(), stats.buffer()], &[bias.buffer, x.buffer(), weight.buffer]],
             arguments,
-            x.rows(),
+            rows,
             2 * x.len(),
         )
     }
 
     fn norm_backward_input(&self, d_x: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor, norm: Norm) -> Result<()> {
         let weight = norm.weight.whole();
-        let arguments = words![x.rows(), x.cols(), norm.bias.is_some(), norm.epsilon, weight.at, 0u32, d_x.accumulate];
+        let rows = x.len() / weight.cols;
+        let arguments =
+            words![rows, weight.cols, norm.bias.is_some(), norm.epsilon, norm.offset, weight.at, 0u32, d_x.accumulate];
         self.run(
             ("norm", "backward"),
             [&[d_x.tensor.buffer()], &[stats.buffer(), d_out.buffer(), x.buffer(), weight.buffer]],
             arguments,
-            x.rows(),
+            rows,
             4 * x.len(),
         )
     }
 
     fn norm_backward_weight(&self, d_weight: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor) -> Result<()> {
         let out = d_weight.tensor.whole();
-        let arguments = words![x.rows(), x.cols(), out.at, d_weight.accumulate];
-        self.run(
-            ("column_sums", "norm"),
-            [&[out.buffer], &[d_out.buffer(), x.buffer(), stats.buffer()]],
-            arguments,
-            x.cols().div_ceil(16),
-            2 * x.len(),
-        )
+        pieces(0..x.len() / out.cols, storage::MAX_ROWS).try_for_each(|rows| {
+            let arguments = words![rows.end, out.cols, out.at, d_weight.accumulate || rows.start > 0, rows.start];
+            self.run(
+                ("column_sums", "norm"),
+                [&[out.buffer], &[d_out.buffer(), x.buffer(), stats.buffer()]],
+                arguments,
+                out.cols.div_ceil(16),
+                2 * rows.len() * out.cols,
+            )
+        })
     }
 
     fn matmul(&self, out: Output, product: Product) -> Result<()> {
@@ -235,7 +276,7 @@ impl Backend for Gpu {
 
     fn column_sums(&self, out: Output, matrix: &Tensor) -> Result<()> {
         let sums = out.tensor.whole();
-        let arguments = words![matrix.rows(), matrix.cols(), sums.at, out.accumulate];
+        let arguments = words![matrix.rows(), matrix.cols(), sums.at, out.accumulate, 0u32];
         self.run(
             ("column_sums", ""),
             [&[sums.buffer], &[matrix.buffer()]],
@@ -281,24 +322,19 @@ impl Backend for Gpu {
         attention.backward(self, d_qkv, d_out, attended)
     }
 
-    fn swiglu(&self, out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
-        self.run(
-            ("swiglu", "forward"),
-            [&[out.buffer()], &[gate.buffer(), up.buffer()]],
-            words![up.len()],
-            up.len().div_ceil(256),
-            3 * up.len(),
-        )
+    fn gated(&self, out: &mut Tensor, activation: Activation, gate: &Tensor, up: &Tensor) -> Result<()> {
+        self.gate(activation, &[out.buffer()], [gate, up])
     }
 
-    fn swiglu_backward(&self, d_gate: &mut Tensor, d_out: &mut Tensor, gate: &Tensor, up: &Tensor) -> Result<()> {
-        self.run(
-            ("swiglu", "backward"),
-            [&[d_gate.buffer(), d_out.buffer()], &[gate.buffer(), up.buffer()]],
-            words![up.len()],
-            up.len().div_ceil(256),
-            5 * up.len(),
-        )
+    fn gated_backward(
+        &self,
+        d_gate: &mut Tensor,
+        d_out: &mut Tensor,
+        activation: Activation,
+        gate: &Tensor,
+        up: &Tensor,
+    ) -> Result<()> {
+        self.gate(activation, &[d_gate.buffer(), d_out.buffer()], [gate, up])
     }
 
     fn copy(&self, out: &mut Tensor, x: &Tensor) -> Result<()> {
@@ -323,13 +359,13 @@ impl Backend for Gpu {
     }
 
     fn head_loss(&self, loss: HeadLoss) -> Result<()> {
-        let HeadLoss { total, d_hidden, d_head, workspace, hidden, head, targets, weights } = loss;
+        let HeadLoss { total, d_hidden, d_head, workspace, hidden, head, targets, weights, cap } = loss;
         let (losses, backward) = (workspace.losses.buffer(), d_hidden.is_some() || d_head.is_some());
         for chunk in pieces(0..hidden.rows(), workspace.logits.rows()) {
             let logits = workspace.logits.whole().block(0..chunk.len(), 0..head.rows());
             let rows_of = |tensor| Tensor::whole(tensor).block(chunk.clone(), 0..hidden.cols());
             Multiply::new(Form::Forward, rows_of(hidden), false).run(self, once((0, logits)), head.shards())?;
-            let arguments = words![logits.rows, logits.cols, logits.stride, chunk.start, backward];
+            let arguments = words![logits.rows, logits.cols, logits.stride, chunk.start, backward, cap.unwrap_or(0.0)];
             self.run(
                 ("loss", ""),
                 [&[logits.buffer, losses], &[targets.0.buffer(), weights.buffer()]],

@@ -2,7 +2,7 @@
 
 use super::design::{Design, Epilogue};
 use crate::Result;
-use crate::backend::{Form, Number};
+use crate::backend::{Activation, Form, Number};
 use crate::error::error;
 use minijinja::{Environment, context};
 use std::sync::LazyLock;
@@ -14,6 +14,10 @@ pub(crate) enum Shader {
     Plain(&'static str, &'static str),
     /// The lookup, in a table of this number type.
     Embedding(Number),
+    Gated {
+        activation: Activation,
+        backward: bool,
+    },
     Attention {
         pass: &'static str,
         head: usize,
@@ -34,8 +38,8 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
         ($($name:literal)*) => { [$(($name, include_str!(concat!("../../../wgsl/", $name, ".wgsl")))),*] };
     }
     let files = files!(
-        "activation" "adamw" "attention" "bfs" "column_sums" "common" "copy" "counter" "dropout" "embedding" "loss" "matmul" "matmul_cooperative"
-        "matmul_naive" "matmul_tiled" "matmul_vector" "norm" "reduce" "rotary" "sequence" "sum" "swiglu" "weights"
+        "activation" "adamw" "attention" "bfs" "column_sums" "common" "copy" "counter" "dropout" "embedding" "gated" "loss" "matmul" "matmul_cooperative"
+        "matmul_naive" "matmul_tiled" "matmul_vector" "norm" "reduce" "rotary" "sequence" "sum" "weights"
     );
     let mut templates = Environment::new();
     templates.set_syntax(
@@ -54,6 +58,9 @@ impl Shader {
         let (file, variables) = match self {
             Self::Plain(file, pass) => (file, context!(PASS => pass)),
             Self::Attention { pass, head, tile } => ("attention", context!(PASS => pass, HEAD => head, TILE => tile)),
+            Self::Gated { activation, backward } => {
+                ("gated", context!(ACTIVATION => format!("{activation:?}"), BACKWARD => backward))
+            }
             Self::Embedding(number) => ("embedding", context!(PASS => "forward", NUMBER => format!("{number:?}"))),
             Self::Matmul { design, form, number, aligned, epilogue } => {
                 let (file, sizes) = match design {
@@ -90,7 +97,7 @@ impl Shader {
     /// Every kernel in every design, with each layout and epilogue among them.
     #[cfg(any(test, target_arch = "wasm32"))]
     pub fn variants() -> Vec<Self> {
-        use crate::backend::Activation::{GeluErf, GeluTanh, Relu, Sigmoid};
+        use crate::backend::Activation::{GeluErf, GeluTanh, Relu, Sigmoid, Silu};
         let plain = [
             ("adamw", ""),
             ("column_sums", ""),
@@ -107,8 +114,6 @@ impl Shader {
             ("counter", ""),
             ("dropout", ""),
             ("rotary", ""),
-            ("swiglu", "forward"),
-            ("swiglu", "backward"),
             ("embedding", "backward"),
             ("norm", "forward"),
             ("norm", "backward"),
@@ -116,9 +121,12 @@ impl Shader {
             ("sum", ""),
         ];
         let mut variants = plain.map(|(file, pass)| Self::Plain(file, pass)).to_vec();
-        let numbers = [Number::F32, Number::Bf16, Number::Q8, Number::Q4];
-        variants.extend(numbers.map(Self::Embedding));
-        let mut numbers = numbers.into_iter().chain([Number::F32]).cycle();
+        for activation in [Silu, GeluTanh] {
+            variants.extend([false, true].map(|backward| Self::Gated { activation, backward }));
+        }
+        let numbers = [Number::F32, Number::F16, Number::Bf16].into_iter().chain(Number::BLOCKED);
+        variants.extend(numbers.clone().map(Self::Embedding));
+        let mut numbers = numbers.flat_map(|number| [Number::F32, number]).chain([Number::Q8]).cycle();
         for (head, tile) in [(11, 16), (64, 12), (160, 4), (256, 2)] {
             variants.extend(["forward", "queries", "keys"].map(|pass| Self::Attention { pass, head, tile }));
         }

@@ -6,7 +6,7 @@
 use super::queue::{Buffer, Queue};
 use crate::Result;
 use crate::backend::tensor::Storage;
-use crate::backend::{BLOCK, Number, Shape, Tensor};
+use crate::backend::{Number, Shape, Tensor};
 use crate::error::ensure;
 use indicatif::HumanBytes;
 use std::ops::Range;
@@ -14,7 +14,7 @@ use std::sync::Arc;
 use tilegrad_native::{Kernel, internal as native};
 
 /// These keep every kernel's loops short: a software GPU silently ends long ones.
-const MAX_ROWS: usize = 1 << 18;
+pub(super) const MAX_ROWS: usize = 1 << 18;
 const MAX_COLS: usize = 1 << 20;
 
 pub(crate) struct Shard {
@@ -143,47 +143,76 @@ fn parts(tensor: &Tensor, first_row: usize, len: usize) -> impl Iterator<Item = 
     })
 }
 
-/// The words that `count` values take. A block's scale is widened to a word, which keeps blocks aligned.
+/// The words that `count` values take. A block is padded to whole words.
 fn words_of(number: Number, count: usize) -> usize {
-    (number.bytes_of(count as u64) as usize + if number.is_blocked() { 2 * count / BLOCK } else { 0 }) / 4
+    match number.is_blocked() {
+        true => count / number.block_len() * number.block_bytes().div_ceil(4),
+        false => count * number.block_bytes() / 4,
+    }
+}
+
+/// Where GGUF's bytes lie in a padded block. The padding is beside the scale, which keeps the other fields aligned.
+fn within_padding(number: Number) -> Range<usize> {
+    let first = if number == Number::Q6K { 0 } else { number.block_bytes().wrapping_neg() % 4 };
+    first..first + number.block_bytes()
+}
+
+fn bytes_of(number: Number, values: &Range<usize>) -> Range<usize> {
+    number.bytes_of(values.start as u64) as usize..number.bytes_of(values.end as u64) as usize
 }
 
 pub(super) fn write(queue: &Queue, to: &Tensor, first_row: usize, values: &[f32]) -> Result<()> {
+    if to.number != Number::F32 {
+        let mut bytes = vec![0; to.number.bytes_of(values.len() as u64) as usize];
+        native::encode(Kernel::best(), to.number, &mut bytes, values)?;
+        return write_encoded(queue, to, first_row, &bytes);
+    }
+    parts(to, first_row, values.len())
+        .try_for_each(|(part, buffer, at)| queue.write(buffer, at, bytemuck::cast_slice(&values[part])))
+}
+
+pub(super) fn write_encoded(queue: &Queue, to: &Tensor, first_row: usize, bytes: &[u8]) -> Result<()> {
     let number = to.number;
-    parts(to, first_row, values.len()).try_for_each(|(part, buffer, at)| {
-        if number == Number::F32 {
-            return queue.write(buffer, at, bytemuck::cast_slice(&values[part]));
+    parts(to, first_row, bytes.len() / number.block_bytes() * number.block_len()).try_for_each(|(part, buffer, at)| {
+        let (bytes, mut words) = (&bytes[bytes_of(number, &part)], vec![0; words_of(number, part.len())]);
+        let padded: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
+        if padded.len() == bytes.len() {
+            padded.copy_from_slice(bytes);
+        } else {
+            let blocks = padded.chunks_mut(4 * words_of(number, number.block_len()));
+            blocks
+                .zip(bytes.chunks(number.block_bytes()))
+                .for_each(|(to, block)| to[within_padding(number)].copy_from_slice(block));
         }
-        let mut bytes = vec![0; number.bytes_of(part.len() as u64) as usize];
-        native::encode(Kernel::best(), number, &mut bytes, &values[part])?;
-        if number.is_blocked() {
-            let widened = |block: &[u8]| {
-                [&half::f16::from_le_bytes([block[0], block[1]]).to_f32().to_le_bytes(), &block[2..]].concat()
-            };
-            bytes = bytes.chunks(number.bytes_of(BLOCK as u64) as usize).flat_map(widened).collect();
-        }
-        queue.write(buffer, words_of(number, at), &bytemuck::pod_collect_to_vec(&bytes))
+        queue.write(buffer, words_of(number, at), &words)
     })
 }
 
 pub(super) async fn read(queue: &Queue, to: &mut [f32], from: &Tensor, first_row: usize) -> Result<()> {
-    let number = from.number;
+    if from.number != Number::F32 {
+        let mut bytes = vec![0; from.number.bytes_of(to.len() as u64) as usize];
+        read_encoded(queue, &mut bytes, from, first_row).await?;
+        return Ok(native::decode_bytes(Kernel::best(), from.number, to, &bytes)?);
+    }
     for (part, buffer, at) in parts(from, first_row, to.len()) {
-        let (to, words) = (&mut to[part.clone()], words_of(number, part.len()));
-        queue.read(bytemuck::cast_slice_mut(&mut to[..words]), buffer, words_of(number, at)).await?;
-        if number != Number::F32 {
-            let mut bytes: Vec<u8> = bytemuck::cast_slice(&to[..words]).to_vec();
-            if number.is_blocked() {
-                let narrowed = |block: &[f32]| {
-                    [&half::f16::from_f32(block[0]).to_le_bytes(), bytemuck::cast_slice(&block[1..])].concat()
-                };
-                bytes = to[..words].chunks(words_of(number, BLOCK)).flat_map(narrowed).collect();
-            }
-            native::decode(
-                Kernel::best(),
-                to,
-                native::encoded(&bytemuck::pod_collect_to_vec(&bytes), number, 1, part.len())?,
-            )?;
+        queue.read(bytemuck::cast_slice_mut(&mut to[part]), buffer, at).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn read_encoded(queue: &Queue, to: &mut [u8], from: &Tensor, first_row: usize) -> Result<()> {
+    let number = from.number;
+    for (part, buffer, at) in parts(from, first_row, to.len() / number.block_bytes() * number.block_len()) {
+        let (to, mut words) = (&mut to[bytes_of(number, &part)], vec![0u32; words_of(number, part.len())]);
+        queue.read(bytemuck::cast_slice_mut(&mut words), buffer, words_of(number, at)).await?;
+        let padded: &[u8] = bytemuck::cast_slice(&words);
+        if padded.len() == to.len() {
+            to.copy_from_slice(padded);
+        } else {
+            let blocks = padded.chunks(4 * words_of(number, number.block_len()));
+            to.chunks_mut(number.block_bytes())
+                .zip(blocks)
+                .for_each(|(to, block)| to.copy_from_slice(&block[within_padding(number)]));
         }
     }
     Ok(())

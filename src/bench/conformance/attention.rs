@@ -2,12 +2,16 @@
 
 use super::Suite;
 use crate::Result;
-use crate::backend::{Attended, Attention, AttentionShape, Dropout, Sequence, WeightDropout};
+use crate::backend::{Attended, Attention, AttentionShape, Dropout, Sequence, WeightDropout, Window};
 use tilegrad_native::internal::Ragged;
 use tilegrad_native::plain;
 
-fn shape([heads, kv_heads, head_size]: [usize; 3], dropout: Option<WeightDropout>) -> AttentionShape {
-    AttentionShape { heads, kv_heads, head_size, scale: (head_size as f32).powf(-0.5), dropout }
+fn shape(
+    [heads, kv_heads, head_size]: [usize; 3],
+    window: Option<Window>,
+    dropout: Option<WeightDropout>,
+) -> AttentionShape {
+    AttentionShape { heads, kv_heads, head_size, scale: (head_size as f32).powf(-0.5), window, dropout }
 }
 
 impl Suite<'_> {
@@ -23,10 +27,15 @@ impl Suite<'_> {
             (&[(0, 18), (7, 3)], [1, 1, 250], 1.0),
             (&[(0, 20)], [2, 2, 4], 12.0),
         ];
-        for (case, (sizes, heads, spread)) in cases.into_iter().enumerate() {
+        // Some again, with a window.
+        let windows = [(1, 5), (2, 1), (2, 40), (4, 9)].map(|(case, keys)| (case, Some(Window::new(keys, 0))));
+        for (case, window) in (0..cases.len()).map(|case| (case, None)).chain(windows) {
+            let (sizes, heads, spread) = cases[case];
             let dropout = WeightDropout { mask: Dropout::new(0.2, 7), len: 35, first_sequence: 2 };
-            let (shape, (list, targets)) =
-                (shape(heads, matches!(case, 1 | 3).then_some(dropout)), plain::sequences(sizes, |row| row % 23 > 8));
+            let (shape, (list, targets)) = (
+                shape(heads, window, matches!(case, 1 | 3).then_some(dropout)),
+                plain::sequences(sizes, |row| row % 23 > 8),
+            );
             let (sequences, target_ids) = (self.sequences(&list)?, self.ids_of(&targets)?);
             for only_targets in [false, true] {
                 let batch = Ragged { sequences: &list, target_rows: only_targets.then_some(&targets) };
@@ -54,16 +63,28 @@ impl Suite<'_> {
 
     /// Two texts with a common start, fed a part at a time, give what they give whole.
     pub(super) async fn cached_attention(&mut self) -> Result<()> {
-        let (shape, (whole, _)) = (shape([2, 1, 8], None), plain::sequences(&[(0, 135), (20, 30)], |_| false));
+        self.cached_attention_with(None).await?;
+        self.cached_attention_with(Some(Window::new(25, 67))).await
+    }
+
+    async fn cached_attention_with(&mut self, window: Option<Window>) -> Result<()> {
+        let (shape, (whole, _)) = (shape([2, 1, 8], window, None), plain::sequences(&[(0, 135), (20, 30)], |_| false));
         let (width, qkv_width) = (shape.query_width(), shape.query_width() + shape.kv_width());
         let (values, batch) = (self.noise(165 * qkv_width, 1.0), Ragged { sequences: &whole, target_rows: None });
         let [expected, _] = plain::attention(shape, batch, &plain::widen(&values), &vec![0.0; 165 * width]);
-        let mut cache = self.blank(170, shape.kv_width())?;
+        let (mut cache, first_rows) = (self.blank(170, shape.kv_width())?, [(33, 40), (1, 5)]);
+        if window.is_some() {
+            // As it is allocated. A GPU multiplies the values outside a window by zero.
+            self.backend.write(&mut cache, 0, &vec![0.0; 170 * shape.kv_width()])?;
+        }
         for parts in [[0..67, 0..0], [67..134, 0..29], [134..135, 29..30]] {
             let (mut list, mut rows) = (Vec::new(), Vec::new());
-            for ((text, part), cache_row) in whole.iter().zip(parts).zip([33, 1]) {
+            // The second text would find that a ring had lost the start.
+            for ((text, part), (cache_row, ring_row)) in
+                whole.iter().zip(parts).zip(first_rows).take(2 - usize::from(window.is_some()))
+            {
                 let (first_row, cached) = (rows.len() as u32, part.start);
-                list.push(Sequence { first_row, rows: part.len() as u32, cached, cache_row, ..*text });
+                list.push(Sequence { first_row, rows: part.len() as u32, cached, cache_row, ring_row, ..*text });
                 rows.extend(part.map(|row| (text.first_row + row) as usize));
             }
             let part: Vec<_> = rows.iter().flat_map(|row| &values[row * qkv_width..][..qkv_width]).copied().collect();

@@ -40,7 +40,7 @@ pub(crate) async fn run(device: &crate::Device) -> Result<Vec<Check>> {
     suite.low_precision_weights().await?;
     suite.integer_products().await?;
     suite.rotary().await?;
-    suite.swiglu().await?;
+    suite.gates().await?;
     suite.copy_rows().await?;
     suite.add_and_dropout().await?;
     suite.optimiser().await?;

@@ -1,9 +1,13 @@
 //! The checks of the operations that are made of matrix products.
 
 use super::Suite;
-use crate::backend::{Activation, Form, HeadLoss, LossWorkspace, Memory, Number, Output, Product, Role, Then};
+use crate::backend::{Activation, Form, HeadLoss, Lookup, LossWorkspace, Memory, Number, Output, Product, Role, Then};
 use crate::{Precision, Result};
-use tilegrad_native::plain;
+use tilegrad_native::{Kernel, internal as native, plain};
+
+fn rows_of(ids: &[u32]) -> native::Lookup<'_> {
+    native::Lookup { ids, scale: 1.0, padding: None }
+}
 
 impl Suite<'_> {
     pub(super) async fn matmul(&mut self) -> Result<()> {
@@ -72,9 +76,9 @@ impl Suite<'_> {
         for (m, outputs, inputs, rank) in [(1, 70, 37, 3), (39, 131, 67, 8), (7, 5, 3, 65)] {
             let (weight, (ids, rows), mut found) =
                 (self.frozen(outputs, inputs)?, self.ids(5, outputs)?, self.blank(5, inputs)?);
-            self.backend.embedding(Output::overwrite(&mut found), &weight.tensor, &ids)?;
+            self.backend.embedding(Output::overwrite(&mut found), &weight.tensor, Lookup::of(&ids))?;
             self.expect("frozen weights", &weight.tensor, &weight.values).await?;
-            self.expect("frozen weights", &found, &plain::embedding(&weight.values, &rows, inputs)).await?;
+            self.expect("frozen weights", &found, &plain::embedding(&weight.values, rows_of(&rows), inputs)).await?;
             for (form, n, k) in [(Form::Forward, outputs, inputs), (Form::InputGradient, inputs, outputs)] {
                 let [_, high] = form.operand_shapes([m, n, rank]);
                 let (a, low, high) =
@@ -106,19 +110,27 @@ impl Suite<'_> {
     }
 
     pub(super) async fn low_precision_weights(&mut self) -> Result<()> {
-        let (outputs, inputs) = (37, 96);
-        for number in [Number::Bf16, Number::Q8, Number::Q4] {
-            let (values, mut weight) = (
-                self.noise(outputs * inputs, 1.0),
+        for number in [Number::F16, Number::Bf16].into_iter().chain(Number::BLOCKED) {
+            let (outputs, inputs) = (37, 96.max(2 * number.block_len()));
+            // Off centre, so that blocks have minima to speak of.
+            let values =
+                Vec::from_iter(self.noise(outputs * inputs, 1.0).iter().map(|value| value * value * value - 0.1));
+            let (mut weight, stored) = (
                 Memory::allocating(self.backend).parameter(outputs, inputs, number)?,
+                plain::stored_as(number, &values),
             );
-            self.backend.write(&mut weight, 0, &values)?;
-            let stored = plain::stored_as(number, &values);
+            // Some rows go as values, and the others as a file has them.
+            let mut bytes = vec![0; weight.bytes() as usize];
+            native::encode(Kernel::best(), number, &mut bytes, &values)?;
+            self.backend.write(&mut weight, 0, &values[..5 * inputs])?;
+            self.backend.write_encoded(&mut weight, 5, &bytes[bytes.len() / outputs * 5..])?;
+            let is_unchanged = self.backend.read_all_encoded(&weight).await? == bytes;
+            self.record("low-precision weights", if is_unchanged { 0.0 } else { f64::INFINITY });
             let (exact, (ids, rows), mut found) =
                 (plain::widen(&stored), self.ids(5, outputs)?, self.blank(5, inputs)?);
-            self.backend.embedding(Output::overwrite(&mut found), &weight, &ids)?;
+            self.backend.embedding(Output::overwrite(&mut found), &weight, Lookup::of(&ids))?;
             self.expect("low-precision weights", &weight, &exact).await?;
-            self.expect("low-precision weights", &found, &plain::embedding(&exact, &rows, inputs)).await?;
+            self.expect("low-precision weights", &found, &plain::embedding(&exact, rows_of(&rows), inputs)).await?;
             for (m, form) in [(1, Form::Forward), (33, Form::Forward), (33, Form::InputGradient)] {
                 let [n, k] = if form == Form::Forward { [outputs, inputs] } else { [inputs, outputs] };
                 let a = self.whole_steps(m, k);
@@ -171,7 +183,9 @@ impl Suite<'_> {
         let count = inputs.len();
         let (x, column) = (self.known(1, count, &inputs)?, self.known(count, 1, &inputs)?);
         let (ones, one) = (self.known(count, 1, &vec![1.0; count])?, self.known(1, 1, &[1.0])?);
-        for activation in [Activation::Relu, Activation::GeluTanh, Activation::GeluErf, Activation::Sigmoid] {
+        for activation in
+            [Activation::Relu, Activation::GeluTanh, Activation::GeluErf, Activation::Sigmoid, Activation::Silu]
+        {
             let (mut values, mut slopes) = (self.blank(1, count)?, self.blank(1, count)?);
             let times_one = |b, then| Product { then, ..Product::new(Form::Forward, &one.tensor, b) };
             self.backend
@@ -191,9 +205,9 @@ impl Suite<'_> {
     }
 
     pub(super) async fn head_loss(&mut self) -> Result<()> {
-        // Chunks of one token, a ragged last chunk with a fully masked first one, and logits in the hundreds.
+        // Chunks of one token, a ragged last chunk with a fully masked first one, logits in the hundreds, and a cap.
         for (case, (tokens, width, vocabulary, chunk, spread)) in
-            [(3, 5, 1, 1, 1.0), (37, 36, 101, 16, 1.0), (6, 12, 2500, 6, 1.0), (5, 8, 70, 2, 9.0)]
+            [(3, 5, 1, 1, 1.0), (37, 36, 101, 16, 1.0), (6, 12, 2500, 6, 1.0), (5, 8, 70, 2, 9.0), (5, 8, 1100, 3, 2.0)]
                 .into_iter()
                 .enumerate()
         {
@@ -202,8 +216,9 @@ impl Suite<'_> {
                 .map(|i| if chunk == 16 && i < 16 { 0.0 } else { (1 + i % 3) as f32 / (tokens as f32 * spread) })
                 .collect();
             let ((targets, ids), weights) = (self.ids(tokens, vocabulary)?, self.known(tokens, 1, &weights)?);
+            let cap = (case == 4).then_some(3.0);
             let [losses, expected_d_hidden, expected_d_head] =
-                plain::head_loss(&hidden.values, &head.values, vocabulary, &ids, &weights.values);
+                plain::head_loss(&hidden.values, &head.values, vocabulary, &ids, &weights.values, cap);
             let budget = chunk * vocabulary.next_multiple_of(64) * 4;
             let mut workspace =
                 LossWorkspace::new(&mut Memory::allocating(self.backend), tokens, vocabulary, budget, Role::Parameter)?;
@@ -220,6 +235,7 @@ impl Suite<'_> {
                     head: &head.tensor,
                     targets: &targets,
                     weights: &weights.tensor,
+                    cap,
                 })?;
                 self.expect_in("loss", &total, &[losses.iter().sum()]).await?;
                 if backward {

@@ -2,8 +2,8 @@
 
 use super::Suite;
 use crate::Result;
-use crate::backend::{AdamW, Dropout, Memory, Norm, Number, Role, Rotary, Trained};
-use tilegrad_native::plain;
+use crate::backend::{Activation, AdamW, Dropout, Lookup, Memory, Norm, Number, Role, Rotary, Trained};
+use tilegrad_native::{internal as native, plain};
 
 impl Suite<'_> {
     pub(super) async fn embedding(&mut self) -> Result<()> {
@@ -14,13 +14,16 @@ impl Suite<'_> {
                 (self.parameter(entries, width, 1.0)?, self.random(count, width, 1.0)?, self.ids(count, entries)?);
             let (mut out, mut d_table) =
                 (self.target(count, width, accumulate)?, self.gradient(entries, width, accumulate)?);
-            self.backend.embedding(out.output(), &table.tensor, &ids)?;
-            self.backend.embedding_backward(d_table.output(), &d_out.tensor, &ids)?;
-            self.expect_in("embedding", &out, &plain::embedding(&table.values, &values, width)).await?;
+            let (scale, padding) = if entries == 5 { (2.5, Some(3)) } else { (1.0, None) };
+            let (lookup, on_host) =
+                (Lookup { ids: &ids, scale, padding }, native::Lookup { ids: &values, scale, padding });
+            self.backend.embedding(out.output(), &table.tensor, lookup)?;
+            self.backend.embedding_backward(d_table.output(), &d_out.tensor, lookup)?;
+            self.expect_in("embedding", &out, &plain::embedding(&table.values, on_host, width)).await?;
             self.expect_in(
                 "embedding backward",
                 &d_table,
-                &plain::embedding_backward(&d_out.values, &values, entries, width),
+                &plain::embedding_backward(&d_out.values, on_host, entries, width),
             )
             .await?;
         }
@@ -28,20 +31,25 @@ impl Suite<'_> {
     }
 
     pub(super) async fn norms(&mut self) -> Result<()> {
-        // A mean far from zero defeats a one-pass variance.
-        for (rows, width, spread, mean, accumulate) in
-            [(1, 1, 0.0, 0.0, false), (39, 44, 1.0, 0.0, true), (300, 17, 1e4, 0.0, false), (3, 771, 1.0, 30.0, true)]
-        {
+        // A mean far from zero defeats a one-pass variance. The last case norms each of three heads alone.
+        for (rows, [width, heads], spread, mean, accumulate) in [
+            (1, [1, 1], 0.0, 0.0, false),
+            (39, [44, 1], 1.0, 0.0, true),
+            (300, [17, 1], 1e4, 0.0, false),
+            (3, [771, 1], 1.0, 30.0, true),
+            (7, [30, 3], 1.0, 0.0, false),
+        ] {
             let values: Vec<_> = self.noise(rows * width, spread).iter().map(|value| value + mean).collect();
             let (x, d_out) = (self.known(rows, width, &values)?, self.random(rows, width, 1.0)?);
-            let (weight, bias) = (self.random(1, width, 1.0)?, self.random(1, width, 1.0)?);
-            for bias in [Some(&bias), None] {
+            let (weight, bias) = (self.random(1, width / heads, 1.0)?, self.random(1, width / heads, 1.0)?);
+            for (bias, offset) in [(Some(&bias), 0.0), (None, 1.0)] {
+                let gain = Vec::from_iter(weight.values.iter().map(|weight| weight + f64::from(offset)));
                 let [expected, expected_d_x, expected_d_weight] =
-                    plain::norm(&x.values, &weight.values, bias.map(|bias| &bias.values[..]), 1e-5, &d_out.values);
-                let norm = Norm { weight: &weight.tensor, bias: bias.map(|bias| &bias.tensor), epsilon: 1e-5 };
-                let (mut out, mut stats) = (self.blank(rows, width)?, self.blank(rows, 2)?);
+                    plain::norm(&x.values, &gain, bias.map(|bias| &bias.values[..]), 1e-5, &d_out.values);
+                let norm = Norm { weight: &weight.tensor, bias: bias.map(|bias| &bias.tensor), epsilon: 1e-5, offset };
+                let (mut out, mut stats) = (self.blank(rows, width)?, self.blank(rows, 2 * heads)?);
                 let (mut d_x, mut d_weight) =
-                    (self.target(rows, width, accumulate)?, self.target(1, width, accumulate)?);
+                    (self.target(rows, width, accumulate)?, self.target(1, width / heads, accumulate)?);
                 self.backend.norm(&mut out, &mut stats, &x.tensor, norm)?;
                 self.backend.norm_backward_input(d_x.output(), &d_out.tensor, &x.tensor, &stats, norm)?;
                 self.backend.norm_backward_weight(d_weight.output(), &d_out.tensor, &x.tensor, &stats)?;
@@ -63,17 +71,26 @@ impl Suite<'_> {
         Ok(())
     }
 
-    pub(super) async fn swiglu(&mut self) -> Result<()> {
-        for (rows, cols, spread) in [(1, 1, 1.0), (39, 70, 8.0), (3, 301, 1e4)] {
+    pub(super) async fn gates(&mut self) -> Result<()> {
+        let (gates, sizes) = (
+            [("swiglu", Activation::Silu), ("geglu", Activation::GeluTanh)],
+            [(1, 1, 1.0), (39, 70, 8.0), (3, 301, 1e4)],
+        );
+        for ((name, activation), (rows, cols, spread)) in
+            gates.into_iter().flat_map(|gate| sizes.map(|size| (gate, size)))
+        {
             let (gate, up, mut d_out) =
                 (self.random(rows, cols, spread)?, self.random(rows, cols, 1.0)?, self.random(rows, cols, 1.0)?);
             let (mut out, mut d_gate) = (self.blank(rows, cols)?, self.blank(rows, cols)?);
-            self.backend.swiglu(&mut out, &gate.tensor, &up.tensor)?;
-            self.backend.swiglu_backward(&mut d_gate, &mut d_out.tensor, &gate.tensor, &up.tensor)?;
-            for (tensor, expected) in
-                [&out, &d_gate, &d_out.tensor].into_iter().zip(plain::swiglu(&gate.values, &up.values, &d_out.values))
-            {
-                self.expect("swiglu", tensor, &expected).await?;
+            self.backend.gated(&mut out, activation, &gate.tensor, &up.tensor)?;
+            self.backend.gated_backward(&mut d_gate, &mut d_out.tensor, activation, &gate.tensor, &up.tensor)?;
+            for (tensor, expected) in [&out, &d_gate, &d_out.tensor].into_iter().zip(plain::gated(
+                activation,
+                &gate.values,
+                &up.values,
+                &d_out.values,
+            )) {
+                self.expect(name, tensor, &expected).await?;
             }
         }
         Ok(())

@@ -56,7 +56,8 @@ impl FoundModel {
             })?,
         };
         (lora.base, lora.base_checksum) = (lasting_name(&base_name), base.base_checksum()?);
-        let architecture = Architecture::new(config_with_saved(&base.architecture, &mut lora, &files[0]), Some(lora));
+        let architecture =
+            base.architecture.rebuilt(config_with_saved(&base.architecture, &mut lora, &files[0]), Some(lora));
         let adapters = Some(Stored::match_tensors(files, &architecture.parameters, true)?);
         let mut tokenizer = if matches!(place, Place::Hub(_)) { None } else { place.tokenizer()? };
         // An adapter's own copy of the tokenizer may come without its base's `generation_config.json`.
@@ -137,9 +138,9 @@ impl Model {
                 .frozen()
                 .build(&device);
         }
-        let mut architecture = Architecture::new(self.config().clone(), None);
-        architecture.parameters.store_as(weights);
-        architecture.parameters.freeze_base();
+        let mut architecture = self.architecture.rebuilt(self.config().clone(), None);
+        architecture.parameters.weights = weights;
+        architecture.set_base_trains(false);
         let tensors = self.weights.0.into_iter().zip(self.architecture.parameters.iter());
         let weights =
             Weights(tensors.filter(|(_, parameter)| !parameter.is_adapter()).map(|(tensor, _)| tensor).collect());

@@ -1,18 +1,19 @@
 //! Writes a model for other programs.
 
 use super::place::TEMPLATE;
+use crate::backend::Number;
 use crate::error::{ensure, error};
 use crate::files::{AtomicFile, Sink, write_whole};
 use crate::formats::{llmc, peft, tensor_file};
 use crate::model::architecture::HEAD;
 use crate::model::lora;
-use crate::model::parameters::{Layout, Parameter, WeightType, encoded, transposed};
-use crate::{Model, Result};
+use crate::model::parameters::{Layout, Parameter, encoded, transposed};
+use crate::{Model, Result, WeightType};
 use safetensors::Dtype;
 use std::path::{Path, PathBuf};
 use tilegrad_native::{MatMut, MatRef, Matmul};
 
-/// A format for [`Model::export`]. All but `Peft` merge any adapters into the weights.
+/// A format for [`Model::export`]. All but `Peft` and `GgufLora` merge any adapters into the weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
 pub enum ExportFormat {
@@ -24,6 +25,8 @@ pub enum ExportFormat {
     Gguf,
     /// A folder of LoRA adapters alone, for PEFT.
     Peft,
+    /// One GGUF file of LoRA adapters alone, for llama.cpp's `--lora`.
+    GgufLora,
 }
 
 impl ExportFormat {
@@ -38,7 +41,7 @@ impl ExportFormat {
             Self::Hf => folder("model.safetensors", "config.json"),
             Self::Peft => folder(peft::WEIGHTS, peft::CONFIG),
             Self::Llmc => vec![path.to_owned(), path.with_extension("tokenizer.json")],
-            Self::Gguf => vec![path.to_owned()],
+            Self::Gguf | Self::GgufLora => vec![path.to_owned()],
         }
     }
 }
@@ -64,7 +67,11 @@ impl Model {
         path: &Path,
     ) -> Result<Option<(PathBuf, bool)>> {
         let whole = std::path::absolute(path).unwrap_or_default();
-        let name = if format == ExportFormat::Gguf { whole.file_stem() } else { whole.file_name() };
+        let name = if matches!(format, ExportFormat::Gguf | ExportFormat::GgufLora) {
+            whole.file_stem()
+        } else {
+            whole.file_name()
+        };
         let (name, of_adapters) =
             (name.map_or("model".into(), |name| name.to_string_lossy()), format == ExportFormat::Peft);
         match (format, weights) {
@@ -76,6 +83,7 @@ impl Model {
                 self.export_folder(path, weights, of_adapters).await?;
                 self.write_card(path, &name, of_adapters).map(Some)
             }
+            (ExportFormat::GgufLora, WeightType::F32) => self.export_gguf_adapters(path, &name).await.map(|()| None),
             (ExportFormat::Llmc, WeightType::F32) => self.export_llmc(path).await.map(|()| None),
             _ => Err(error!(
                 Usage,
@@ -109,13 +117,18 @@ impl Model {
         self.parameters().iter().enumerate().filter(move |(_, parameter)| parameter.is_in_file(adapters))
     }
 
+    /// The places of the A and the B beside a parameter, if it has them.
+    pub(super) fn adapter_of(&self, index: usize) -> Option<[usize; 2]> {
+        let [a, b] = lora::names(self.parameters()[index].name.strip_suffix(".weight")?)
+            .map(|name| self.parameters().position(&name));
+        Some([a?, b?])
+    }
+
     /// A parameter's values as the device has them, with its adapter, if any, merged in f32.
     pub(super) async fn read_merged(&self, index: usize) -> Result<Vec<f32>> {
         let (parameters, backend) = (self.parameters(), self.backend());
         let mut values = backend.read_all(&self.weights.0[index]).await?;
-        let layer = parameters[index].name.strip_suffix(".weight");
-        let halves = layer.map(|layer| lora::names(layer).map(|name| parameters.position(&name)));
-        if let (Some([Some(a), Some(b)]), Some(lora)) = (halves, &parameters.lora) {
+        if let Some(([a, b], lora)) = self.adapter_of(index).zip(parameters.lora.as_ref()) {
             let (a, b) = (backend.read_all(&self.weights.0[a]).await?, backend.read_all(&self.weights.0[b]).await?);
             let (rows, cols) = parameters[index].shape;
             let product = Matmul::new(MatRef::new(&b, rows, lora.rank)?, MatRef::new(&a, lora.rank, cols)?);
@@ -136,7 +149,8 @@ impl Model {
             Input,
             "the model has no LoRA adapters; use --format hf"
         );
-        let dtype = if weights == WeightType::Bf16 { Dtype::BF16 } else { Dtype::F32 };
+        let (dtype, number) =
+            if weights == WeightType::Bf16 { (Dtype::BF16, Number::Bf16) } else { (Dtype::F32, Number::F32) };
         let mut named: Vec<_> =
             self.parameters_of(adapters).map(|(index, parameter)| (index, parameter.name_in_file(adapters))).collect();
         // PEFT looks for a saved token table, the first parameter, under the name of a head that is tied to it too.
@@ -149,7 +163,7 @@ impl Model {
         let base = base.map(|checksum| (peft::BASE_CHECKSUM, checksum.to_string()));
         file.write(&tensor_file::header([("format", "pt".to_owned())].into_iter().chain(base), tensors)?)?;
         for (index, _) in named {
-            file.write(&encoded(weights.into(), &self.read_merged_as_in_file(index).await?)?)?;
+            file.write(&encoded(number, &self.read_merged_as_in_file(index).await?)?)?;
         }
         file.commit()?;
         let mut texts = self.description(adapters, false)?;

@@ -4,8 +4,11 @@ mod base;
 mod companions;
 mod export;
 mod export_gguf;
+mod from_gguf;
+mod gguf_tensors;
 mod model_card;
 mod modelfile;
+mod new_adapters;
 mod origin;
 mod place;
 mod stored;
@@ -18,13 +21,14 @@ pub(crate) use place::holds_model;
 pub(crate) use place::{Place, is_preset, lasting_name, tokenizer_paths};
 pub(crate) use stored::{read_in_parts, read_into, staging_lens, write_from};
 
-use super::parameters::WeightType;
-use super::{Architecture, Cost, Model};
+use super::parameters::Weights;
+use super::{Architecture, Cost, Model, WeightType};
 use crate::backend::{Job, Memory};
 use crate::error::{ensure, error};
 use crate::files::folder_of;
 use crate::formats::checkpoint::claimed_state;
 use crate::formats::config::Config;
+use crate::formats::gguf::GgufFile;
 use crate::formats::llmc;
 use crate::formats::peft::{self, Lora};
 use crate::formats::run_folder::RunFolder;
@@ -54,6 +58,9 @@ pub struct ModelOptions {
     pub lora_targets: Vec<String>,
     /// Adapts only this many blocks, from the last one down, so that the backward pass stops there. The default is all.
     pub lora_layers: Option<usize>,
+    /// Trains the token table and the head beside new adapters, in f32.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub train_embeddings: bool,
     /// For adapters: where their base is, if it has gone elsewhere. Any other model than their own is refused.
     #[serde(skip)]
     pub base: Option<String>,
@@ -76,16 +83,29 @@ pub struct ModelOptions {
 }
 
 impl Model {
-    /// Loads a hub id (`gpt2` and `distilgpt2` are aliases), a Hugging Face folder, a PEFT folder, a run, a checkpoint
-    /// or an llm.c file, or starts one of the presets `tiny`, `mini` and `d12` from scratch.
+    /// Loads a hub id (`gpt2` and `distilgpt2` are aliases), a Hugging Face folder, a PEFT folder, a run, a checkpoint,
+    /// a GGUF or an llm.c file, or starts one of the presets `tiny`, `mini` and `d12` from scratch.
     pub fn load(name: &str, device: &Device) -> Result<Self> {
         Self::load_with(name, device, &ModelOptions::default())
     }
 
     /// As [`Model::load`], with options.
     pub fn load_with(name: &str, device: &Device, options: &ModelOptions) -> Result<Self> {
-        FoundModel::find(name, options)?.build_for(device, Cost::of_usual_step)
+        FoundModel::find(name, options)?.in_its_files_types().build_for(device, Cost::of_usual_step)
     }
+}
+
+/// Zeroed, with a clear error if they would not fit.
+pub(super) fn allocate_weights(architecture: &Architecture, device: &Device) -> Result<Weights> {
+    let (needed, free) = (architecture.parameters.bytes(), device.free_memory().unwrap_or(u64::MAX));
+    ensure!(
+        needed <= free,
+        Memory,
+        "the model's weights need {}, and {} is free; choose a smaller model, or --weights q8",
+        HumanBytes(needed),
+        HumanBytes(free)
+    );
+    architecture.parameters.allocate(&mut Memory::allocating(&*device.backend))
 }
 
 /// A model's tokenizer, without its weights.
@@ -163,58 +183,21 @@ impl FoundModel {
             "--base names the base of LoRA adapters, and {name} has none"
         );
         if let Some(rank) = options.lora_rank {
-            ensure!(
-                self.adapters.is_none(),
-                Usage,
-                "{name} already has adapters; leave out --lora-rank to train them on, or merge them first with export --format hf"
-            );
-            let (layers, mut targets) = (self.architecture.parameters.linear_layers(), options.lora_targets.clone());
-            let (known, blocks) = (peft::short_names(&layers), self.architecture.config.layers);
-            ensure!(
-                options.lora_layers.is_none_or(|count| (1..=blocks).contains(&count)),
-                Usage,
-                "--lora-layers must be from 1 to {blocks}, the number of blocks in {name}"
-            );
-            if let Some(target) = targets.iter().find(|target| !layers.iter().any(|layer| Lora::matches(target, layer)))
-            {
-                return Err(error!(
-                    Usage,
-                    "--lora-targets `{target}` names no layer of this model, which has {}",
-                    known.join(", ")
-                ));
-            }
-            targets = if targets.is_empty() { known } else { targets };
-            let alpha = options.lora_alpha.unwrap_or(2.0 * rank as f64);
-            let lora = Lora {
-                rank,
-                alpha,
-                rank_stabilised: false,
-                targets,
-                blocks: options
-                    .lora_layers
-                    .filter(|&count| count < blocks)
-                    .map(|count| (blocks - count..blocks).collect()),
-                saved: Vec::new(),
-                keeps_ties: false,
-                base: lasting_name(name),
-                base_revision: None,
-                base_checksum: self.base_checksum()?,
-            };
-            lora.check()?;
-            ensure!(
-                layers.iter().any(|layer| lora.adapts(layer)),
-                Usage,
-                "--lora-targets names no layer in the blocks that --lora-layers leaves"
-            );
-            self.architecture = Architecture::new(self.architecture.config, Some(lora));
+            let lora = self.new_adapters(name, rank, options)?;
+            self.architecture = self.architecture.rebuilt(self.architecture.config.clone(), Some(lora));
         } else {
             ensure!(
                 options.lora_alpha.is_none() && options.lora_targets.is_empty() && options.lora_layers.is_none(),
                 Usage,
                 "--lora-alpha, --lora-targets and --lora-layers need --lora-rank"
             );
+            ensure!(
+                !options.train_embeddings,
+                Usage,
+                "--train-embeddings needs --lora-rank; without that, what trains is settled already"
+            );
         }
-        self.architecture.parameters.store_as(options.weights);
+        self.architecture.store_as(options.weights);
         Ok(Self { name: lasting_name(name), precision: options.precision, seed: options.seed, ..self })
     }
 
@@ -233,6 +216,9 @@ impl FoundModel {
     /// With `adapters`, the model is their base. If it has adapters itself, any `base` is theirs.
     fn stored(name: &str, adapters: Option<&Lora>, base: Option<&str>, progress: &Progress) -> Result<Self> {
         let (place, file) = Place::locate(name, adapters.and_then(|lora| lora.base_revision.as_deref()), progress)?;
+        if let Some(file) = file.as_ref().filter(|file| GgufFile::is_at(file)) {
+            return Self::from_gguf(file).map_err(|error| error.within(file.display()));
+        }
         if let Some(file) =
             file.as_ref().filter(|file| file.extension().is_none_or(|extension| extension != "safetensors"))
         {
@@ -243,7 +229,7 @@ impl FoundModel {
         ensure!(
             file.is_some() || described.is_some(),
             Input,
-            "there is no model at {name}: its config.json is missing"
+            "there is no model at {name}: its config.json is missing; for a GGUF model, give the file itself"
         );
         if described.is_some_and(|path| path.ends_with("config.json")) {
             place.parse("config.json", Config::from_json)?;
@@ -300,8 +286,11 @@ impl FoundModel {
     pub fn with_tokenizer(self, mut tokenizer: Option<Tokenizer>) -> Result<Self> {
         if let Some(tokenizer) = &mut tokenizer {
             let (tokens, config) = (tokenizer.vocabulary(), &self.architecture.config);
+            // Gemma's has a special token for images, which its models of text have no row for.
+            let is_special = |id: usize| tokenizer.added_token_is_special(id as u32) == Some(true);
+            let is_needed = |id: usize| tokenizer.stops_at(id as u32) || tokenizer.start_token == Some(id as u32);
             ensure!(
-                tokens <= config.vocabulary,
+                (config.vocabulary..tokens).all(|id| is_special(id) && !is_needed(id)),
                 Input,
                 "the tokenizer has {tokens} tokens, but the model's vocabulary is {}; they do not belong together",
                 config.vocabulary
@@ -358,8 +347,13 @@ impl FoundModel {
 
     /// For a model that will not be trained. The device may then lay its weights out as products read them best.
     pub fn frozen(mut self) -> Self {
-        self.architecture.parameters.freeze_base();
+        self.architecture.set_base_trains(false);
         self
+    }
+
+    /// For a model whose use is not known: a GGUF file's matrices are not widened until they are to train.
+    pub fn in_its_files_types(self) -> Self {
+        if matches!(self.base, Some(Stored::Gguf(_))) { self.frozen() } else { self }
     }
 
     /// As [`FoundModel::build`], on the device that suits the `job` if `auto` has left that open.
@@ -375,18 +369,12 @@ impl FoundModel {
     /// The same, as an `architecture` that differs from its own only in how it is stored.
     pub fn build_as(&self, architecture: Architecture, device: &Device) -> Result<Model> {
         let (backend, from_scratch) = (&*device.backend, self.is_from_scratch());
-        let (needed, free) = (architecture.parameters.bytes(), device.free_memory().unwrap_or(u64::MAX));
-        ensure!(
-            needed <= free,
-            Memory,
-            "the model's weights need {}, and {} is free; choose a smaller model, or --weights q8",
-            HumanBytes(needed),
-            HumanBytes(free)
-        );
-        let mut weights = architecture.parameters.allocate(&mut Memory::allocating(backend))?;
+        let mut weights = allocate_weights(&architecture, device)?;
         let mut staging = Default::default();
         for (index, (parameter, tensor)) in architecture.parameters.iter().zip(&mut weights.0).enumerate() {
-            match if parameter.is_in_file(true) { &self.adapters } else { &self.base } {
+            // The copies that new adapters have of the base's parameters start as those.
+            let (adapters, base) = (self.adapters.as_ref().filter(|_| parameter.is_in_file(true)), self.base.as_ref());
+            match adapters.or(base.filter(|_| !parameter.is_adapter())) {
                 Some(stored) => stored.load(backend, tensor, parameter, &mut staging)?,
                 None => backend.write(tensor, 0, &parameter.initial_values(crate::mix(&[self.seed, index as u64])))?,
             }

@@ -1,5 +1,6 @@
 //! Weights in files: matched against the parameter list before any memory is given to them.
 
+use super::from_gguf::GgufWeights;
 use super::place::{Place, model_paths};
 use crate::Result;
 use crate::backend::{Backend, Shape, Tensor};
@@ -23,6 +24,7 @@ pub(super) enum Stored {
     /// For each parameter, its file and its name there.
     Safetensors(Vec<TensorFile>, HashMap<String, (usize, String)>),
     Llmc(Box<llmc::ModelFile>, PathBuf),
+    Gguf(Box<GgufWeights>),
 }
 
 /// Older files store masks and tables of angles beside the weights. The dot matters: `c_attn.bias` is a weight.
@@ -96,6 +98,7 @@ impl Stored {
                 files.iter().map(|file| file.path.clone()).chain(beside.into_iter().flatten()).collect()
             }
             Self::Llmc(_, path) => vec![path.clone(), path.with_extension("tokenizer.json")],
+            Self::Gguf(weights) => vec![weights.file.path.clone()],
         }
     }
 
@@ -111,6 +114,7 @@ impl Stored {
                 let (file, name) = &places[&parameter.name];
                 read_into(backend, to, parameter, (&files[*file], name), staging)
             }
+            Self::Gguf(weights) => weights.load(backend, to, parameter, staging),
             Self::Llmc(file, _) => {
                 load_in_parts(backend, to, &mut staging[0], |first, values| file.read(&parameter.name, first, values))
             }
@@ -127,6 +131,7 @@ impl Stored {
                     files[places[&parameter.name].0].read(&places[&parameter.name].1, 0, &mut values)
                 }
                 Self::Llmc(file, _) => file.read(&parameter.name, 0, &mut values),
+                Self::Gguf(weights) => weights.sample(parameter, bytemuck::cast_slice_mut(&mut values)),
             }?;
             checksum.update(bytemuck::cast_slice(&values));
         }
@@ -176,8 +181,12 @@ fn room(values: &mut Vec<f32>, len: usize) -> &mut [f32] {
 }
 
 /// The rows of each part. They are whole panels, for a device that packs them.
-fn parts((rows, cols): Shape) -> impl Iterator<Item = Range<usize>> {
-    let part_rows = (PART / cols / 64 * 64).max((PART / cols).min(64)).clamp(1, rows);
+pub(super) fn part_rows((rows, cols): Shape) -> usize {
+    (PART / cols / 64 * 64).max((PART / cols).min(64)).clamp(1, rows)
+}
+
+fn parts(shape @ (rows, _): Shape) -> impl Iterator<Item = Range<usize>> {
+    let part_rows = part_rows(shape);
     (0..rows).step_by(part_rows).map(move |first| first..rows.min(first + part_rows))
 }
 

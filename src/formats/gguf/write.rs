@@ -1,20 +1,10 @@
-//! Writes GGUF version 3, which llama.cpp reads.
+//! Writes version 3.
 
+use super::{ALIGNMENT, MAGIC, NUMBERS, Value};
 use crate::Result;
 use crate::backend::Number;
 use crate::files::{AtomicFile, Sink};
 use std::path::Path;
-
-const ALIGNMENT: usize = 32;
-
-pub(crate) enum Value {
-    U32(u32),
-    F32(f32),
-    Bool(bool),
-    Text(String),
-    Texts(Vec<String>),
-    Integers(Vec<i32>),
-}
 
 fn put_text(to: &mut Vec<u8>, text: &str) {
     to.extend((text.len() as u64).to_le_bytes());
@@ -28,8 +18,8 @@ impl Value {
             [&9u32.to_le_bytes()[..], &item_type.to_le_bytes(), &(len as u64).to_le_bytes()].concat()
         };
         match self {
-            Self::U32(value) => to.extend([4, *value].map(u32::to_le_bytes).as_flattened()),
-            Self::F32(value) => to.extend([6, value.to_bits()].map(u32::to_le_bytes).as_flattened()),
+            Self::Integer(value) => to.extend([4, *value as u32].map(u32::to_le_bytes).as_flattened()),
+            Self::Float(value) => to.extend([6, value.to_bits()].map(u32::to_le_bytes).as_flattened()),
             Self::Bool(value) => to.extend([7, 0, 0, 0, u8::from(*value)]),
             Self::Text(text) => {
                 to.extend(8u32.to_le_bytes());
@@ -38,6 +28,10 @@ impl Value {
             Self::Texts(texts) => {
                 to.extend(array_of(8, texts.len()));
                 texts.iter().for_each(|text| put_text(to, text));
+            }
+            Self::Floats(values) => {
+                to.extend(array_of(6, values.len()));
+                to.extend(values.iter().flat_map(|value| value.to_le_bytes()));
             }
             Self::Integers(values) => {
                 to.extend(array_of(5, values.len()));
@@ -52,7 +46,7 @@ pub(crate) struct Writer(AtomicFile);
 impl Writer {
     /// Starts a file of tensors, whose shapes are given slowest dimension first.
     pub fn create(path: &Path, keys: &[(String, Value)], tensors: &[(String, Vec<usize>, Number)]) -> Result<Self> {
-        let mut header = b"GGUF\x03\0\0\0".to_vec();
+        let mut header = [*MAGIC, 3u32.to_le_bytes()].concat();
         header.extend([tensors.len(), keys.len()].map(|count| (count as u64).to_le_bytes()).as_flattened());
         for (key, value) in keys {
             put_text(&mut header, key);
@@ -63,14 +57,8 @@ impl Writer {
             put_text(&mut header, name);
             header.extend((shape.len() as u32).to_le_bytes());
             header.extend(shape.iter().rev().flat_map(|&size| (size as u64).to_le_bytes()));
-            let ggml_type: u32 = match number {
-                Number::F32 => 0,
-                Number::F16 => 1,
-                Number::Q4 => 2,
-                Number::Q8 => 8,
-                Number::Bf16 => 30,
-            };
-            header.extend(ggml_type.to_le_bytes());
+            let (id, ..) = NUMBERS.iter().find(|(_, known, _)| known == number).expect("every type is listed");
+            header.extend(id.to_le_bytes());
             header.extend((offset as u64).to_le_bytes());
             offset += (number.bytes_of(shape.iter().product::<usize>() as u64) as usize).next_multiple_of(ALIGNMENT);
         }
