@@ -22,6 +22,8 @@ const TINY_VALUES: usize = 8192;
 const UNIT_SIDE: usize = 32;
 /// With nothing to pack, slices of k may be longer, which saves passes over C.
 const PACKED_DEPTH: usize = 576;
+/// A few rows wait for a B in blocks to come from memory, which is fastest if each panel is read in one run.
+const STREAMED_DEPTH: usize = 4096;
 /// Little arithmetic meets each value of A in a narrow product, so its rows are read in long runs.
 const NARROW_DEPTH: usize = 2048;
 /// Beyond this depth, a second term wastes little as a product of its own. A task has room for this much of its B.
@@ -123,6 +125,7 @@ fn path_for(product: &Matmul, micro: &Micro, n: usize) -> (Path, usize) {
             return (packing, micro.kc);
         }
         Source::Transposed(_) => return (if micro.strided { Path::Transposed } else { packing }, micro.kc),
+        Source::Packed(_) if micro.input.is_blocked() && m <= DOT_SIDE => return (in_place, STREAMED_DEPTH),
         Source::Packed(_) if micro.has_wide_panels() => return (in_place, micro.kc),
         Source::Packed(_) => return (in_place, micro.kc.max(PACKED_DEPTH)),
         Source::View(b) => b,

@@ -57,7 +57,7 @@ impl Gpt2Settings {
 }
 
 /// The first name of each function is the one that we write.
-const ACTIVATIONS: [(&str, Activation); 9] = [
+const ACTIVATIONS: [(&str, Activation); 7] = [
     ("gelu_new", Activation::GeluTanh),
     ("gelu_pytorch_tanh", Activation::GeluTanh),
     ("gelu_fast", Activation::GeluTanh),
@@ -65,20 +65,21 @@ const ACTIVATIONS: [(&str, Activation); 9] = [
     ("gelu", Activation::GeluErf),
     ("gelu_python", Activation::GeluErf),
     ("relu", Activation::Relu),
-    ("silu", Activation::Silu),
-    ("swish", Activation::Silu),
 ];
 
-fn read_activation(fields: &Fields, field: &str, default: &str) -> Result<Activation> {
+/// What a gate may have besides.
+const SILU: [(&str, Activation); 2] = [("silu", Activation::Silu), ("swish", Activation::Silu)];
+
+fn read_activation(fields: &Fields, field: &str, default: &str, known: &[(&str, Activation)]) -> Result<Activation> {
     let given = fields.get(&[field], default.to_owned())?;
-    ACTIVATIONS.iter().find(|(name, _)| *name == given).map(|&(_, activation)| activation).ok_or_else(|| {
-        let known = ACTIVATIONS.map(|(name, _)| name).join(", ");
+    known.iter().find(|(name, _)| *name == given).map(|&(_, activation)| activation).ok_or_else(|| {
+        let known = Vec::from_iter(known.iter().map(|&(name, _)| name)).join(", ");
         error!(Input, "`{field}` is \"{given}\", and only these are supported: {known}")
     })
 }
 
 fn name_of(activation: Activation) -> Option<&'static str> {
-    ACTIVATIONS.iter().find(|&&(_, known)| known == activation).map(|&(name, _)| name)
+    ACTIVATIONS.into_iter().chain(SILU).find(|&(_, known)| known == activation).map(|(name, _)| name)
 }
 
 /// Through text, so that 1e-5 does not get the tail of its nearest f32.
@@ -140,7 +141,7 @@ impl Config {
 
     fn read_gpt2(fields: &Fields) -> Result<Self> {
         fields.refuse_unless("add_cross_attention", &[json!(false)])?;
-        let activation = read_activation(fields, "activation_function", "gelu_new")?;
+        let activation = read_activation(fields, "activation_function", "gelu_new", &ACTIVATIONS)?;
         // transformers takes the generic name of a size over GPT-2's own.
         let standard = Self::gpt2(
             fields.get(&["vocab_size"], 50257)?,
