@@ -4,7 +4,7 @@ mod common;
 
 use common::{Dice, assert_close, at_any_thread_count, kernels, nans};
 use tilegrad_native::internal::{
-    self as native, AdamW, AttentionShape, Dropout, Ragged, Rotation, Sequence, WeightDropout,
+    self as native, AdamW, AttentionShape, Dropout, Ragged, Rotation, Sequence, WeightDropout, Window,
 };
 use tilegrad_native::plain::{self, widen};
 use tilegrad_native::{Activation, Error, HeadLoss, Kernel, MatMut, MatRef, Matmul};
@@ -26,7 +26,9 @@ fn activations_hold_at_extreme_values() {
     let (count, ones) = (inputs.len(), vec![1.0f32; inputs.len()]);
     let [one, x, ones] = [&ones[..1], &inputs, &ones].map(|values| MatRef::new(values, 1, values.len()).unwrap());
     for kernel in kernels() {
-        for activation in [Activation::Relu, Activation::GeluTanh, Activation::GeluErf, Activation::Sigmoid] {
+        for activation in
+            [Activation::Relu, Activation::GeluTanh, Activation::GeluErf, Activation::Sigmoid, Activation::Silu]
+        {
             let (mut values, mut slopes) = (nans(count), nans(count));
             Matmul::new(one, x)
                 .kernel(kernel)
@@ -52,21 +54,25 @@ fn layer_norm_and_rms_norm() {
     each_shape(|kernel, rows, width, dice| {
         let (x, d_out, weight, bias) =
             (dice.noise(rows * width), dice.noise(rows * width), dice.noise(width), dice.noise(width));
-        for bias in [Some(&bias[..]), None] {
+        for (bias, offset) in [(Some(&bias[..]), 0.0), (None, 1.0)] {
+            let (gain, whole_gain) = (
+                native::Gain { weight: &weight, offset },
+                Vec::from_iter(widen(&weight).iter().map(|weight| weight + f64::from(offset))),
+            );
             let results = at_any_thread_count(|| {
                 let [mut out, mut d_x, mut d_weight, mut stats] =
                     [rows * width, rows * width, width, 2 * rows].map(nans);
-                native::norm(kernel, &mut out, &mut stats, &x, &weight, bias, 0.1).unwrap();
+                native::norm(kernel, &mut out, &mut stats, &x, gain, bias, 0.1).unwrap();
                 let normed = native::Normed { x: &x, stats: &stats, centred: bias.is_some() };
                 for accumulate in [false, true] {
-                    native::norm_backward_input(kernel, &mut d_x, &d_out, normed, &weight, accumulate).unwrap();
+                    native::norm_backward_input(kernel, &mut d_x, &d_out, normed, gain, accumulate).unwrap();
                     native::norm_backward_weight(kernel, &mut d_weight, &d_out, normed, accumulate).unwrap();
                 }
                 [out, d_x, d_weight]
             });
             let twice: Vec<_> = d_out.iter().map(|&d| 2.0 * f64::from(d)).collect();
             for (actual, expected) in
-                results.iter().zip(plain::norm(&widen(&x), &widen(&weight), bias.map(widen).as_deref(), 0.1, &twice))
+                results.iter().zip(plain::norm(&widen(&x), &whole_gain, bias.map(widen).as_deref(), 0.1, &twice))
             {
                 assert_close(actual, &expected, (kernel, rows, width));
             }
@@ -102,36 +108,47 @@ fn embedding() {
         let entries = if width > 1000 { 3 } else { 300 };
         let (table, d_out) = (dice.noise(entries * width), dice.noise(count * width));
         let ids: Vec<_> = (0..count).map(|_| dice.below(entries) as u32).collect();
+        let lookup = native::Lookup {
+            ids: &ids,
+            scale: dice.pick(&[1.0, 2.5]),
+            padding: dice.pick(&[None, ids.first().copied()]),
+        };
         let [out, d_table] = at_any_thread_count(|| {
             let (mut out, mut d_table) = (nans(count * width), nans(table.len()));
-            native::embedding(kernel, &mut out, MatRef::new(&table, entries, width).unwrap().into(), &ids, false)
+            native::embedding(kernel, &mut out, MatRef::new(&table, entries, width).unwrap().into(), lookup, false)
                 .unwrap();
-            native::embedding_backward(kernel, &mut d_table, &d_out, &ids, width, false).unwrap();
+            native::embedding_backward(kernel, &mut d_table, &d_out, lookup, width, false).unwrap();
             [out, d_table]
         });
-        assert_close(&out, &plain::embedding(&widen(&table), &ids, width), (kernel, count, width));
+        assert_close(&out, &plain::embedding(&widen(&table), lookup, width), (kernel, count, width));
         assert_close(
             &d_table,
-            &plain::embedding_backward(&widen(&d_out), &ids, entries, width),
+            &plain::embedding_backward(&widen(&d_out), lookup, entries, width),
             (kernel, count, width),
         );
     });
-    let outside =
-        native::embedding(Kernel::best(), &mut [0.0; 2], MatRef::new(&[0.0f32; 6], 3, 2).unwrap().into(), &[3], false);
+    let outside = native::embedding(
+        Kernel::best(),
+        &mut [0.0; 2],
+        MatRef::new(&[0.0f32; 6], 3, 2).unwrap().into(),
+        native::Lookup { ids: &[3], scale: 1.0, padding: None },
+        false,
+    );
     assert_eq!(outside, Err(Error::Token { token: 3, vocabulary: 3 }));
 }
 
 #[test]
-fn swiglu_and_rotary() {
+fn gates_and_rotary() {
     each_shape(|kernel, rows, half, dice| {
         let (head_size, width) = (2 * half.max(1), 4 * half);
         let [gate, up, d_out] = [(); 3].map(|()| dice.noise(rows * width));
         let (gate, angles): (Vec<_>, _) = (gate.iter().map(|x| 200.0 * x * x * x).collect(), dice.noise(2 * head_size));
         let positions: Vec<_> = (0..rows).map(|_| dice.below(2) as u32).collect();
+        let activation = dice.pick(&[Activation::Silu, Activation::GeluTanh]);
         let [out, d_gate, d_up, turned, turned_back] = at_any_thread_count(|| {
             let ([mut out, mut d_gate], mut d_up) = ([gate.len(); 2].map(nans), d_out.clone());
-            native::swiglu(kernel, &mut out, &gate, &up).unwrap();
-            native::swiglu_backward(kernel, &mut d_gate, &mut d_up, &gate, &up).unwrap();
+            native::gated(kernel, activation, &mut out, &gate, &up).unwrap();
+            native::gated_backward(kernel, activation, &mut d_gate, &mut d_up, &gate, &up).unwrap();
             let [turned, turned_back] = [false, true].map(|backward| {
                 let (mut out, angles) = (nans(up.len()), MatRef::new(&angles, 2, head_size).ok());
                 native::rotary(
@@ -146,7 +163,7 @@ fn swiglu_and_rotary() {
             [out, d_gate, d_up, turned, turned_back]
         });
         let rotated = [1.0, -1.0].map(|sign| plain::rotary(&widen(&up), &positions, &widen(&angles), head_size, sign));
-        let expected = plain::swiglu(&widen(&gate), &widen(&up), &widen(&d_out)).into_iter().chain(rotated);
+        let expected = plain::gated(activation, &widen(&gate), &widen(&up), &widen(&d_out)).into_iter().chain(rotated);
         [out, d_gate, d_up, turned, turned_back]
             .iter()
             .zip(expected)
@@ -186,9 +203,22 @@ fn adamw() {
 }
 
 /// Holds both passes to the plain twin, on sequences of so many shared positions and rows.
-fn check_attention(kernel: Kernel, sizes: &[(u32, u32)], [heads, kv_heads, head_size]: [usize; 3], case: usize) {
+fn check_attention(
+    kernel: Kernel,
+    sizes: &[(u32, u32)],
+    [heads, kv_heads, head_size]: [usize; 3],
+    case: usize,
+    window: Option<usize>,
+) {
     let dropout = (case % 3 == 2).then(|| WeightDropout { mask: Dropout::new(0.2, 5), len: 300, first_sequence: case });
-    let shape = AttentionShape { heads, kv_heads, head_size, scale: 2.0, dropout };
+    let shape = AttentionShape {
+        heads,
+        kv_heads,
+        head_size,
+        scale: 2.0,
+        window: window.map(|keys| Window::new(keys, 0)),
+        dropout,
+    };
     let (sequences, target_rows) = plain::sequences(sizes, |row| row % 131 % 17 > 4 || row % 131 > 30);
     for target_rows in [None, Some(&target_rows[..])] {
         let (batch, width) = (Ragged { sequences: &sequences, target_rows }, shape.query_width());
@@ -232,7 +262,11 @@ fn attention_around_every_tile_edge() {
         (&[(0, 3); 20], [17, 17, 2]),
     ];
     for kernel in kernels() {
-        cases.iter().enumerate().for_each(|(case, &(sizes, heads))| check_attention(kernel, sizes, heads, case));
+        cases.iter().enumerate().for_each(|(case, &(sizes, heads))| check_attention(kernel, sizes, heads, case, None));
+        // Windows that end within a vector, a tile of queries and one of keys, and across shared prefixes.
+        for (case, keys) in [(3, 1), (6, 17), (8, 64), (9, 97), (9, 5), (10, 30)] {
+            check_attention(kernel, cases[case].0, cases[case].1, case, Some(keys));
+        }
     }
 }
 
@@ -245,13 +279,19 @@ fn attention_over_any_tree_of_prefixes() {
             len = shared + rows;
             (shared as u32, rows as u32)
         };
-        check_attention(kernel, &(0..7).map(size).collect::<Vec<_>>(), [4, 2, 3], seed as usize);
+        check_attention(
+            kernel,
+            &(0..7).map(size).collect::<Vec<_>>(),
+            [4, 2, 3],
+            seed as usize,
+            [None, Some(2), Some(9)][seed as usize / 4],
+        );
     }
 }
 
 #[test]
 fn attention_refuses_sequences_that_overlap_or_see_missing_keys() {
-    let shape = AttentionShape { heads: 1, kv_heads: 1, head_size: 2, scale: 1.0, dropout: None };
+    let shape = AttentionShape { heads: 1, kv_heads: 1, head_size: 2, scale: 1.0, window: None, dropout: None };
     let (good, target_rows) = plain::sequences(&[(0, 2), (1, 2)], |_| true);
     let run = |second: Sequence, target_rows: &[u32]| {
         let batch = Ragged { sequences: &[good[0], second], target_rows: Some(target_rows) };
@@ -277,6 +317,7 @@ fn the_chunked_loss_is_exact_at_any_budget() {
             let dice = &mut Dice(tokens as u64);
             let (hidden, head) = (dice.noise(tokens * width), dice.noise(vocabulary * width));
             let targets: Vec<_> = (0..tokens).map(|_| dice.below(vocabulary) as u32).collect();
+            let cap = [(17, 1e4), (1025, 1.5)].into_iter().find(|&(size, _)| size == vocabulary).map(|(_, cap)| cap);
             // The second chunk is masked whole.
             let weights: Vec<_> =
                 (0..tokens).map(|i| if i / chunk == 1 { 0.0 } else { dice.pick(&[0.0, 0.5, 2.0]) }).collect();
@@ -285,7 +326,7 @@ fn the_chunked_loss_is_exact_at_any_budget() {
                     [tokens, hidden.len(), head.len(), tokens].map(nans);
                 let (hidden, head) =
                     (MatRef::new(&hidden, tokens, width).unwrap(), MatRef::new(&head, vocabulary, width).unwrap());
-                let loss = || HeadLoss::new(hidden, head, &targets).weights(&weights).kernel(kernel);
+                let loss = || HeadLoss::new(hidden, head, &targets).weights(&weights).capped(cap).kernel(kernel);
                 let workspace = &mut nans(chunk * HeadLoss::workspace_len(1, vocabulary, 0));
                 loss().run(&mut forward_only, workspace).unwrap();
                 let with_hidden = loss().hidden_gradient(MatMut::new(&mut d_hidden, tokens, width).unwrap());
@@ -302,6 +343,7 @@ fn the_chunked_loss_is_exact_at_any_budget() {
                 vocabulary,
                 &targets,
                 &widen(&weights),
+                cap,
             )) {
                 assert_close(actual, &expected, (kernel, tokens, width, vocabulary));
             }

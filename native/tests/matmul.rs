@@ -222,11 +222,13 @@ fn low_precision_weights_and_rounding_to_bf16() {
             }
             let (weight, what) = (plain::noise(outputs * inputs, 1), (kernel, rounds, [m, outputs, inputs], number));
             let (words, stored) = (encode(kernel, number, &weight), plain::stored_as(number, &weight));
-            let (view, mut decoded) = (internal::encoded(&words, number, outputs, inputs).unwrap(), nans(stored.len()));
-            internal::decode(kernel, &mut decoded, view).unwrap();
-            assert!(decoded == stored, "{what:?}");
+            let (view, mut decoded) = (internal::encoded(&words, number, outputs, inputs), nans(stored.len()));
+            if let Ok(view) = view {
+                internal::decode(kernel, &mut decoded, view).unwrap();
+                assert!(decoded == stored, "{what:?}");
+            }
             let packed = number.is_blocked().then(|| packed_weight(kernel, number, &weight, [outputs, inputs], 64));
-            let weight = packed.as_ref().map_or(view.into(), |packed| Operand::from(packed).t());
+            let weight = packed.as_ref().map_or_else(|| view.unwrap().into(), |packed| Operand::from(packed).t());
 
             // Whole 127ths, with a 1 in each block, survive decoding's own rounding to 8 bits.
             let input = |count| {

@@ -17,7 +17,7 @@ use tilegrad_native::{Kernel, MatMut, MatRef, Matmul, Operand, PackedMatrix};
 type NativeResult<T> = std::result::Result<T, tilegrad_native::Error>;
 
 /// Tokens in a chunk of the loss that repay reading a head which needs no packing. More would only take memory.
-const PACKED_LOSS_TOKENS: usize = 96;
+const PACKED_LOSS_TOKENS: usize = 128;
 
 /// Frozen matrices are packed once, as they are loaded, and serve both passes from there. Blocks are always frozen.
 fn is_packed((rows, _): Shape, number: Number, role: Role) -> bool {

@@ -37,6 +37,11 @@ pub(crate) type Pending<'a> = Pin<Box<dyn Future<Output = Result<()>> + Send + '
 /// The memory that the logits of one chunk of the loss may take.
 pub(crate) const LOSS_BUDGET: usize = 64 << 20;
 
+/// Each chunk reads the whole head, so a large vocabulary gets up to half as much again, for 128 tokens.
+pub(crate) fn loss_budget(vocabulary: usize) -> usize {
+    vocabulary.next_multiple_of(64).saturating_mul(128 * size_of::<f32>()).clamp(LOSS_BUDGET, LOSS_BUDGET / 2 * 3)
+}
+
 /// The three products of a linear layer with weight [O, I].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Form {

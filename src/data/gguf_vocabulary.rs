@@ -201,12 +201,21 @@ impl Tokenizer {
             let scores = keys.needed("tokenizer.ggml.scores", Keys::floats)?;
             one_each("scores", scores.len()).map(|()| merges_by_score(used, &types, scores, &ids))?
         } else {
+            // The library would panic at a merge that is longer than every token.
+            let longest = used.iter().map(String::len).max().unwrap_or(0);
             let pairs =
                 keys.needed("tokenizer.ggml.merges", Keys::texts)?.iter().filter(|merge| *merge != NO_MERGE).map(
                     |merge| {
-                        let pair = merge.split_once(' ').map(|(left, right)| (left.to_owned(), right.to_owned()));
+                        let pair = merge
+                            .split_once(' ')
+                            .filter(|_| merge.len() <= longest + 1)
+                            .map(|(left, right)| (left.to_owned(), right.to_owned()));
                         pair.ok_or_else(|| {
-                            error!(Input, "`tokenizer.ggml.merges` has \"{}\", which is not two tokens", ends(merge))
+                            error!(
+                                Input,
+                                "`tokenizer.ggml.merges` has \"{}\", which does not join two tokens into a third",
+                                ends(merge)
+                            )
                         })
                     },
                 );

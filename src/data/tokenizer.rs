@@ -5,15 +5,17 @@ use crate::error::{ensure, error, unless_it_panics};
 use crate::files::read_small_text;
 use ahash::AHashMap;
 use aho_corasick::{AhoCorasick, MatchKind};
+use rayon::prelude::*;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 use tokenizers::models::bpe::{BPE, BpeBuilder, BpeTrainer};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{
-    AddedToken, DecoderWrapper, ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType, PostProcessorWrapper,
-    PreTokenizedString, PreTokenizer, PreTokenizerWrapper, Trainer,
+    AddedToken, DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, OffsetReferential, OffsetType,
+    PostProcessorWrapper, PreTokenizedString, PreTokenizer, PreTokenizerWrapper, Trainer,
 };
 
 const END_OF_TEXT: &str = "<|endoftext|>";
@@ -26,7 +28,8 @@ const LONGEST_LEARNED_WORD: usize = 64;
 /// A model's tokenizer.
 #[derive(Clone)]
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    /// Shared, since a copy of a large one takes a fifth of a second.
+    inner: Arc<tokenizers::Tokenizer>,
     pub(super) method: Method,
     /// The token that ends a text, and separates documents.
     pub(crate) end_token: Option<u32>,
@@ -119,7 +122,11 @@ impl Tokenizer {
             added.values().filter(|token| token.special && !token.content.is_empty()).map(|token| &token.content);
         let specials = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(specials).map_err(failed)?;
         let start_token = inner.encode_fast("", true).map_err(failed)?.get_ids().first().copied();
-        let vocabulary = inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
+        // Listing the tokens is slow, and needless if their ids have no gaps.
+        let (model, count) = (inner.get_model(), inner.get_model().get_vocab_size() as u32);
+        let is_dense = (0..count).into_par_iter().all(|id| model.id_to_token(id).is_some());
+        let last = if is_dense { count.checked_sub(1) } else { model.get_vocab().into_values().max() };
+        let vocabulary = added.keys().copied().chain(last).max().map_or(0, |id| id as usize + 1);
         let start_token = start_token.filter(|&id| (id as usize) < vocabulary);
         Ok(Self {
             end_token: inner.token_to_id(END_OF_TEXT),
@@ -131,7 +138,7 @@ impl Tokenizer {
             specials,
             names: BTreeMap::new(),
             vocabulary,
-            inner,
+            inner: Arc::new(inner),
             method,
         })
     }
@@ -189,8 +196,7 @@ impl Tokenizer {
         fn parsed<T: serde::de::DeserializeOwned>(rule: &Value) -> Result<Option<T>> {
             serde_json::from_str(&rule.to_string()).map_err(failed)
         }
-        let model = unless_it_panics(|| model.build()).ok_or_else(|| failed("its merges do not fit its tokens"))?;
-        let mut inner = tokenizers::Tokenizer::new(model.map_err(failed)?);
+        let mut inner = tokenizers::Tokenizer::new(model.build().map_err(failed)?);
         inner.with_normalizer(parsed::<NormalizerWrapper>(&rules[0])?).map_err(failed)?;
         inner
             .with_pre_tokenizer(parsed::<PreTokenizerWrapper>(&rules[1])?)
@@ -300,7 +306,7 @@ impl Tokenizer {
     /// A copy that reads `<|endoftext|>` and its like as ordinary text.
     pub(crate) fn literal(&self) -> Self {
         let mut copy = self.clone();
-        copy.inner.set_encode_special_tokens(true);
+        Arc::make_mut(&mut copy.inner).set_encode_special_tokens(true);
         copy
     }
 

@@ -10,7 +10,7 @@ pub(crate) use answers::Grader;
 pub(crate) use exam::{Answering, Exam, Marks, Prediction, Scores};
 pub(crate) use statistics::Difference;
 
-use crate::backend::{LOSS_BUDGET, Memory, Sequence};
+use crate::backend::{Memory, Sequence, loss_budget};
 use crate::data::{Batches, Fitted, Window, check_length};
 use crate::error::ensure;
 use crate::model::{Capacity, Head, Network, Purpose};
@@ -64,7 +64,7 @@ impl Model {
         );
         let (mut network, mut head) = (
             self.architecture.network(memory, capacity)?,
-            Head::new(memory, &self.architecture, capacity, LOSS_BUDGET)?,
+            Head::new(memory, &self.architecture, capacity, loss_budget(self.config().vocabulary))?,
         );
         evaluate(
             self,

@@ -4,7 +4,7 @@ use super::footprint::Footprint;
 use super::samples::SAMPLE_TOKENS;
 use super::step::Step;
 use super::{Plan, Planned, TrainOptions};
-use crate::backend::{Backend, Job, LOSS_BUDGET, Memory};
+use crate::backend::{Backend, Job, Memory, loss_budget};
 use crate::data::Batches;
 use crate::error::{ensure, error};
 use crate::generate::{Decoder, Room};
@@ -59,11 +59,12 @@ impl Planned {
 
     /// Most rows of examples have no target, so their logits get room for a little over a usual batch's.
     fn loss_budget(&self, model: &Architecture) -> usize {
-        let Some(count) = self.plan.examples else { return LOSS_BUDGET };
+        let most = loss_budget(model.config.vocabulary);
+        let Some(count) = self.plan.examples else { return most };
         let sampled = count.min(256);
         let targets: u64 = (0..sampled).map(|index| self.data.window(index * count / sampled, 0).targets).sum();
         let usual = 1.25 * self.plan.batch_size as f64 * targets as f64 / sampled as f64;
-        ((4.0 * usual * model.config.vocabulary as f64) as usize).clamp(LOSS_BUDGET / 4, LOSS_BUDGET)
+        ((4.0 * usual * model.config.vocabulary as f64) as usize).clamp(most / 4, most)
     }
 
     fn capacity_with(&self, rows: usize, positions: usize, recompute: bool) -> Capacity {

@@ -5,11 +5,12 @@ use tilegrad::{Dataset, Device, GenerateOptions, Model, ModelOptions, Progress, 
 use tilegrad_native::plain::{log_sum_exp, widen};
 
 /// The loss of the last token, from the summed losses of two whole passes.
-fn last_loss(model: &Model, tokens: &[u32]) -> f64 {
+pub fn last_loss(model: &Model, tokens: &[u32]) -> f64 {
     let summed = |tokens: &[u32]| match tokens.len() {
         1 => 0.0,
         _ => {
-            let result = block_on(model.evaluate(&Dataset::from_tokens(tokens), 300, &Progress::silent())).unwrap();
+            let result =
+                block_on(model.evaluate(&Dataset::from_tokens(tokens), tokens.len(), &Progress::silent())).unwrap();
             result.loss * result.tokens as f64
         }
     };

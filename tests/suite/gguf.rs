@@ -1,6 +1,7 @@
 //! The tensors of a GGUF export, read here as the format's specification lays them out.
 
 use crate::common::{Folder, Tensors, read_tensors, write_llama};
+use std::collections::BTreeMap;
 
 struct Reader<'a>(&'a [u8]);
 
@@ -48,10 +49,9 @@ fn values(kind: usize, bytes: &[u8], count: usize) -> Vec<f32> {
     }
 }
 
-fn export(folder: &Folder, model: &str, weights: &str) -> Tensors {
-    folder.run(&format!("export --model {model} --format gguf --weights {weights} --out file --overwrite")).succeeds();
-    let bytes = folder.read("file");
-    let mut file = Reader(&bytes);
+/// Each tensor's name, shape, type and bytes.
+fn tensors_in(bytes: &[u8]) -> Vec<(String, Vec<usize>, usize, &[u8])> {
+    let mut file = Reader(bytes);
     assert_eq!(file.take(8), b"GGUF\x03\0\0\0");
     let (tensors, keys) = (file.number(8), file.number(8));
     for _ in 0..keys {
@@ -66,11 +66,24 @@ fn export(folder: &Folder, model: &str, weights: &str) -> Tensors {
     };
     let described: Vec<_> = (0..tensors).map(describe).collect();
     let data = &bytes[(bytes.len() - file.0.len()).next_multiple_of(32)..];
-    let read = |(name, shape, kind, offset): (String, Vec<usize>, usize, usize)| {
-        let values = values(kind, &data[offset..], shape.iter().product());
+    described.into_iter().map(|(name, shape, kind, offset)| (name, shape, kind, &data[offset..])).collect()
+}
+
+pub fn types_in(bytes: &[u8]) -> BTreeMap<String, usize> {
+    tensors_in(bytes).into_iter().map(|(name, _, kind, _)| (name, kind)).collect()
+}
+
+fn values_in(bytes: &[u8]) -> Tensors {
+    let read = |(name, shape, kind, data): (String, Vec<usize>, usize, _)| {
+        let values = values(kind, data, shape.iter().product());
         (name, (shape, values))
     };
-    described.into_iter().map(read).collect()
+    tensors_in(bytes).into_iter().map(read).collect()
+}
+
+fn export(folder: &Folder, model: &str, weights: &str) -> Tensors {
+    folder.run(&format!("export --model {model} --format gguf --weights {weights} --out file --overwrite")).succeeds();
+    values_in(&folder.read("file"))
 }
 
 #[track_caller]
@@ -135,6 +148,24 @@ fn adapters_are_merged_before_the_rows_are_ordered() {
         }
     }
     assert_same(&export(&folder, "run", "f32"), &as_llama_cpp_has(&merged), 1e-6);
+
+    // llama.cpp adds `alpha / rank * B A` to its own base.
+    folder.run("export --model run --format gguf-lora --out lora.gguf").succeeds();
+    let (file, mut base) = (folder.read("lora.gguf"), export(&folder, "llama", "f32"));
+    let (halves, alpha) = (values_in(&file), [&b"adapter.lora.alpha\x06\0\0\0"[..], &4f32.to_le_bytes()].concat());
+    assert!(halves.len() == 3 * 7 * 2 && file.windows(alpha.len()).any(|found| found == alpha));
+    for (name, (shape, values)) in
+        base.iter_mut().filter(|(name, (shape, _))| name.starts_with("blk") && shape.len() == 2)
+    {
+        let ([a, b], inputs) = (["a", "b"].map(|half| &halves[&format!("{name}.lora_{half}")]), shape[1]);
+        assert_eq!([&a.0[..], &b.0], [[2, inputs], [shape[0], 2]]);
+        for (index, value) in values.iter_mut().enumerate() {
+            *value += 2.0 * (0..2).map(|r| b.1[index / inputs * 2 + r] * a.1[r * inputs + index % inputs]).sum::<f32>();
+        }
+    }
+    assert_same(&base, &as_llama_cpp_has(&merged), 1e-6);
+    folder.run("generate --model lora.gguf --device cpu").fails(1, &["an adapter"]);
+    folder.run("export --model llama --format gguf-lora --out none.gguf").fails(1, &["no LoRA adapters"]);
 }
 
 #[test]

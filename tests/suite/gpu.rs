@@ -144,3 +144,16 @@ fn without_a_gpu_auto_says_why_and_gpu_fails() {
     crate::common::assert_contains(&run("auto").succeeds().stderr, &["Using the CPU: no GPU was found"]);
     run("gpu").fails(1, &["no GPU was found", "--device cpu"]);
 }
+
+#[test]
+#[ignore = "needs a GPU; a software one will do"]
+fn gguf_files_stay_in_their_blocks_whole_and_in_shards() {
+    ["default", "tiny"].into_iter().for_each(|limits| crate::gguf_input::check_all(&gpu(limits)));
+}
+
+#[test]
+#[ignore = "needs a GPU; a software one will do"]
+fn a_window_has_a_ring_for_its_cache() {
+    crate::families::check_decoding(&gpu("default"));
+    crate::families::check_prompts_together("--device gpu --gpu-limits default");
+}

@@ -16,8 +16,10 @@ mod decoding;
 mod dialogue;
 mod doctor;
 mod examples;
+mod families;
 mod generation;
 mod gguf;
+mod gguf_input;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod graph_files;

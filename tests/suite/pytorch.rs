@@ -4,8 +4,21 @@ use crate::common::{Tensors, cpu, fixture, options, read_tensors, steps};
 use tilegrad::{Dataset, Device, Event, Model, ModelOptions, Precision, TrainOptions, Trainer, block_on};
 use tilegrad_native::Kernel;
 
-const FIXTURES: [&str; 8] =
-    ["gpt2", "gpt2-unusual", "llama", "qwen2", "gpt2-lora", "llama-lora", "llama-lora-last", "qwen2-lora-saved"];
+const FIXTURES: [&str; 13] = [
+    "gpt2",
+    "gpt2-unusual",
+    "llama",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+    "gemma3",
+    "gpt2-lora",
+    "llama-lora",
+    "llama-lora-last",
+    "qwen2-lora-saved",
+    "qwen3-lora",
+    "gemma3-lora",
+];
 
 /// The largest difference, over the largest expected value.
 fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {
@@ -91,14 +104,18 @@ pub fn check_each_lowest_layer(device: &Device) {
     let llama =
         ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"].map(|target| ("llama", target));
     let gpt2 = ["c_attn", "attn.c_proj", "c_fc", "mlp.c_proj"].map(|target| ("gpt2", target));
-    for ((name, target), blocks) in llama.into_iter().chain(gpt2).flat_map(|case| [(case, 1), (case, 2)]) {
+    let gemma = ["k_proj", "o_proj", "down_proj"].map(|target| ("gemma3", target));
+    for ((name, target), blocks) in llama.into_iter().chain(gpt2).chain(gemma).flat_map(|case| [(case, 1), (case, 2)]) {
         let (expected, mut options) = (read_tensors(fixture(name).join("ragged.safetensors")), ModelOptions::default());
         (options.lora_rank, options.lora_targets, options.lora_layers) =
             (Some(2), vec![target.to_owned()], Some(blocks));
         let model = Model::load_with(fixture(name).to_str().unwrap(), device, &options).unwrap();
         let (trainer, _) = ragged_step(model, &expected, |o| o.pass_tokens = Some(30));
         let halves: Vec<_> = trainer.model().parameter_names().filter(|name| name.contains("lora_B")).collect();
-        assert!(halves.len() == blocks && halves[blocks - 1].contains(".1."), "{halves:?}");
+        assert!(
+            halves.len() == blocks && halves[blocks - 1].contains(if name == "gemma3" { ".2." } else { ".1." }),
+            "{halves:?}"
+        );
         for half in halves {
             let a = block_on(trainer.model().parameter(&half.replace("lora_B", "lora_A"))).unwrap();
             let d_weight = &expected[&half.replace("base_model.model", "gradient").replace("lora_B.", "")].1;
@@ -127,7 +144,7 @@ pub fn check_all(device: &Device) {
 #[test]
 fn bf16_is_near_pytorch_whether_activations_are_stored_or_recomputed() {
     let kernel = std::env::var("TILEGRAD_TEST_KERNEL").ok();
-    for name in ["gpt2", "llama-lora"] {
+    for name in ["gpt2", "llama-lora", "gemma3"] {
         let [stored, recomputed] = [false, true]
             .map(|recompute| largest_error(name, &cpu(kernel.as_deref(), 2), recompute, Precision::Bf16).0);
         assert!(

@@ -12,9 +12,9 @@ use std::ops::Range;
 
 /// Below this depth, reading the operands costs little beside writing the result.
 const SHALLOW: usize = 64;
-/// A task on the transposed path sums a block of about this size in scratch.
+/// A task on the transposed path sums a block of about this size in scratch, the wider if the cache has room.
 const TRANSPOSED_ROWS: usize = 96;
-const TRANSPOSED_COLS: usize = 768;
+const TRANSPOSED_COLS: [usize; 2] = [768, 1024];
 /// Multiply-adds that repay waking one more thread.
 const WORK_PER_THREAD: usize = 1 << 18;
 
@@ -47,7 +47,8 @@ impl Tasks {
             Path::Transposed => {
                 // A task packs its rows of A, so they are shared out first. Few rows repay reading all of B.
                 *mc = even_share(m, m.div_ceil(threads).clamp(TRANSPOSED_ROWS / 2, TRANSPOSED_ROWS), micro.nr);
-                *nc = even_share(n, n.div_ceil(threads.div_ceil(m.div_ceil(*mc))).min(TRANSPOSED_COLS), micro.nr);
+                let widest = TRANSPOSED_COLS[usize::from(second_level_cache() >= 1 << 20)];
+                *nc = even_share(n, n.div_ceil(threads.div_ceil(m.div_ceil(*mc))).min(widest), micro.nr);
             }
             Path::Thin => {
                 let wide = if m <= thin::NARROW { nc } else { mc };

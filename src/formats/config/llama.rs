@@ -1,6 +1,6 @@
 //! The settings of the Llama family's one block, and the fields in which each kind of model has them.
 
-use super::{ACTIVATIONS, SILU, Config, Family, Fields, MAX_LAYERS, MAX_SIZE, Rope, decimal, name_of, read_activation};
+use super::{ACTIVATIONS, Config, Family, Fields, MAX_LAYERS, MAX_SIZE, Rope, SILU, decimal, name_of, read_activation};
 use crate::Result;
 use crate::backend::Activation;
 use crate::error::{ensure, error};
@@ -188,7 +188,8 @@ impl LlamaSettings {
 
     fn read_gemma(&mut self, fields: &Fields) -> Result<()> {
         fields.refuse_unless("attn_logit_softcapping", &[])?;
-        self.gate = read_activation(fields, "hidden_activation", "gelu_pytorch_tanh", &[&ACTIVATIONS[..], &SILU].concat())?;
+        self.gate =
+            read_activation(fields, "hidden_activation", "gelu_pytorch_tanh", &[&ACTIVATIONS[..], &SILU].concat())?;
         self.score_divisor = fields.get(&["query_pre_attn_scalar"], 256.0)?;
         self.logit_cap = fields.get(&["final_logit_softcapping"], None)?;
         // Either object may have one for each type of layer. What else it has is for the full ones.
