@@ -91,12 +91,14 @@ impl Model {
     }
 }
 
-/// The first `needed` of `all` rows that are not `taken`.
+/// So many `needed` of `all` rows, in the first gap between those `taken`. In the last gap they are the very last, so a
+/// text that has ended always leaves room for the next.
 fn first_gap(mut taken: Vec<Range<usize>>, needed: usize, all: usize) -> Option<Range<usize>> {
     taken.push(all..all);
     taken.sort_unstable_by_key(|rows| rows.start);
     let starts = [0].into_iter().chain(taken.iter().map(|rows| rows.end));
-    starts.zip(&taken).find(|(start, next)| start + needed <= next.start).map(|(start, _)| start..start + needed)
+    let (start, next) = starts.zip(&taken).find(|(start, next)| start + needed <= next.start)?;
+    Some(if next.start == all { all - needed..all } else { start..start + needed })
 }
 
 impl Resident {

@@ -144,7 +144,7 @@ pub fn check_all(device: &Device) {
 #[test]
 fn bf16_is_near_pytorch_whether_activations_are_stored_or_recomputed() {
     let kernel = std::env::var("TILEGRAD_TEST_KERNEL").ok();
-    for name in ["gpt2", "llama-lora", "gemma3"] {
+    for name in ["gpt2", "llama-lora", "gemma3-lora"] {
         let [stored, recomputed] = [false, true]
             .map(|recompute| largest_error(name, &cpu(kernel.as_deref(), 2), recompute, Precision::Bf16).0);
         assert!(
