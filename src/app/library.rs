@@ -5,6 +5,7 @@ use crate::data::Sources;
 use crate::error::{ensure, error};
 use crate::files::Blob;
 use crate::formats::config::Config;
+use crate::formats::gguf::GgufFile;
 use crate::formats::tensor_file::TensorFile;
 use crate::model::load::{FoundModel, Place, is_preset};
 use crate::train::{Host, Planned, Request};
@@ -27,6 +28,11 @@ pub(super) fn in_memory(name: &str, bytes: &Bytes) -> Result<TensorFile> {
 
 impl Library {
     pub fn add_model(&mut self, name: String, files: HashMap<String, String>, bytes: Bytes) -> Result<()> {
+        ensure!(
+            !GgufFile::starts(&bytes),
+            Input,
+            "{name} is a GGUF file, which a page cannot open; `tilegrad gui` and the command line can"
+        );
         let is_whole = !files.is_empty() || Place::inside(&in_memory(&name, &bytes)?).is_some();
         ensure!(
             is_whole,

@@ -20,6 +20,7 @@ mod train_tab;
 pub use engine::Engine;
 pub use protocol::{Command, Link, Report, Setup};
 
+use crate::formats::gguf::GgufFile;
 use curves::{Axis, Curves};
 use eframe::egui::{self, RichText, Ui, ViewportCommand};
 use library::IN_BROWSER;
@@ -63,7 +64,8 @@ enum Picked {
 
 impl Picked {
     fn new(name: String, bytes: Option<Vec<u8>>) -> Self {
-        let is_model = name.ends_with(".safetensors") || (bytes.is_none() && crate::model::load::holds_model(&name));
+        let is_model = name.ends_with(".safetensors")
+            || bytes.as_deref().map_or_else(|| crate::model::load::holds_model(&name), GgufFile::starts);
         if is_model { Self::Model(name, bytes.map(Bytes::new)) } else { Self::Text(name, bytes.map(Bytes::new)) }
     }
 

@@ -130,6 +130,11 @@ impl App {
                         ))
                     });
                 }
+                if !IN_BROWSER && ui.selectable_label(false, "A GGUF file…").clicked() {
+                    self.pick(async {
+                        Picked::file(rfd::AsyncFileDialog::new().add_filter("GGUF", &["gguf"]).pick_file().await?).await
+                    });
+                }
             });
         list.response.labelled_by(label);
     }

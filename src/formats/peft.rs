@@ -20,6 +20,8 @@ pub(crate) const BASE_CHECKSUM: &str = "tilegrad_base_crc32";
 /// In the names of a saved module's trained copy, and of the base's own.
 const WRAPPER: &str = ".modules_to_save.";
 const ORIGINAL: &str = ".original_module.";
+/// PEFT keeps a tie only if a saved module has one of these names, which GPT-2's table does not.
+const TIED_MODULES: [&str; 2] = ["lm_head", "embed_tokens"];
 const MAX_RANK: usize = 4096;
 
 /// Each adapted layer computes `x · (W + scale * B A)ᵀ`.
@@ -133,7 +135,10 @@ impl Lora {
             |name: &&str| (name.starts_with("use_") || name.ends_with("_config")) && !harmless.contains(name);
         let mut refused = fields.names().filter(is_variant).chain(unsupported);
         refused.try_for_each(|name| fields.refuse_unless(name, &[json!(false)]))?;
-        let saves_modules = !fields.get(&["modules_to_save"], Vec::<String>::new())?.is_empty();
+        let modules: Vec<String> = fields.get(&["modules_to_save"], Vec::new())?;
+        let saved: Vec<_> =
+            tensors.iter().filter_map(|name| saved_parameter(name)).filter(|_| !modules.is_empty()).collect();
+        let can_tie = modules.iter().chain(&saved).any(|name| name.split('.').any(|part| TIED_MODULES.contains(&part)));
         let lora = Self {
             rank: fields.get(&["r"], 8)?,
             alpha: fields.get(&["lora_alpha"], 8.0)?,
@@ -143,8 +148,8 @@ impl Lora {
                 .filter_map(|name| Some(name.strip_prefix(PREFIX)?.strip_suffix(HALVES[0])?.to_owned()))
                 .collect(),
             blocks: None,
-            saved: tensors.iter().filter_map(|name| saved_parameter(name)).filter(|_| saves_modules).collect(),
-            keeps_ties: fields.get(&["ensure_weight_tying"], false)?,
+            saved,
+            keeps_ties: fields.get(&["ensure_weight_tying"], false)? && can_tie,
             base: fields.get(&[BASE], String::new())?,
             base_revision: fields.get(&["revision"], None)?,
             base_checksum: fields.get(&[BASE_CHECKSUM], None)?,
@@ -177,8 +182,9 @@ impl Lora {
                 (json!(blocks), json!(if is_gpt2 { "h" } else { "layers" }));
         }
         if !self.saved.is_empty() {
-            let modules: BTreeSet<_> = self.saved.iter().filter_map(|name| Some(name.rsplit_once('.')?.0)).collect();
-            json["modules_to_save"] = json!(modules);
+            let modules = self.saved.iter().filter_map(|name| Some(name.rsplit_once('.')?.0));
+            json["modules_to_save"] =
+                json!(BTreeSet::from_iter(modules.chain(self.keeps_ties.then_some(TIED_MODULES[0]))));
         }
         if let Some(revision) = &self.base_revision {
             json["revision"] = json!(revision);

@@ -11,8 +11,11 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 BINARY = os.environ.get("TILEGRAD", str(ROOT / "target/release/tilegrad"))
+LOGITS = Path(BINARY).parent / "examples/logits"
 CORES = os.cpu_count() or 1
+GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 
 # Either would hold OpenBLAS to an older kernel.
 for variable in ["OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"]:
@@ -20,7 +23,8 @@ for variable in ["OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"]:
 
 
 def output(*command: object) -> str:
-    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    parts = [str(part) for part in command]
+    done = subprocess.run(parts, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     if done.returncode != 0:
         sys.exit(f"{command} failed:\n{done.stderr[-2000:]}")
     return done.stdout
@@ -32,6 +36,11 @@ def json_lines(*command: object) -> list[dict[str, Any]]:
 
 def tilegrad(arguments: str, *more: object) -> list[dict[str, Any]]:
     return json_lines(BINARY, *arguments.split(), *more, "--json")
+
+
+def apart(function: str, *arguments: object) -> dict[str, Any]:
+    """One of peers.py's, in a process of its own."""
+    return json_lines(sys.executable, HERE / "peers.py", function, json.dumps(arguments))[0]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

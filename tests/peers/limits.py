@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import BINARY, HERE, SMOLLM2, output, table, tilegrad
+from common import BINARY, HERE, SMOLLM2, SMOLLM3, output, table, tilegrad
 
 QUIET_RUN = "--data tales --val-fraction 0 --sample-every 0 --device cpu --steps 1"
 
@@ -21,14 +21,19 @@ def seconds_and_mib(arguments: str) -> tuple[float, int]:
 
 
 def memory() -> str:
-    loss = tilegrad("bench loss --tokens 16384 --width 256 --vocab 128256 --device cpu")[0]
+    large = f"{SMOLLM3} --lora-rank 8 --weights q4k --batch-size 1 --seq-len 512 --recompute"
     runs = {
         "GPT-2, 8 × 1024, `--recompute`": "gpt2 --batch-size 8 --seq-len 1024 --recompute",
         "SmolLM2, LoRA rank 8 on a `q4` base, 4 × 64": f"{SMOLLM2} --lora-rank 8 --weights q4",
+        "SmolLM3-3B, LoRA rank 8 on a `q4k` base, 1 × 512, `--recompute`": large,
     }
     rows = [[name, seconds_and_mib(f"train {QUIET_RUN} --model {flags}")[1]] for name, flags in runs.items()]
-    beyond = loss["peak_rss_mib"] - loss["inputs_and_gradients_mib"]
-    rows.append(["The loss, 16,384 × 256 × 128,256, beyond its inputs and gradients", beyond])
+    # Each with the workspace that a training step gives it.
+    for tokens, width, vocabulary, workspace in [(16384, 256, 128256, 64), (2048, 640, 262144, 96)]:
+        sizes = f"--tokens {tokens} --width {width} --vocab {vocabulary} --workspace {workspace}"
+        loss = tilegrad(f"bench loss {sizes} --device cpu")[0]
+        beyond = loss["peak_rss_mib"] - loss["inputs_and_gradients_mib"]
+        rows.append([f"The loss, {tokens:,} × {width} × {vocabulary:,}, beyond its inputs and gradients", beyond])
     return table(["Work", "Peak MiB"], rows)
 
 

@@ -2,7 +2,6 @@
 
 python tests/peers/models.py            every check that needs no text
 python tests/peers/models.py losses FILE    SmolLM2's ten losses on the start of FILE
-python tests/peers/models.py perplexity FILE    in 8 and 4 bits, beside llama.cpp's own Q4_0
 """
 
 import json
@@ -14,8 +13,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import gguf
 import torch
-from common import BINARY, ROOT, SMOLLM2, output, table, tilegrad
+from common import GPT2, LOGITS, ROOT, SMOLLM2, output, tilegrad
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -42,13 +42,13 @@ def load(folder: Path | str, adapter: Path | None = None) -> tuple[Any, Any]:
 
 
 def our_logits(model: Path | str, text: str) -> torch.Tensor:
-    lines = output(Path(BINARY).parent / "examples/logits", model, text).splitlines()
+    lines = output(LOGITS, model, text).splitlines()
     return torch.tensor([json.loads(line) for line in lines])
 
 
 def check_logits(name: str, ours: Path | str, model: Any, tokenizer: Any) -> None:
     with torch.no_grad():
-        theirs = model(**tokenizer(PROMPT, return_tensors="pt")).logits[0]
+        theirs = model(**tokenizer(PROMPT, add_special_tokens=False, return_tensors="pt")).logits[0]
     difference = (our_logits(ours, PROMPT) - theirs[-1]).abs().max().item()
     print(f"{name}: logits differ by {difference:.1e}")
     assert difference < 1e-3
@@ -61,12 +61,24 @@ def total_loss(model: Path | str, weights: str, text: str, work: Path) -> float:
     return result["loss"] * result["tokens"]
 
 
+def greedy_text(model: Path | str, weights: str = "f32", tokens: int = 12) -> str:
+    greedy = f"generate --temperature 0 --device cpu --weights {weights} --max-tokens {tokens} --model"
+    return tilegrad(greedy, model, "--prompt", PROMPT)[0]["text"]
+
+
+def llama_cpps_text(file: Path, *more: object, tokens: int = 12) -> str:
+    flags = f"-n {tokens} --temp 0 -no-cnv --no-display-prompt -fa off -ctk f32 -ctv f32".split()
+    # tilegrad never draws a row that only pads the table.
+    types = gguf.GGUFReader(file).fields["tokenizer.ggml.token_type"].contents()
+    for unused in (token for token, kind in enumerate(types) if kind == gguf.TokenType.UNUSED):
+        flags += ["--logit-bias", f"{unused}-inf"]
+    return output("llama-completion", "-m", file, "-p", PROMPT, *flags, *more).removesuffix("\n\n").removesuffix(" [end of text]\n")
+
+
 def check_gguf(name: str, model: Path | str, work: Path, weights: str = "f32", tokens: int = 12) -> None:
     file = work / "model.gguf"
     tilegrad(f"export --format gguf --overwrite --weights {weights} --model", model, "--out", file)
-    theirs = output("llama-simple", "-m", file, "-n", tokens, PROMPT).removesuffix("\n").split(PROMPT, 1)[1]
-    greedy = f"generate --temperature 0 --device cpu --weights {weights} --max-tokens {tokens} --model"
-    ours = tilegrad(greedy, model, "--prompt", PROMPT)[0]["text"]
+    ours, theirs = greedy_text(model, weights, tokens), llama_cpps_text(file, tokens=tokens)
     print(f"{name}, {weights}: llama.cpp continues with {theirs!r}")
     if ours != theirs and weights != "f32":
         # In fewer bits each program rounds its activations its own way, which may decide a near tie.
@@ -92,7 +104,7 @@ def check_presets(work: Path) -> None:
 
 
 def check_pretrained(work: Path) -> None:
-    for name, base in [("gpt2", "openai-community/gpt2"), ("smollm2", SMOLLM2)]:
+    for name, base in [("gpt2", GPT2), ("smollm2", SMOLLM2)]:
         run, adapter, merged = (work / f"{name}-{kind}" for kind in ["run", "peft", "hf"])
         tilegrad(f"train --lora-rank 4 --steps 3 --lr 2e-3 {TRAIN} --model {base} --out", run)
         tilegrad("export --format peft --model", run, "--out", adapter)
@@ -106,28 +118,50 @@ def check_pretrained(work: Path) -> None:
         )
         tilegrad("export --format peft --overwrite --model", run, "--out", adapter)
         check_logits(f"{name} adapter of the last blocks in PEFT", run, *load(base, adapter))
-        for weights in ["bf16", "q8", "q4"]:
+        tilegrad(f"train --lora-rank 4 --train-embeddings --steps 3 {TRAIN} --model {base} --overwrite --out", run)
+        tilegrad("export --format peft --overwrite --model", run, "--out", adapter)
+        check_logits(f"{name} adapter with its tables in PEFT", run, *load(base, adapter))
+        for weights in ["bf16", "q8", "q4", "q4k", "fp4"]:
             check_gguf(name, base, work, weights, tokens=3)
 
 
 def check_other_families(work: Path) -> None:
-    """Random models with what SmolLM2 lacks: Llama 3's scaling and a separate head, and Qwen2's biases."""
+    """Random models with what SmolLM2 lacks. The prompt is longer than Gemma's window."""
     scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+    gemma = {"sliding_window": 5, "sliding_window_pattern": 3, "final_logit_softcapping": 8.0}
+    families: dict[str, dict[str, Any]] = {
+        "llama": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **scaling}},
+        "qwen2": {"rope_theta": 500.0},
+        "qwen3": {"head_dim": 48},
+        "smollm3": {},
+        "gemma3_text": {"head_dim": 48, "query_pre_attn_scalar": 20, "tie_word_embeddings": False, **gemma},
+    }
     sizes = {"hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
-    ropes: dict[str, dict] = {"llama": {"rope_type": "llama3", **scaling}, "qwen2": {"rope_type": "default"}}
-    for family, rope in ropes.items():
+    sizes |= {"vocab_size": 49152, "num_hidden_layers": 4, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    for family, settings in families.items():
         torch.manual_seed(1)
-        settings = {"vocab_size": 49152, "num_hidden_layers": 2, "initializer_range": 0.2, "eos_token_id": 0}
-        config = AutoConfig.for_model(family, rope_parameters=rope | {"rope_theta": 500.0}, **sizes, **settings)
-        model = AutoModelForCausalLM.from_config(config)
-        for bias in (parameter for name, parameter in model.named_parameters() if name.endswith("bias")):
-            torch.nn.init.normal_(bias)
-        model.save_pretrained(work / family)
-        tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
-        (work / family / "tokenizer.json").write_bytes((work / "smollm2-hf/tokenizer.json").read_bytes())
-        tilegrad("export --format hf --model", work / family, "--out", work / f"{family}-hf")
-        check_logits(f"random {family} in transformers", work / family, load(work / f"{family}-hf")[0], tokenizer)
-        check_gguf(f"random {family}", work / family, work)
+        folder, run, adapter, merged = (work / f"{family}{end}" for end in ["", "-run", "-peft", "-hf"])
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes, **settings))
+        for parameter in model.parameters():
+            parameter.data += 0.2 * torch.randn_like(parameter)
+        model.save_pretrained(folder)
+        for name in ["tokenizer.json", "tokenizer_config.json"]:
+            (folder / name).write_bytes((work / "smollm2-hf" / name).read_bytes())
+        tilegrad(f"train --lora-rank 4 --train-embeddings --steps 3 --lr 5e-3 {TRAIN} --model", folder, "--out", run)
+        tilegrad("export --format peft --model", run, "--out", adapter)
+        tilegrad("export --format hf --model", run, "--out", merged)
+        check_logits(f"random {family} adapter in PEFT", run, *load(folder, adapter))
+        check_logits(f"random {family} merged in transformers", run, *load(merged))
+        check_gguf(f"random {family}", run, work)
+
+
+def check_gguf_fixtures(work: Path) -> None:
+    """By way of a folder, so that each kind of vocabulary is written from a `tokenizer.json`."""
+    for file in sorted((ROOT / "tests/fixtures/gguf").glob("*.gguf")):
+        folder = work / f"from-{file.stem}"
+        tilegrad("export --format hf --model", file, "--out", folder)
+        check_logits(f"{file.name} in transformers", folder, *load(folder))
+        check_gguf(f"{file.name} written again", folder, work)
 
 
 def check_chat_template() -> None:
@@ -135,7 +169,7 @@ def check_chat_template() -> None:
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
     conversations = [json.loads(line)["messages"] for line in data.read_text().splitlines()]
     theirs = [token for turns in conversations for token in tokenizer.apply_chat_template(turns)["input_ids"]]
-    ours = json.loads(output(Path(BINARY).parent / "examples/logits", name, "--tokens-of", data))
+    ours = json.loads(output(LOGITS, name, "--tokens-of", data))
     print(f"chat template: {len(theirs)} ids of {len(conversations)} conversations")
     assert ours == theirs
 
@@ -157,35 +191,16 @@ def check_losses(text: Path) -> None:
     assert difference < 0.002
 
 
-def compare_perplexity(text: Path, work: Path) -> None:
-    (work / "text.txt").write_text(text.read_text()[:14_000])
-    for weights in ["f32", "q4"]:
-        tilegrad(f"export --model {SMOLLM2} --format gguf --weights {weights} --out", work / f"{weights}.gguf")
-    output("llama-quantize", work / "f32.gguf", work / "their-q4.gguf", "Q4_0")
-    rows = []
-    for weights in ["f32", "bf16", "q8", "q4"]:
-        result = tilegrad(
-            f"eval --model {SMOLLM2} --seq-len 512 --device cpu --weights {weights} --data", work / "text.txt"
-        )
-        rows.append(["tilegrad", weights, f"{result[0]['perplexity']:.3f}"])
-    # llama.cpp scores only the second half of each window, so its figures compare with one another alone.
-    for file in ["f32", "q4", "their-q4"]:
-        report = output("llama-perplexity", "-m", work / f"{file}.gguf", "-f", work / "text.txt", "-c", 512)
-        rows.append(["llama.cpp", file, re.findall(r"\]([\d.]+),", report)[-1]])
-    print(table(["Program", "Weights", "Perplexity"], rows))
-
-
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         match sys.argv[1:]:
             case ["losses", text]:
                 check_losses(Path(text))
-            case ["perplexity", text]:
-                compare_perplexity(Path(text), Path(name))
             case []:
                 check_presets(Path(name))
                 check_pretrained(Path(name))
                 check_other_families(Path(name))
+                check_gguf_fixtures(Path(name))
                 check_chat_template()
             case _:
                 sys.exit(__doc__)

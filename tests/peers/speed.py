@@ -3,14 +3,13 @@
     cargo build --release --bins --examples
     python tests/peers/speed.py [--rounds N] [--processor NAME] [--no-compile] [--mnist DIR] [--text FILE] [SECTION...]
 
-The sections are named by the markers in that page. Some read `chat/` in TILEGRAD_TEST_DATA. Run nothing else meanwhile.
+The sections are named by the markers in that page. Some read TILEGRAD_TEST_DATA. Run nothing else meanwhile.
 """
 
 import argparse
 import json
 import random
 import statistics
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -18,17 +17,12 @@ from typing import Any
 
 import answering
 import fine_tuning
+import large_models
 import limits
 import peers
 import products
 import reading
-from common import BINARY, CORES, HERE, ROOT, SMOLLM2, json_lines, output, table, tilegrad
-
-GPT2 = "openai-community/gpt2"
-
-
-def apart(function: str, *arguments: object) -> dict[str, Any]:
-    return json_lines(sys.executable, HERE / "peers.py", function, json.dumps(arguments))[0]
+from common import BINARY, CORES, GPT2, ROOT, SMOLLM2, apart, json_lines, output, table, tilegrad
 
 
 def median_of(results: list[dict[str, Any]], field: str) -> dict[str, Any]:
@@ -100,18 +94,21 @@ def llama_rate(file: Path, flags: str) -> float:
 
 
 def generation(arguments: argparse.Namespace) -> str:
-    cases = [("GPT-2", GPT2, weights) for weights in ["f32", "q8", "q4"]]
     rows = []
-    with tempfile.TemporaryDirectory() as work:
-        for name, model, weights in [*cases, ("SmolLM2", SMOLLM2, "q8"), ("SmolLM2", SMOLLM2, "q4")]:
-            file, turns = Path(work) / "model.gguf", []
-            tilegrad(f"export --model {model} --format gguf --weights {weights} --overwrite --out", file)
+    with large_models.random_qwen3() as qwen3, tempfile.TemporaryDirectory() as work:
+        cases: list[tuple[str, Path | str, list[str]]] = [
+            ("GPT-2", GPT2, ["F32", "Q8_0", "Q4_0", "Q4_K_M"]),
+            ("SmolLM2", SMOLLM2, ["Q8_0", "Q4_0", "Q4_K_M"]),
+            ("Qwen3-0.6B's shapes", qwen3, ["Q4_K_M"]),
+        ]
+        for name, model, kind in [(name, model, kind) for name, model, kinds in cases for kind in kinds]:
+            file, turns = large_models.quantised_by_llama_cpp(model, kind, Path(work)), []
             for _ in range(arguments.rounds):
-                ours = tilegrad(f"bench generate --model {model} --weights {weights} --tokens 32 --device cpu")[0]
+                ours = tilegrad("bench generate --tokens 32 --device cpu --model", file)[0]
                 rate, theirs = ours["tokens_per_second"], llama_rate(file, "-p 0 -n 32")
                 turns.append([rate, rate / ours["allowed_tokens_per_second"], theirs, rate / theirs])
             rate, share, theirs, ratio = map(statistics.median, zip(*turns, strict=True))
-            rows.append([f"{name}, {weights}", f"{rate:.1f}", f"{share:.0%}", f"{theirs:.1f}", f"{ratio:.2f}×"])
+            rows.append([f"{name}, {kind}", f"{rate:.1f}", f"{share:.0%}", f"{theirs:.1f}", f"{ratio:.2f}×"])
     return table(["Model", "tilegrad, tokens/s", "Of what memory allows", "llama.cpp", "Ratio"], rows)
 
 
@@ -168,6 +165,8 @@ def main() -> None:
         "int8_loss": lambda _: fine_tuning.int8_loss(),
         "fine_tuning": lambda arguments: fine_tuning.fine_tuning(arguments.rounds),
         "main_job": lambda _: fine_tuning.main_job(),
+        "qwen3": lambda arguments: large_models.qwen3(arguments.rounds),
+        "weight_types": lambda arguments: large_models.weight_types(arguments.rounds),
         "answering": lambda arguments: answering.answering(arguments.rounds),
         "many_at_once": lambda arguments: answering.many_at_once(arguments.rounds),
         "chat_turns": lambda arguments: answering.chat_turns(arguments.rounds),

@@ -171,7 +171,12 @@ fn a_token_for_images_may_lie_past_the_table() {
 /// With a head that is tied to the table, and one that is not.
 #[test]
 fn the_tables_train_beside_the_adapters() {
-    for (base, tables) in [("gemma3", &["model.embed_tokens"][..]), ("qwen3", &["lm_head", "model.embed_tokens"])] {
+    let cases = [
+        ("gemma3", &["model.embed_tokens"][..]),
+        ("gpt2", &["transformer.wte"]),
+        ("qwen3", &["lm_head", "model.embed_tokens"]),
+    ];
+    for (base, tables) in cases {
         let folder = Folder::new();
         folder.write("base.gguf", std::fs::read(fixture(&format!("gguf/{base}.gguf"))).unwrap());
         let train = "train --model base.gguf --data tales --lora-rank 2 --lr 0.01 --schedule constant --seq-len 16 --sample-every 0 --val-fraction 0 --device cpu --json";
@@ -190,7 +195,7 @@ fn the_tables_train_beside_the_adapters() {
         let config: Value = serde_json::from_slice(&folder.read("peft/adapter_config.json")).unwrap();
         assert_eq!(
             (&config["modules_to_save"], config["ensure_weight_tying"] == true),
-            (&json!(tables), base == "gemma3")
+            (&json!(["lm_head", tables[tables.len() - 1]]), tables.len() == 1)
         );
         let (saved, before) = (
             read_tensors(folder.path("peft/adapter_model.safetensors")),
@@ -210,7 +215,7 @@ fn the_tables_train_beside_the_adapters() {
         assert_within(&widen(&logits(&folder, "hf")), &widen(&logits(&folder, "run")), 1e-4);
         folder
             .run("export --model run --format gguf-lora --out lora.gguf")
-            .fails(1, &["embed_tokens", "--format gguf"]);
+            .fails(1, &[tables[tables.len() - 1], "--format gguf"]);
         folder.run("train --model base.gguf --data tales --train-embeddings").fails(2, &["--lora-rank"]);
     }
 }

@@ -187,11 +187,17 @@ fn a_saved_table_that_stays_tied_is_exported_under_both_names() {
     let weights = folder.path("tests/fixtures/gpt2-lora/adapter_model.safetensors");
     let mut tensors = read_tensors(&weights);
     tensors.extend(names.clone().map(|name| (name, table.clone())));
-    write_tensors(weights, &tensors, safetensors::Dtype::F32);
+    write_tensors(&weights, &tensors, safetensors::Dtype::F32);
     folder.edit_json("tests/fixtures/gpt2-lora/adapter_config.json", |config| {
         (config["modules_to_save"], config["ensure_weight_tying"]) = (serde_json::json!(["wte"]), true.into());
     });
     folder.run("export --model tests/fixtures/gpt2-lora --format peft --out once").succeeds();
     folder.run("export --model once --format peft --out twice").succeeds();
     assert_eq!(read_tensors(folder.path("twice/adapter_model.safetensors")), tensors);
+
+    // Given that name alone, PEFT cannot keep the tie, and trains the table apart from the head.
+    tensors.remove(&names[1]);
+    write_tensors(&weights, &tensors, safetensors::Dtype::F32);
+    folder.run("export --model tests/fixtures/gpt2-lora --format peft --out apart").succeeds();
+    assert_eq!(read_tensors(folder.path("apart/adapter_model.safetensors")), tensors);
 }

@@ -1,6 +1,6 @@
 //! The window, driven through its real widgets.
 
-use crate::common::{Folder, SMALL};
+use crate::common::{Folder, SMALL, fixture};
 use eframe::egui::{Event, Key, Modifiers, ViewportCommand, ViewportEvent, ViewportId, accesskit::Role};
 use egui_kittest::kittest::{NodeT, Queryable};
 use serde_json::{Value, json};
@@ -140,6 +140,32 @@ fn a_table_is_read_as_the_command_line_reads_it() {
     let window = &mut open(json!({ "data": table, "steps": 3 }), &[]);
     click(window, "Start");
     wait_for(window, "3 / 3");
+}
+
+#[derive(Debug)]
+struct Dropped(PathBuf);
+
+impl eframe::egui::DroppedFile for Dropped {
+    fn path(&self) -> &std::path::Path {
+        &self.0
+    }
+
+    fn bytes(&self) -> Result<Vec<u8>, String> {
+        std::fs::read(&self.0).map_err(|error| error.to_string())
+    }
+}
+
+#[test]
+fn a_gguf_file_that_is_dropped_on_it_is_tuned() {
+    let (folder, window) = (Folder::new(), &mut open(json!({ "lora_rank": 2 }), &[]));
+    window.input_mut().dropped_files.push(std::sync::Arc::new(Dropped(fixture("gguf/gemma3.gguf"))));
+    click(window, "Start");
+    wait_for(window, "60 / 60");
+    window.input_mut().viewports.entry(ViewportId::ROOT).or_default().events.push(ViewportEvent::Close);
+    name_the_folder(window, &folder);
+    click(window, "Save it");
+    wait_for(window, "is saved in");
+    assert!(folder.read_text("run/adapter_config.json").contains("gemma3.gguf"));
 }
 
 #[test]

@@ -44,11 +44,16 @@ fn damaged(why: impl std::fmt::Display) -> Error {
 }
 
 impl GgufFile {
+    /// Whether these are the first bytes of one.
+    pub fn starts(bytes: &[u8]) -> bool {
+        bytes.starts_with(MAGIC)
+    }
+
     /// By its name or its start: Ollama's files have no extension.
     pub fn is_at(path: &Path) -> bool {
         let mut start = [0; 4];
         path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
-            || File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok_and(|()| start == *MAGIC)
+            || File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok_and(|()| Self::starts(&start))
     }
 
     /// Reads the header, and checks that the file holds all that it lists.

@@ -2,6 +2,7 @@
 
 use crate::error::{ensure, error};
 use crate::files::{read_json, read_small_text};
+use crate::formats::gguf::GgufFile;
 use crate::formats::hub::{self, Repository};
 use crate::formats::peft;
 use crate::formats::run_folder::RunFolder;
@@ -15,7 +16,8 @@ pub(super) const WEIGHTS: [&str; 2] = ["model.safetensors", "model.safetensors.i
 pub(super) const TEMPLATE: &str = "chat_template.jinja";
 
 pub(crate) fn holds_model(name: &str) -> bool {
-    RunFolder::at(name).latest().is_file()
+    GgufFile::is_at(Path::new(name))
+        || RunFolder::at(name).latest().is_file()
         || [WEIGHTS[0], WEIGHTS[1], peft::WEIGHTS].iter().any(|file| Path::new(name).join(file).is_file())
 }
 
