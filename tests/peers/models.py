@@ -17,6 +17,7 @@ import gguf
 import torch
 from common import GPT2, LOGITS, ROOT, SMOLLM2, output, tilegrad
 from peft import PeftModel
+from servers import fetch, free_port, serving
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 PROMPT = "Once upon a time, in 1984, there was"
@@ -67,12 +68,13 @@ def greedy_text(model: Path | str, weights: str = "f32", tokens: int = 12) -> st
 
 
 def llama_cpps_text(file: Path, *more: object, tokens: int = 12) -> str:
-    flags = f"-n {tokens} --temp 0 -no-cnv --no-display-prompt -fa off -ctk f32 -ctv f32".split()
     # tilegrad never draws a row that only pads the table.
     types = gguf.GGUFReader(file).fields["tokenizer.ggml.token_type"].contents()
-    for unused in (token for token, kind in enumerate(types) if kind == gguf.TokenType.UNUSED):
-        flags += ["--logit-bias", f"{unused}-inf"]
-    return output("llama-completion", "-m", file, "-p", PROMPT, *flags, *more).removesuffix("\n\n").removesuffix(" [end of text]\n")
+    unused = [[token, False] for token, kind in enumerate(types) if kind == gguf.TokenType.UNUSED]
+    body = {"prompt": PROMPT, "n_predict": tokens, "temperature": 0, "logit_bias": unused}
+    port, exactly = free_port(), "-c 128 -fa off -ctk f32 -ctv f32".split()
+    with serving(["llama-server", "-m", file, *exactly, *more, "--port", port], port, "/health"):
+        return json.loads(fetch(port, "/completion", body))["content"]
 
 
 def check_gguf(name: str, model: Path | str, work: Path, weights: str = "f32", tokens: int = 12) -> None:

@@ -7,53 +7,21 @@
 
 import json
 import os
-import socket
 import subprocess
 import tempfile
-import time
-import urllib.error
-import urllib.request
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from common import BINARY, ROOT, SMOLLM2, tilegrad
 from huggingface_hub import ModelCard
 from models import load
+from servers import fetch, free_port, serving
 
 QUESTIONS = ["What colour is grass?", "Who are you?"]
 Messages = list[dict[str, str]]
 # A reply, the tokens of its prompt, and why it ended.
 Reply = tuple[str, int, str]
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def fetch(port: int, path: str, body: object = None) -> bytes:
-    data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, {"Content-Type": "application/json"})
-    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300).read()
-
-
-@contextmanager
-def serving(command: list[object], port: int, path: str, environment: dict[str, str] | None = None) -> Iterator[None]:
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen([str(part) for part in command], env=environment, stdout=quiet, stderr=quiet) as server:
-        try:
-            for _ in range(600):
-                try:
-                    fetch(port, path)
-                    break
-                except (urllib.error.URLError, ConnectionError):
-                    time.sleep(0.1)
-            yield
-        finally:
-            server.terminate()
 
 
 def check(name: str, ours: list[Reply], system: str | None, answer: Callable[[Messages], Reply]) -> None:
