@@ -80,7 +80,7 @@ pub mod internal {
     pub use crate::loss::cap_logits;
     pub use crate::norm::{Gain, Normed, norm, norm_backward_input, norm_backward_weight};
     pub use crate::numbers::{BLOCK, Number, decode, decode_bytes, encode};
-    pub use crate::parallel::{Shared, record_sharing};
+    pub use crate::parallel::{Shared, record_sharing, with_threads_awake};
     pub use crate::peak::multiply_add_loop;
     pub use crate::reduce::{add_scaled, column_sums, sum_of_squares};
     pub use crate::rotary::{Rotation, rotary};

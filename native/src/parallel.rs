@@ -1,11 +1,15 @@
 //! How work is shared among rayon's threads.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
-use std::time::Instant;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 /// Values in one piece of an element-wise kernel: a few microseconds, enough to repay a hand-off.
 pub(crate) const PIECE: usize = 8192;
+
+/// How long a thread waits awake. Rayon's own sleep after a few microseconds, and waking a core can take longer than a
+/// decoded token's product.
+const PATIENCE: Duration = Duration::from_millis(1);
 
 /// Rows of `width` values that make up one piece.
 pub(crate) fn rows_per_piece(width: usize) -> usize {
@@ -19,16 +23,44 @@ pub(crate) fn for_each_task(tasks: usize, threads: usize, task: &(dyn Fn(usize, 
     if tasks.min(threads) <= 1 {
         return (0..tasks).for_each(|index| task(index, Some(index + 1).filter(|&next| next < tasks)));
     }
-    let next = AtomicUsize::new(0);
+    let (next, finished) = (AtomicUsize::new(0), AtomicUsize::new(0));
     let take = || Some(next.fetch_add(1, Relaxed)).filter(|&index| index < tasks);
     on_threads(threads.min(tasks), &|| {
         let mut current = take();
         while let Some(index) = current {
             let following = if next.load(Relaxed) + threads < tasks { take() } else { None };
             task(index, following);
+            finished.fetch_add(1, Relaxed);
             current = following.or_else(take);
         }
+        wait_awake(|| finished.load(Relaxed) == tasks, || false);
     });
+}
+
+/// Until `is_over`, or until `help` has found nothing to do for [`PATIENCE`].
+fn wait_awake(is_over: impl Fn() -> bool, help: impl Fn() -> bool) {
+    let mut idle_since = None;
+    while !is_over() {
+        if help() {
+            idle_since = None;
+        } else if idle_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
+            std::thread::yield_now();
+        } else {
+            return;
+        }
+    }
+}
+
+/// Runs `work`, while the pool's other threads stay awake between its kernels. The pool must be the caller's own.
+pub fn with_threads_awake<T>(work: impl FnOnce() -> T) -> T {
+    let (running, own_index) = (Arc::new(()), rayon::current_thread_index());
+    let watched = Arc::downgrade(&running);
+    rayon::spawn_broadcast(move |thread| {
+        if Some(thread.index()) != own_index {
+            wait_awake(|| watched.strong_count() == 0, || rayon::yield_now() == Some(rayon::Yield::Executed));
+        }
+    });
+    work()
 }
 
 fn on_threads(threads: usize, work: &(dyn Fn() + Sync)) {

@@ -218,9 +218,11 @@ fn check_attention(
         scale: 2.0,
         window: window.map(|keys| Window::new(keys, 0)),
         dropout,
+        decodes: false,
     };
     let (sequences, target_rows) = plain::sequences(sizes, |row| row % 131 % 17 > 4 || row % 131 > 30);
-    for target_rows in [None, Some(&target_rows[..])] {
+    let decoding = AttentionShape { dropout: None, decodes: true, ..shape };
+    for (shape, target_rows) in [(shape, None), (shape, Some(&target_rows[..])), (decoding, Some(&target_rows[..]))] {
         let (batch, width) = (Ragged { sequences: &sequences, target_rows }, shape.query_width());
         let (qkv, d_out) =
             (plain::noise(batch.rows() * (width + shape.kv_width()), 1), plain::noise(batch.queries() * width, 2));
@@ -247,7 +249,7 @@ fn check_attention(
 
 #[test]
 fn attention_around_every_tile_edge() {
-    let cases: [(&[(u32, u32)], _); 12] = [
+    let cases: [(&[(u32, u32)], _); 13] = [
         (&[], [1, 1, 4]),
         (&[(0, 0), (0, 0)], [2, 2, 4]),
         (&[(0, 1)], [1, 1, 1]),
@@ -260,6 +262,7 @@ fn attention_around_every_tile_edge() {
         (&[(0, 260), (259, 1)], [1, 1, 4]),
         (&[(0, 140), (129, 3), (131, 20), (128, 100), (1, 1), (0, 5), (5, 2)], [2, 1, 6]),
         (&[(0, 3); 20], [17, 17, 2]),
+        (&[(0, 35)], [3, 1, 83]),
     ];
     for kernel in kernels() {
         cases.iter().enumerate().for_each(|(case, &(sizes, heads))| check_attention(kernel, sizes, heads, case, None));
@@ -291,7 +294,8 @@ fn attention_over_any_tree_of_prefixes() {
 
 #[test]
 fn attention_refuses_sequences_that_overlap_or_see_missing_keys() {
-    let shape = AttentionShape { heads: 1, kv_heads: 1, head_size: 2, scale: 1.0, window: None, dropout: None };
+    let shape =
+        AttentionShape { heads: 1, kv_heads: 1, head_size: 2, scale: 1.0, window: None, dropout: None, decodes: false };
     let (good, target_rows) = plain::sequences(&[(0, 2), (1, 2)], |_| true);
     let run = |second: Sequence, target_rows: &[u32]| {
         let batch = Ragged { sequences: &[good[0], second], target_rows: Some(target_rows) };

@@ -250,7 +250,12 @@ impl Backend for Cpu {
     }
 
     fn enqueue(&self, operations: &mut (dyn FnMut() -> Result<()> + Send)) -> Result<()> {
-        self.in_pool(operations)
+        match &self.pool {
+            Some(pool) if pool.current_thread_index().is_none() => {
+                pool.install(|| native::with_threads_awake(operations))
+            }
+            _ => operations(),
+        }
     }
 
     fn embedding(&self, out: Output, table: &Tensor, lookup: Lookup) -> Result<()> {

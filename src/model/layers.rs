@@ -143,7 +143,7 @@ impl Attending {
 impl Attention {
     /// `scale` multiplies each score.
     pub fn new(&Config { heads, kv_heads, head_size, .. }: &Config, scale: f32, window: Option<Window>) -> Self {
-        Self(AttentionShape { heads, kv_heads, head_size, scale, window, dropout: None })
+        Self(AttentionShape { heads, kv_heads, head_size, scale, window, dropout: None, decodes: false })
     }
 
     pub fn buffers(self, memory: &mut Memory, rows: usize) -> Result<Attending> {
@@ -163,7 +163,7 @@ impl Attention {
         let dropout =
             masks.map(|(mask, masks)| WeightDropout { mask, len: masks.len, first_sequence: masks.first_sequence });
         backend::Attention {
-            shape: AttentionShape { dropout, ..self.0 },
+            shape: AttentionShape { dropout, decodes: cx.batch.planned_rows == Some(1), ..self.0 },
             sequences: &cx.batch.sequences,
             target_rows: cx.selection,
         }

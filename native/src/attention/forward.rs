@@ -2,7 +2,7 @@
 
 use super::sequences::{KEY_TILE, QUERY_TILE, Tile};
 use super::tiles::{Keys, Meeting, padded, transpose, transpose_back};
-use super::{AttentionShape, Ragged};
+use super::{AttentionShape, Ragged, decoding};
 use crate::buffer::with_scratch_of;
 use crate::error::{Result, same};
 use crate::parallel::Region;
@@ -47,29 +47,24 @@ pub fn attention(
     let (out, log_sums) = (MatMut::new(out, batch.queries(), width)?, MatMut::new(log_sums, batch.queries(), heads)?);
 
     let pass = Forward { kernel, shape, batch, kv, has_cache: cache_rows.is_some() };
-    // A decoded token would fill one lane of a tile's vectors, so the heads that share its keys go side by side.
-    let sharing = Some(heads / shape.kv_heads).filter(|&heads| heads <= QUERY_TILE && shape.dropout.is_none());
-    let abreast = |sequence: usize| sharing.filter(|_| batch.sequences[sequence].rows == 1).unwrap_or(1);
-    let tasks = |sequence| heads / abreast(sequence) * batch.query_tiles(sequence).count();
+    // In decoding, the heads that share their keys are one task.
+    let abreast = if shape.decodes { heads / shape.kv_heads } else { 1 };
+    let tasks = |sequence| heads / abreast * batch.query_tiles(sequence).count();
     let sequences = 0..batch.sequences.len();
     let _region = Region::of(sequences.clone().map(tasks).sum());
     sequences.into_par_iter().with_max_len(1).try_for_each(|sequence| {
         (0..tasks(sequence)).into_par_iter().with_max_len(1).try_for_each(|task| {
-            let (abreast, size) = (abreast(sequence), shape.head_size);
             // A head's tiles follow one another, so that its keys are still in cache.
             let tiles = batch.query_tiles(sequence).count();
             let (tile, head) = (task % tiles, task / tiles * abreast);
             let (queries, outputs) = batch.query_tiles(sequence).nth(tile).expect("it was counted");
-            let columns = head * size..(head + abreast) * size;
+            let columns = head * shape.head_size..(head + abreast) * shape.head_size;
             let q = qkv.block(0, queries.rows.clone(), columns.clone());
             // SAFETY: each task has its own queries of its own heads.
-            let [mut out, mut log_sums] =
+            let outputs =
                 unsafe { [out.claim(0, outputs.clone(), columns), log_sums.claim(0, outputs, head..head + abreast)] };
-            if abreast == 1 {
-                return pass.tile(sequence, head, &queries, q, [out, log_sums]);
-            }
-            let outputs = [MatMut::new(out.row(0), abreast, size)?, MatMut::new(log_sums.row(0), abreast, 1)?];
-            pass.tile(sequence, head, &queries, MatRef::new(q.row(0), abreast, size)?, outputs)
+            let attend = if shape.decodes { Forward::one_by_one } else { Forward::tile };
+            attend(&pass, sequence, head, &queries, q, outputs)
         })
     })
 }
@@ -81,7 +76,24 @@ impl<'a> Forward<'a> {
             .map(|first| self.kv.block(0, keys.rows.clone(), self.shape.columns(first + head / (heads / kv_heads))))
     }
 
-    /// `q` has a row for each of the `queries`, or for several heads of one. A row's sums do not depend on the others.
+    /// `q` has all the heads that share the keys of `head`.
+    fn one_by_one(
+        &self,
+        sequence: usize,
+        head: usize,
+        queries: &Tile,
+        q: MatRef,
+        [mut out, mut log_sums]: [MatMut; 2],
+    ) -> Result<()> {
+        (0..q.rows()).try_for_each(|row| {
+            let query = Tile { rows: row..row + 1, position: queries.position + row };
+            let tiles = self.batch.key_tiles(sequence, &query, self.has_cache, self.shape.window);
+            let tiles = tiles.map(|keys| self.keys_and_values(head, &keys));
+            decoding::attend(self.kernel, &self.shape, q.row(row), tiles, [out.row(row), log_sums.row(row)])
+        })
+    }
+
+    /// `q` has a row for each of the `queries`. A row's sums do not depend on the others.
     fn tile(
         &self,
         sequence: usize,
@@ -90,9 +102,7 @@ impl<'a> Forward<'a> {
         q: MatRef,
         [out, mut log_sums]: [MatMut; 2],
     ) -> Result<()> {
-        // A lone query's tiles start where its window does, and the lanes beside it are heads, not later positions.
-        let shape = &AttentionShape { window: self.shape.window.filter(|_| queries.rows.len() > 1), ..self.shape };
-        let (kernel, len) = (self.kernel, padded(q.cols()) * QUERY_TILE);
+        let (kernel, shape, len) = (self.kernel, &self.shape, padded(q.cols()) * QUERY_TILE);
         with_scratch_of(2 * len + KEY_TILE * (QUERY_TILE + padded(q.cols())), |scratch| {
             let (q_columns, scratch) = scratch.split_at_mut(len);
             let (out_columns, scratch) = scratch.split_at_mut(len);
@@ -102,9 +112,8 @@ impl<'a> Forward<'a> {
             // For each query, the largest score so far and the sum of exp(score - largest). A window may hide a whole
             // tile from it, so the first is finite.
             let (mut peaks, mut sums) = ([f32::MIN; QUERY_TILE], [0.0; QUERY_TILE]);
-            let lanes = &Tile { rows: 0..q.rows(), position: queries.position };
             for (turn, keys) in self.batch.key_tiles(sequence, queries, self.has_cache, self.shape.window).enumerate() {
-                let meeting = Meeting { kernel, shape, sequence, head, queries: lanes, keys: &keys };
+                let meeting = Meeting { kernel, shape, sequence, head, queries, keys: &keys };
                 let [k, v] = self.keys_and_values(head, &keys);
                 meeting.score(scores, k, q_columns);
                 vectorize!(kernel, |s| for (cols, seen) in meeting.panels() {

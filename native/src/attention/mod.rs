@@ -2,6 +2,7 @@
 //! does not grow with a sequence.
 
 mod backward;
+mod decoding;
 mod forward;
 mod sequences;
 mod tiles;
@@ -27,6 +28,8 @@ pub struct AttentionShape {
     pub scale: f32,
     pub window: Option<Window>,
     pub dropout: Option<WeightDropout>,
+    /// Takes the queries one by one, which suits sequences that have one each. It sums in another order.
+    pub decodes: bool,
 }
 
 /// Masks the weights, after the softmax. The mask is [sequences, heads, len, len], whatever the sequences' own lengths.
@@ -71,6 +74,9 @@ impl AttentionShape {
         }
         if self.window.is_some_and(|window| window.keys() == 0) {
             return Err(Error::Unsupported("a window must hold a query's own key"));
+        }
+        if self.decodes && self.dropout.is_some() {
+            return Err(Error::Unsupported("decoding has no dropout"));
         }
         same("the length of attention's output", out, batch.queries() * self.query_width())?;
         same("the number of attention's log-sums", log_sums, batch.queries() * self.heads)

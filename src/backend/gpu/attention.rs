@@ -66,7 +66,7 @@ impl Attention<'_> {
         qkv: &Tensor,
         cache: Option<View>,
     ) -> Result<()> {
-        let (AttentionShape { heads, kv_heads, head_size, scale, window, dropout }, limits) =
+        let (AttentionShape { heads, kv_heads, head_size, scale, window, dropout, .. }, limits) =
             (self.shape, gpu.queue.limits);
         // Three or four tiles of heads, and the scores, must fit in workgroup memory.
         let (quads, staged) = (head_size.div_ceil(4), if pass == "forward" { 3 } else { 4 });

@@ -11,7 +11,7 @@ fn shape(
     window: Option<Window>,
     dropout: Option<WeightDropout>,
 ) -> AttentionShape {
-    AttentionShape { heads, kv_heads, head_size, scale: (head_size as f32).powf(-0.5), window, dropout }
+    AttentionShape { heads, kv_heads, head_size, scale: (head_size as f32).powf(-0.5), window, dropout, decodes: false }
 }
 
 impl Suite<'_> {
@@ -90,6 +90,7 @@ impl Suite<'_> {
             let part: Vec<_> = rows.iter().flat_map(|row| &values[row * qkv_width..][..qkv_width]).copied().collect();
             let (qkv, sequences) = (self.known(rows.len(), qkv_width, &part)?, self.sequences(&list)?);
             let (mut out, mut log_sums) = (self.blank(rows.len(), width)?, self.blank(rows.len(), shape.heads)?);
+            let shape = AttentionShape { decodes: rows.len() == list.len(), ..shape };
             let attention = Attention { shape, sequences: &sequences, target_rows: None };
             self.backend.attention(&mut out, &mut log_sums, &qkv.tensor, Some(&mut cache), attention)?;
             let expected: Vec<_> = rows.iter().flat_map(|row| &expected[row * width..][..width]).copied().collect();
