@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from common import GPT2, SMOLLM2, SMOLLM3, apart, output, table, tilegrad
+from common import SMOLLM2, SMOLLM3, apart, output, table, tilegrad
 from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM, Qwen3Config
 
@@ -32,9 +32,9 @@ def random_qwen3() -> Iterator[Path]:
         yield Path(folder)
 
 
-def quantised_by_llama_cpp(model: Path | str, kind: str, work: Path) -> Path:
+def quantised_by_llama_cpp(model: Path | str, kind: str, work: Path, exact_in: str = "f32") -> Path:
     exact, file = work / "exact.gguf", work / f"{kind}.gguf"
-    tilegrad("export --format gguf --overwrite --model", model, "--out", exact)
+    tilegrad(f"export --format gguf --overwrite --weights {exact_in} --model", model, "--out", exact)
     output("llama-quantize", exact, file, kind)
     return file
 
@@ -69,21 +69,33 @@ def bits_of(file: Path) -> float:
     return 8 * report["model_size"] / report["model_n_params"]
 
 
+def perplexity(file: Path, text_bytes: int) -> float:
+    shakespeare, text = Path(os.environ["TILEGRAD_TEST_DATA"]) / "text/tinyshakespeare.txt", file.with_name("text.txt")
+    text.write_bytes(shakespeare.read_bytes()[:text_bytes])
+    return tilegrad("eval --seq-len 512 --device cpu --model", file, "--data", text)[0]["perplexity"]
+
+
+def exported(model: str, weights: str, work: Path) -> Path:
+    tilegrad(f"export --model {model} --format gguf --weights {weights} --out", work / f"our-{weights}.gguf")
+    return work / f"our-{weights}.gguf"
+
+
 def weight_types(rounds: int) -> str:
-    names = [f"`--weights {kind}`" for kind in OUR_TYPES] + [f"llama.cpp's {kind}" for kind in FILE_TYPES]
-    rows = [[name] for name in names]
-    for model in [SMOLLM2, GPT2]:
-        with tempfile.TemporaryDirectory() as name:
-            work, text = Path(name), Path(name) / "text.txt"
-            text.write_bytes((Path(os.environ["TILEGRAD_TEST_DATA"]) / "text/tinyshakespeare.txt").read_bytes()[:14000])
-            files = [work / f"our-{kind}.gguf" for kind in OUR_TYPES]
-            for kind, file in zip(OUR_TYPES, files, strict=True):
-                tilegrad(f"export --model {model} --format gguf --weights {kind} --out", file)
-            files += [quantised_by_llama_cpp(model, kind, work) for kind in FILE_TYPES]
-            bench = "bench generate --tokens 32 --device cpu --model"
-            turns = [[tilegrad(bench, file)[0]["tokens_per_second"] for file in files] for _ in range(rounds)]
-            for row, file, rates in zip(rows, files, zip(*turns, strict=True), strict=True):
-                perplexity = tilegrad("eval --seq-len 512 --device cpu --model", file, "--data", text)[0]["perplexity"]
-                row += [f"{bits_of(file):.2f}", f"{perplexity:.2f}", f"{statistics.median(rates):.0f}"]
-    columns = ["Perplexity", "Tokens/s"]
-    return table(["Weights", "SmolLM2-135M: bits", *columns, "GPT-2 124M: bits", *columns], rows)
+    with tempfile.TemporaryDirectory() as work:
+        files = {f"`--weights {kind}`": exported(SMOLLM2, kind, Path(work)) for kind in OUR_TYPES}
+        files |= {f"llama.cpp's {kind}": quantised_by_llama_cpp(SMOLLM2, kind, Path(work)) for kind in FILE_TYPES}
+        bench = "bench generate --tokens 32 --device cpu --model"
+        turns = [[tilegrad(bench, file)[0]["tokens_per_second"] for file in files.values()] for _ in range(rounds)]
+        rows = [
+            [name, f"{bits_of(file):.2f}", f"{perplexity(file, 14_000):.2f}", f"{statistics.median(rates):.0f}"]
+            for (name, file), rates in zip(files.items(), zip(*turns, strict=True), strict=True)
+        ]
+    return table(["SmolLM2-135M", "Bits", "Perplexity", "Tokens/s"], rows)
+
+
+def k_types() -> str:
+    with tempfile.TemporaryDirectory() as work:
+        theirs = quantised_by_llama_cpp(SMOLLM3, "Q4_K_M", Path(work), exact_in="bf16")
+        files = {"`--weights q4k`": exported(SMOLLM3, "q4k", Path(work)), "llama.cpp's Q4_K_M": theirs}
+        rows = [[name, f"{bits_of(file):.2f}", f"{perplexity(file, 7_000):.2f}"] for name, file in files.items()]
+    return table(["SmolLM3-3B", "Bits", "Perplexity"], rows)

@@ -167,6 +167,7 @@ def main() -> None:
         "main_job": lambda _: fine_tuning.main_job(),
         "qwen3": lambda arguments: large_models.qwen3(arguments.rounds),
         "weight_types": lambda arguments: large_models.weight_types(arguments.rounds),
+        "k_types": lambda _: large_models.k_types(),
         "answering": lambda arguments: answering.answering(arguments.rounds),
         "many_at_once": lambda arguments: answering.many_at_once(arguments.rounds),
         "chat_turns": lambda arguments: answering.chat_turns(arguments.rounds),

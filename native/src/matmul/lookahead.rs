@@ -86,12 +86,15 @@ impl Share {
 }
 
 /// For a reader of one long run that is now at `address`: asks for one line of the next four pages. The pages take
-/// turns, since memory serves four streams a fifth faster than one.
+/// turns, since memory serves four streams a fifth faster than one. Only a line that is about to be read goes on to the
+/// first-level cache: asking for that from so far costs Zen 4 a fifth of its speed.
 #[inline(always)]
 pub(super) fn prefetch_in_streams(address: usize) {
     const PAGE: usize = 4096;
     const STREAMS: usize = 4;
+    const NEAR: usize = 18 * 64;
     let (window, line) = (address / (STREAMS * PAGE) + 1, address % (STREAMS * PAGE) / 64);
     let ahead = window.wrapping_mul(STREAMS * PAGE) + line % STREAMS * PAGE + line / STREAMS * 64;
-    prefetch_nearest(std::ptr::without_provenance(ahead));
+    prefetch(std::ptr::without_provenance(ahead));
+    prefetch_nearest(std::ptr::without_provenance(address.wrapping_add(NEAR)));
 }
