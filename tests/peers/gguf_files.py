@@ -21,7 +21,9 @@ FIXTURES = sorted((ROOT / "tests/fixtures/gguf").glob("*.gguf"))
 
 
 def llama_cpps_tokens(file: Path, text: Path) -> list[int]:
-    return json.loads(output("llama-tokenize", "-m", file, "-f", text, *"--ids --no-bos --no-escape --log-disable".split()))
+    return json.loads(
+        output("llama-tokenize", "-m", file, "-f", text, *"--ids --no-bos --no-escape --log-disable".split())
+    )
 
 
 def our_tokens(model: Path | str, text: Path) -> list[int]:

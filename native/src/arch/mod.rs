@@ -52,11 +52,11 @@ impl Isa {
                 &[(&avx512::PAIRS, true), (&avx512::VNNI, cfg!(avx512_model) || is_x86_feature_detected!("avx512vnni"))]
             }
             #[cfg(target_arch = "aarch64")]
-            Self::Neon(_) => &[
-                (&neon::WIDENING, true),
-                (&neon::DOTPROD, std::arch::is_aarch64_feature_detected!("dotprod")),
-                (&neon::I8MM, std::arch::is_aarch64_feature_detected!("i8mm")),
-            ],
+            Self::Neon(_) => {
+                let has_dots = std::arch::is_aarch64_feature_detected!("dotprod");
+                let has_matrices = has_dots && std::arch::is_aarch64_feature_detected!("i8mm");
+                &[(&neon::WIDENING, true), (&neon::DOTPROD, has_dots), (&neon::I8MM, has_matrices)]
+            }
             #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
             Self::Wasm(_) => &[(&wasm::DOTS, true)],
         };
