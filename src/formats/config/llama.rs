@@ -167,8 +167,8 @@ impl LlamaSettings {
                 let (window, period) =
                     (fields.get(&["sliding_window"], None)?, fields.get(&["no_rope_layer_interval"], 4)?);
                 // Despite its name, a 1 there means that the layer does turn.
-                let flags: Vec<u8> = fields
-                    .get(&["no_rope_layers"], (0..count).map(|layer| (!is_last_of(period, layer)).into()).collect())?;
+                let periodic = (0..count).map(|layer| u8::from(!is_last_of(period, layer)));
+                let flags: Vec<u8> = fields.get(&["no_rope_layers"], periodic.collect())?;
                 ensure!(flags.len() >= count, Input, "`no_rope_layers` has {} entries for {count} layers", flags.len());
                 turns = flags[..count].iter().map(|&flag| flag != 0).collect();
                 (window, turns.iter().map(|&turns| in_use && window.is_some() && !turns).collect())
