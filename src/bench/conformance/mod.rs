@@ -37,7 +37,7 @@ pub(crate) async fn run(device: &crate::Device) -> Result<Vec<Check>> {
     suite.head_loss().await?;
     suite.embedding().await?;
     suite.norms().await?;
-    suite.low_precision_weights().await?;
+    suite.low_precision_weights(&weight_numbers(device)).await?;
     suite.integer_products().await?;
     suite.rotary().await?;
     suite.gates().await?;
@@ -45,6 +45,16 @@ pub(crate) async fn run(device: &crate::Device) -> Result<Vec<Check>> {
     suite.add_and_dropout().await?;
     suite.optimiser().await?;
     Ok(suite.checks)
+}
+
+/// A GPU compiles two kernels for each design and type, and all designs read weights through one function. So two
+/// kernels take every type, and the others one of each block length.
+fn weight_numbers(device: &crate::Device) -> Vec<Number> {
+    if device.kind() == "cpu" || ["naive", "tiled"].contains(&device.kernel()) {
+        [&[Number::F16, Number::Bf16][..], &Number::BLOCKED].concat()
+    } else {
+        vec![Number::Bf16, Number::Q4, Number::Q4K]
+    }
 }
 
 struct Suite<'a> {

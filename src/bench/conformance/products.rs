@@ -109,8 +109,8 @@ impl Suite<'_> {
         Ok(())
     }
 
-    pub(super) async fn low_precision_weights(&mut self) -> Result<()> {
-        for number in [Number::F16, Number::Bf16].into_iter().chain(Number::BLOCKED) {
+    pub(super) async fn low_precision_weights(&mut self, numbers: &[Number]) -> Result<()> {
+        for &number in numbers {
             let (outputs, inputs) = (37, 96.max(2 * number.block_len()));
             // Off centre, so that blocks have minima to speak of.
             let values =
