@@ -48,12 +48,12 @@ pub(crate) async fn run(device: &crate::Device) -> Result<Vec<Check>> {
 }
 
 /// A GPU compiles two kernels for each design and type, and all designs read weights through one function. So two
-/// kernels take every type, and the others one of each block length.
+/// kernels take every type, and the others the commonest four.
 fn weight_numbers(device: &crate::Device) -> Vec<Number> {
     if device.kind() == "cpu" || ["naive", "tiled"].contains(&device.kernel()) {
         [&[Number::F16, Number::Bf16][..], &Number::BLOCKED].concat()
     } else {
-        vec![Number::Bf16, Number::Q4, Number::Q4K]
+        vec![Number::Bf16, Number::Q8, Number::Q4, Number::Q4K]
     }
 }
 
