@@ -32,10 +32,15 @@ def random_qwen3() -> Iterator[Path]:
         yield Path(folder)
 
 
+def exported(model: Path | str, weights: str, work: Path) -> Path:
+    file = work / f"our-{weights}.gguf"
+    tilegrad(f"export --format gguf --overwrite --weights {weights} --model", model, "--out", file)
+    return file
+
+
 def quantised_by_llama_cpp(model: Path | str, kind: str, work: Path, exact_in: str = "f32") -> Path:
-    exact, file = work / "exact.gguf", work / f"{kind}.gguf"
-    tilegrad(f"export --format gguf --overwrite --weights {exact_in} --model", model, "--out", exact)
-    output("llama-quantize", exact, file, kind)
+    file = work / f"{kind}.gguf"
+    output("llama-quantize", exported(model, exact_in, work), file, kind)
     return file
 
 
@@ -73,11 +78,6 @@ def perplexity(file: Path, text_bytes: int) -> float:
     shakespeare, text = Path(os.environ["TILEGRAD_TEST_DATA"]) / "text/tinyshakespeare.txt", file.with_name("text.txt")
     text.write_bytes(shakespeare.read_bytes()[:text_bytes])
     return tilegrad("eval --seq-len 512 --device cpu --model", file, "--data", text)[0]["perplexity"]
-
-
-def exported(model: str, weights: str, work: Path) -> Path:
-    tilegrad(f"export --model {model} --format gguf --weights {weights} --out", work / f"our-{weights}.gguf")
-    return work / f"our-{weights}.gguf"
 
 
 def weight_types(rounds: int) -> str:

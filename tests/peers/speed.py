@@ -116,8 +116,8 @@ def prompts(arguments: argparse.Namespace) -> str:
     rows = []
     with tempfile.TemporaryDirectory() as work:
         for weights, precision in [("f32", "f32"), ("q8", "f32"), ("q8", "int8")]:
-            file, turns, flags = Path(work) / "model.gguf", [], f"--weights {weights} --precision {precision}"
-            tilegrad(f"export --model {SMOLLM2} --format gguf --weights {weights} --overwrite --out", file)
+            file = large_models.exported(SMOLLM2, weights, Path(work))
+            turns, flags = [], f"--weights {weights} --precision {precision}"
             for _ in range(arguments.rounds):
                 ours = tilegrad(f"bench generate --model {SMOLLM2} {flags} --tokens 1 --prompt-tokens 512 --device cpu")
                 rate, theirs = ours[0]["prompt_tokens_per_second"], llama_rate(file, "-p 512 -n 0")
