@@ -1,110 +1,179 @@
-// Causal attention in TILE × TILE tiles of scores, one invocation to a score. A workgroup owns a tile of queries
-// (forward, and their gradient) or of keys (their gradient and the values'), so nothing is summed across groups.
-// Masked scores are skipped, never set to an infinity.
+// Causal attention in tiles of 32 × 32 scores. A workgroup owns a tile of queries (forward, and their gradient) or of
+// keys (their gradient and the values'), and BLOCKS × 32 columns of the result, so nothing is summed across groups.
+// Invocation (x, y) has 4 × 4 scores: vector i is own row y + 8i, and its lane j is the other side's row x + 8j.
+// Masked scores are given no weight, and are never set to an infinity.
 
+// Backward, `parts` workgroups may share the query heads of a key head. Each then writes sums of its own.
 struct Arguments {
     first_group: u32, end_group: u32, sequences: u32, only_targets: u32, has_cache: u32, heads: u32, kv_heads: u32, scale: f32,
-    q_stride: u32, kv_at: u32, kv_stride: u32,
+    q_stride: u32, kv_at: u32, kv_stride: u32, parts: u32, d_kv_at: u32, d_kv_stride: u32, part_stride: u32,
     mask_key: u32, mask_threshold: u32, mask_scale: f32, mask_len: u32, mask_first_sequence: u32,
     window: u32, ring: u32,
 }
 #include "sequence"
+#include "heads"
 
 @group(0) @binding(0) var<uniform> args: Arguments;
-#if PASS == "forward"
-@group(0) @binding(1) var<storage, read_write> out: array<f32>;      // [queries, heads × HEAD]
-@group(0) @binding(2) var<storage, read_write> log_sums: array<f32>; // [queries, heads]
-@group(0) @binding(3) var<storage, read> sequences: array<Sequence>;
-@group(0) @binding(4) var<storage, read> target_rows: array<u32>;
-@group(0) @binding(5) var<storage, read> qkv: array<f32>;
-@group(0) @binding(6) var<storage, read> kv: array<f32>;             // qkv again, or the cache
-#else
-@group(0) @binding(1) var<storage, read_write> d_qkv: array<f32>;
-@group(0) @binding(2) var<storage, read> sequences: array<Sequence>;
-@group(0) @binding(3) var<storage, read> target_rows: array<u32>;
-@group(0) @binding(4) var<storage, read> d_out: array<f32>;
-@group(0) @binding(5) var<storage, read> out: array<f32>;
-@group(0) @binding(6) var<storage, read> log_sums: array<f32>;
-@group(0) @binding(7) var<storage, read> qkv: array<f32>;
-#endif
-
-#set QUADS = (HEAD + 3) // 4
-#set OWNED = (QUADS + TILE - 1) // TILE
-// Metal has lost a barrier's ordering in workgroups of 32 or fewer, so a small tile gets planes that store nothing.
-#set PLANES = (64 + TILE * TILE - 1) // (TILE * TILE)
-#set STORES = "true" if PLANES == 1 else "local.z == 0u"
-const TILE = {{ TILE }}u;
-const HEAD = {{ HEAD }}u;
-const QUADS = {{ QUADS }}u;
-const STRIDE = QUADS + 1u;
-var<workgroup> queries: array<vec4f, TILE * STRIDE>;
-var<workgroup> keys: array<vec4f, TILE * STRIDE>;
-var<workgroup> values: array<vec4f, TILE * STRIDE>;
-var<workgroup> scores: array<array<f32, TILE>, TILE>;
-var<workgroup> weights: array<array<vec2f, TILE>, TILE>;
-#if PASS != "forward"
-var<workgroup> gradients: array<vec4f, TILE * STRIDE>;
-#endif
-
-// Stages the head that starts at `start` as row local.y of `tile`, or zeros unless `present`.
-#macro stage(tile, buffer, start, present)
-    for (var quad = local.x; quad < QUADS && {{ STORES }}; quad += TILE) {
-        var four = vec4f();
-        if {{ present }} {
-            four = {{ fetch(buffer, start) }};
-        }
-        {{ tile }}[local.y * STRIDE + quad] = four;
-    }
-#endmacro
-#macro fetch(buffer, start)
-vec4f({% for lane in range(4) %}select(0.0, {{ buffer }}[{{ start }} + min(4u * quad + {{ lane }}u, HEAD - 1u)], 4u * quad + {{ lane }}u < HEAD), {% endfor %})
-#endmacro
-// Runs over the vectors of a head that this invocation owns: `quad`, summed in `sum[i]`.
-#macro each_owned()
-#for i in range(OWNED)
-    if local.x + {{ i * TILE }}u < QUADS {
-        let quad = local.x + {{ i * TILE }}u;
-        {{ caller(i) }}
-    }
+// `out` and `d_out` are [queries, heads × HEAD], and `log_sums` and `means` [queries, heads]. `kv` is qkv again, or the cache.
+#set OUTPUTS = {"forward": ["out", "log_sums"], "queries": ["d_qkv", "means"], "keys": ["d_qkv"]}[PASS]
+#set INPUTS = {"forward": ["kv"], "queries": ["d_out", "log_sums", "out"], "keys": ["d_out", "log_sums", "means"]}[PASS]
+#set TYPES = {"sequences": "Sequence", "target_rows": "u32", "log_sums": "f32", "means": "f32"}
+#for name in OUTPUTS + ["sequences", "target_rows", "qkv"] + INPUTS
+@group(0) @binding({{ loop.index }}) var<storage, read{{ "_write" if name in OUTPUTS else "" }}> {{ name }}: array<{{ TYPES[name] or "Stored" }}>;
 #endfor
-#endmacro
-#macro store(buffer, start, value)
-#for lane in range(4)
-        if 4u * quad + {{ lane }}u < HEAD { {{ buffer }}[{{ start }} + 4u * quad + {{ lane }}u] = ({{ value }})[{{ lane }}]; }
-#endfor
-#endmacro
 
-// One head's query. `index` is its row in the output.
-struct Query { present: bool, sequence: u32, head: u32, index: u32, row: u32, position: u32 }
-// Up to TILE neighbouring keys, from this row and position on.
-struct Keys { row: u32, position: u32, count: u32 }
+const TILE = 32u;
+const SLICES = (QUADS + {{ 8 * BLOCKS - 1 }}u) / {{ 8 * BLOCKS }}u;
+const EIGHTS = vec4u(0u, 8u, 16u, 24u);
+// Below any score: a query may see no key of a tile.
+const LOWEST = vec4f(-3.4e38);
+// 16 values of each row of both sides, with rows padded; or 32 values of each row of one.
+var<workgroup> staged: array<vec4f, 2u * TILE * 5u>;
+var<workgroup> weights: array<vec4f, TILE * 9u>;
+var<workgroup> exchanged: array<vec4f, 64>;
+
+// Up to TILE neighbouring queries or keys of one head, from row `first` of the output or of the keys on.
+struct Queries { first: u32, count: u32, head: u32, sequence: u32 }
+struct Keys { first: u32, count: u32, head: u32, position: u32 }
 
 // The first of a sequence's queries, and their number.
 fn queries_of(sequence: Sequence) -> vec2u {
     return select(vec2u(sequence.first_row, sequence.rows), vec2u(sequence.first_target, sequence.targets), args.only_targets != 0u);
 }
 
-// Query number `nth` of a sequence that has some. Past its last, this is that one, but not present.
-fn query_at(index: u32, head: u32, nth: u32) -> Query {
-    let sequence = sequences[index];
-    let own = queries_of(sequence);
-    let at = own.x + min(nth, own.y - 1u);
-    var row = at;
+fn queries_from(index: u32, head: u32, nth: u32) -> Queries {
+    let own = queries_of(sequences[index]);
+    return Queries(own.x + nth, min(TILE, own.y - nth), head, index);
+}
+
+// Past a tile's last query, these three give that one's.
+fn query_row(tile: Queries, nth: u32) -> u32 {
+    let at = tile.first + min(nth, tile.count - 1u);
     if args.only_targets != 0u {
-        row = target_rows[at];
+        return target_rows[at];
     }
-    return Query(nth < own.y, index, head, at, row, sequence.shared_len + sequence.cached + row - sequence.first_row);
+    return at;
 }
 
-// The position of the oldest key in a query's window.
-fn oldest_seen(query: Query) -> u32 {
-    return max(query.position + 1u, args.window) - args.window;
+fn query_position(tile: Queries, nth: u32) -> u32 {
+    let sequence = sequences[tile.sequence];
+    return sequence.shared_len + sequence.cached + query_row(tile, nth) - sequence.first_row;
 }
 
-// The first of the keys that the query sees, and one past the last.
-fn visible(query: Query, tile: Keys) -> vec2u {
-    let positions = max(vec2u(oldest_seen(query), query.position + 1u), vec2u(tile.position));
-    return min(positions - tile.position, vec2u(tile.count));
+fn in_output(tile: Queries, nth: u32) -> u32 {
+    return (tile.first + min(nth, tile.count - 1u)) * args.heads + tile.head;
+}
+
+#macro of_four(function, tile, first, buffer="")
+vec4({% for i in range(4) %}{{ buffer ~ "[" if buffer else "" }}{{ function }}({{ tile }}, {{ first }} + {{ 8 * i }}u){{ "]" if buffer else "" }}, {% endfor %})
+#endmacro
+#set KV = "kv" if PASS == "forward" else "qkv"
+#set KEY_START = "args.kv_at + (tile.first + min(nth, tile.count - 1u)) * args.kv_stride + tile.head * HEAD"
+#for name, side, buffer, start, is_used in [
+    ("query", "Queries", "qkv", "query_row(tile, nth) * args.q_stride + tile.head * HEAD", true),
+    ("key", "Keys", KV, KEY_START, true),
+    ("value", "Keys", KV, KEY_START ~ " + args.kv_heads * HEAD", true),
+    ("gradient", "Queries", "d_out", "in_output(tile, nth) * HEAD", PASS != "forward"),
+    ("output", "Queries", "out", "in_output(tile, nth) * HEAD", PASS == "queries"),
+] if is_used
+// Four values of a head, or zeros past the tile's end or the head's.
+fn {{ name }}(tile: {{ side }}, nth: u32, wanted: u32) -> vec4f {
+    let start = {{ start }};
+    let quad = min(wanted, QUADS - 1u);
+    return select(vec4f(), {{ load(buffer, "start") }}, nth < tile.count && wanted < QUADS);
+}
+
+#endfor
+// Declares `result`, the products over the head of each own row with each of the other side's.
+#macro products(result, own, other)
+    var {{ result }} = mat4x4f();
+    for (var first = 0u; first < QUADS; first += 4u) {
+        workgroupBarrier();
+#for half in [0, 16]
+        staged[({{ half }}u + thread / 4u) * 5u + thread % 4u] = {{ own }}(mine, {{ half }}u + thread / 4u, first + thread % 4u);
+        staged[({{ 32 + half }}u + thread / 4u) * 5u + thread % 4u] = {{ other }}(theirs, {{ half }}u + thread / 4u, first + thread % 4u);
+#endfor
+        workgroupBarrier();
+#for quad in range([4, QUADS] | min)
+        {{ result }} = multiplied(
+            {{ result }},
+            transpose(mat4x4f({% for j in range(4) %}staged[({{ 32 + 8 * j }}u + local.x) * 5u + {{ quad }}u], {% endfor %})),
+            mat4x4f({% for i in range(4) %}staged[({{ 8 * i }}u + local.y) * 5u + {{ quad }}u], {% endfor %}));
+#endfor
+    }
+#endmacro
+// Adds the other side's rows, times `factors`, to `sums`. Block c of those has quad `first_quad + 8c` of own rows.
+#macro add_weighted(sums, factors, other)
+    workgroupBarrier();
+    {% for i in range(4) %}weights[({{ 8 * i }}u + local.y) * 9u + local.x] = {{ factors }}[{{ i }}]; {% endfor %}
+#for c in range(BLOCKS)
+    {{ "workgroupBarrier();" if c else "" }}
+    {% for j in range(4) %}staged[{{ 64 * j }}u + thread] = {{ other }}(theirs, {{ 8 * j }}u + local.y, first_quad + {{ 8 * c }}u); {% endfor %}
+    workgroupBarrier();
+    for (var x = 0u; x < 8u; x++) {
+        {{ sums }}{{ c }} = multiplied(
+            {{ sums }}{{ c }},
+            mat4x4f({% for j in range(4) %}staged[({{ 8 * j }}u + x) * 8u + local.x], {% endfor %}),
+            mat4x4f({% for i in range(4) %}weights[({{ 8 * i }}u + local.y) * 9u + x], {% endfor %}));
+    }
+#endfor
+#endmacro
+// Stores `sums`, with each own row `nth` from `start` on.
+#macro store_sums(buffer, start, sums, divisors="")
+#for i in range(4)
+#for c in range(BLOCKS)
+    if local.y + {{ 8 * i }}u < mine.count && first_quad + {{ 8 * c }}u < QUADS {
+        let nth = local.y + {{ 8 * i }}u;
+        let quad = first_quad + {{ 8 * c }}u;
+        {{ store(buffer, start, sums ~ c ~ "[" ~ i ~ "]" ~ (" / " ~ divisors ~ "[" ~ i ~ "]" if divisors else "")) }}
+    }
+#endfor
+#endfor
+#endmacro
+
+// For each of the four own rows: the sum, or the largest, over the eight invocations that share it.
+fn along_rows(thread: u32, values: vec4f, largest: bool) -> vec4f {
+    workgroupBarrier();
+    exchanged[thread] = values;
+    workgroupBarrier();
+    var result = exchanged[thread / 8u * 8u];
+    for (var x = 1u; x < 8u; x++) {
+        let next = exchanged[thread / 8u * 8u + x];
+        result = select(result + next, max(result, next), largest);
+    }
+    return result;
+}
+
+// The positions of four of a tile's keys. Those past its end are after every query.
+fn key_positions(tile: Keys, first: u32) -> vec4u {
+    return select(vec4u(0xffffffffu), tile.position + first + EIGHTS, first + EIGHTS < vec4u(tile.count));
+}
+
+// The distance to a later key wraps.
+fn is_visible(queries: vec4u, keys: vec4u) -> vec4<bool> {
+    return queries - keys < min(queries + 1u, vec4u(args.window));
+}
+
+fn oldest_seen(position: u32) -> u32 {
+    return max(position + 1u, args.window) - args.window;
+}
+
+// Dropout's factors.
+fn kept(tile: Queries, queries: vec4u, keys: vec4u) -> vec4f {
+    if args.mask_threshold == 0u {
+        return vec4f(args.mask_scale);
+    }
+    let square = (args.mask_first_sequence + tile.sequence) * args.heads + tile.head;
+    let at = (square * args.mask_len + queries) * args.mask_len + keys;
+    return vec4f({% for lane in "xyzw" %}dropout_factor(at.{{ lane }}, args.mask_key, args.mask_threshold, args.mask_scale), {% endfor %});
+}
+
+// Backward: four scores' weights, after dropout, and the gradients of the raw scores. `mean` is d_out · out: the mean
+// of the weights' gradient under the weights themselves.
+fn differentiate(tile: Queries, queries: vec4u, keys: vec4u, scores: vec4f, d_weights: vec4f, log_sum: vec4f, mean: vec4f) -> mat2x4f {
+    let weight = select(vec4f(), exp(min(args.scale * scores - log_sum, vec4f())), is_visible(queries, keys));
+    let mask = kept(tile, queries, keys);
+    return mat2x4f(weight * mask, weight * (d_weights * mask - mean) * args.scale);
 }
 
 // The first of the rows or queries that a sequence's workgroups own, and their number.
@@ -127,85 +196,30 @@ fn sequence_of(tile: u32) -> u32 {
     return low;
 }
 
-fn kept(query: Query, key_position: u32) -> f32 {
-    let square = (args.mask_first_sequence + query.sequence) * args.heads + query.head;
-    let index = (square * args.mask_len + query.position) * args.mask_len + key_position;
-    return dropout_factor(index, args.mask_key, args.mask_threshold, args.mask_scale);
-}
-
-fn score(query: u32, key: u32) -> f32 {
-    var sums = vec4f();
-    for (var quad = 0u; quad < QUADS; quad++) {
-        sums += queries[query * STRIDE + quad] * keys[key * STRIDE + quad];
-    }
-    return args.scale * (sums.x + sums.y + sums.z + sums.w);
-}
-
-fn stage_keys(local: vec3u, kv_head: u32, tile: Keys) {
-    let start = args.kv_at + (tile.row + local.y) * args.kv_stride + kv_head * HEAD;
-#set SOURCE = "kv" if PASS == "forward" else "qkv"
-    {{ stage("keys", SOURCE, "start", "local.y < tile.count") }}
-    {{ stage("values", SOURCE, "start + args.kv_heads * HEAD", "local.y < tile.count") }}
-}
-
-fn stage_query(local: vec3u, query: Query) {
-    {{ stage("queries", "qkv", "query.row * args.q_stride + query.head * HEAD", "query.present") }}
-#if PASS != "forward"
-    let start = (query.index * args.heads + query.head) * HEAD;
-    {{ stage("gradients", "d_out", "start", "query.present") }}
-    // This invocation's part of d_out · out: the mean of the weights' gradient under the weights themselves.
-    var part = 0.0;
-    for (var quad = local.x; quad < QUADS && query.present && {{ STORES }}; quad += TILE) {
-        part += dot(gradients[local.y * STRIDE + quad], {{ fetch("out", "start") }});
-    }
-    if {{ STORES }} { scores[local.y][local.x] = part; }
-#endif
-}
-
-#if PASS != "forward"
-// Fills `weights` with each score's weight, after dropout, and the gradient of the raw score.
-fn differentiate(local: vec3u, query: Query, tile: Keys) {
-    var result = vec2f();
-    let seen = visible(query, tile);
-    if query.present && local.x >= seen.x && local.x < seen.y {
-        var mean = 0.0;
-        for (var i = 0u; i < TILE; i++) {
-            mean += scores[local.y][i];
-        }
-        var d_weight = 0.0;
-        for (var quad = 0u; quad < QUADS; quad++) {
-            d_weight += dot(gradients[local.y * STRIDE + quad], values[local.x * STRIDE + quad]);
-        }
-        let weight = exp(score(local.y, local.x) - log_sums[query.index * args.heads + query.head]);
-        let mask = kept(query, tile.position + local.x);
-        result = weight * vec2f(mask, (d_weight * mask - mean) * args.scale);
-    }
-    if {{ STORES }} { weights[local.y][local.x] = result; }
-}
-#endif
-
-@compute @workgroup_size(TILE, TILE, {{ PLANES }})
-fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u, @builtin(local_invocation_id) local: vec3u) {
+@compute @workgroup_size(8, 8)
+fn main(
+    @builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
+    @builtin(local_invocation_id) local: vec3u, @builtin(local_invocation_index) thread: u32,
+) {
     let group = args.first_group + group_index(id, count);
     if group >= args.end_group {
         return;
     }
-    let owners = args.{{ "kv_heads" if PASS == "keys" else "heads" }};
-    let index = sequence_of(group / owners);
+    let owners = {{ "args.kv_heads * args.parts" if PASS == "keys" else "args.heads" }};
+    let owner = group / SLICES % owners;
+    let index = sequence_of(group / SLICES / owners);
     let sequence = sequences[index];
-    let first = (group / owners - first_tile(index)) * TILE;
-    if first >= owned(sequence).y {
+    let first_own = (group / SLICES / owners - first_tile(index)) * TILE;
+    if first_own >= owned(sequence).y {
         return;
     }
+    let first_quad = group % SLICES * {{ 8 * BLOCKS }}u + local.x;
     let sharing = args.heads / args.kv_heads;
-    // Each invocation helps to sum the row of query or key `first + local.y`.
-    var sum: array<vec4f, {{ OWNED }}>;
+    {% for c in range(BLOCKS) %}var sums{{ c }} = mat4x4f(); {% endfor %}
 
 #if PASS == "keys"
-    let kv_head = group % owners;
-    let mine = Keys(sequence.first_row + first, sequence.shared_len + first, min(TILE, sequence.rows - first));
-    var value_sum: array<vec4f, {{ OWNED }}>;
-    stage_keys(local, kv_head, mine);
+    let mine = Keys(sequence.first_row + first_own, min(TILE, sequence.rows - first_own), owner / args.parts, sequence.shared_len + first_own);
+    {% for c in range(BLOCKS) %}var value_sums{{ c }} = mat4x4f(); {% endfor %}
     // This sequence sees them, and those after it for as long as each shares them with the one before.
     var last_asker = index;
     while last_asker + 1u < args.sequences && sequences[last_asker + 1u].shared_len > mine.position {
@@ -214,101 +228,102 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
     var seen = mine;
     for (var asker = index; asker <= last_asker; asker++) {
         seen.count = min(seen.count, select(sequences[asker].shared_len - mine.position, TILE, asker == index));
-        let start = select(0u, first, asker == index && args.only_targets == 0u);
-        for (var head = kv_head * sharing; head < (kv_head + 1u) * sharing; head++) {
+        let keys = key_positions(seen, local.y);
+        let start = select(0u, first_own, asker == index && args.only_targets == 0u);
+        for (var head = owner * sharing / args.parts; head < (owner + 1u) * sharing / args.parts; head++) {
             for (var nth = start; nth < queries_of(sequences[asker]).y; nth += TILE) {
-                if oldest_seen(query_at(asker, head, nth)) >= mine.position + TILE {
+                // Past the tile's last query, the rows that are weighted are zero.
+                let theirs = queries_from(asker, head, nth);
+                if oldest_seen(query_position(theirs, 0u)) >= mine.position + TILE {
                     break;
                 }
-                let query = query_at(asker, head, nth + local.y);
-                workgroupBarrier();
-                stage_query(local, query);
-                workgroupBarrier();
-                differentiate(local, query, seen);
-                workgroupBarrier();
-                for (var row = 0u; row < TILE; row++) {
-                    let weight = weights[row][local.y];
-#call(i) each_owned()
-                    value_sum[{{ i }}] += weight.x * gradients[row * STRIDE + quad];
-                    sum[{{ i }}] += weight.y * queries[row * STRIDE + quad];
-#endcall
-                }
+                {{ products("scores", "key", "query") }}
+                {{ products("d_weights", "value", "gradient") }}
+                let queries = {{ of_four("query_position", "theirs", "local.x") }};
+                let log_sum = {{ of_four("in_output", "theirs", "local.x", "log_sums") }};
+                let mean = {{ of_four("in_output", "theirs", "local.x", "means") }};
+#for i in range(4)
+                let both{{ i }} = differentiate(theirs, queries, vec4u(keys[{{ i }}]), scores[{{ i }}], d_weights[{{ i }}], log_sum, mean);
+                scores[{{ i }}] = both{{ i }}[0];
+                d_weights[{{ i }}] = both{{ i }}[1];
+#endfor
+                {{ add_weighted("value_sums", "scores", "gradient") }}
+                {{ add_weighted("sums", "d_weights", "query") }}
             }
         }
     }
-    if local.y < mine.count && {{ STORES }} {
-        let start = args.kv_at + (mine.row + local.y) * args.kv_stride + kv_head * HEAD;
-#call(i) each_owned()
-        {{ store("d_qkv", "start", "sum[" ~ i ~ "]") }}
-        {{ store("d_qkv", "start + args.kv_heads * HEAD", "value_sum[" ~ i ~ "]") }}
-#endcall
-    }
+    let start = args.d_kv_at + owner % args.parts * args.part_stride + mine.first * args.d_kv_stride + mine.head * HEAD;
+    {{ store_sums("d_qkv", "start + nth * args.d_kv_stride", "sums") }}
+    {{ store_sums("d_qkv", "start + nth * args.d_kv_stride + args.kv_heads * HEAD", "value_sums") }}
 #else
-    let query = query_at(index, group % owners, first + local.y);
-    // The largest score so far, and the sum of exp(score - peak).
-    var peak = 0.0;
-    var total = 0.0;
-    stage_query(local, query);
+    let mine = queries_from(index, owner, first_own);
+    let queries = {{ of_four("query_position", "mine", "local.y") }};
+#if PASS == "forward"
+    // For each own row: the largest score so far, and this invocation's share of the sum of exp(score - peak).
+    var peaks = LOWEST;
+    var totals = vec4f();
+#else
+    let log_sum = {{ of_four("in_output", "mine", "local.y", "log_sums") }};
+    var mean = vec4f();
+    for (var quad = local.x; quad < QUADS; quad += 8u) {
+        mean += vec4f({% for i in range(4) %}dot(gradient(mine, local.y + {{ 8 * i }}u, quad), output(mine, local.y + {{ 8 * i }}u, quad)), {% endfor %});
+    }
+    mean = along_rows(thread, mean, false);
+#endif
     // Its own keys, and then back through the sequences before it. Positions from `end` on are covered, or hidden.
-    var end = query_at(index, 0u, first + TILE - 1u).position + 1u;
-    let oldest = oldest_seen(query_at(index, 0u, first));
+    var end = query_position(mine, TILE - 1u) + 1u;
+    let oldest = oldest_seen(query_position(mine, 0u));
     for (var back = 0u; back <= index && end > oldest; back++) {
         let holder = sequences[index - back];
         // A window leaves whole tiles out, so a query's sums do not depend on those beside it.
         let skipped = (max(oldest, holder.shared_len) - holder.shared_len) / TILE * TILE;
         for (var position = holder.shared_len + skipped; position < end; position += TILE) {
-            // Every size of tile divides a ring.
+            // A tile divides a ring.
             let nth = position - holder.shared_len;
             let row = select(holder.first_row + nth, in_cache(holder, nth, args.ring), args.has_cache != 0u);
-            let tile = Keys(row, position, min(TILE, end - position));
-            workgroupBarrier();
-            stage_keys(local, query.head / sharing, tile);
-            workgroupBarrier();
+            let theirs = Keys(row, min(TILE, end - position), owner / sharing, position);
+            let keys = key_positions(theirs, local.x);
+            {{ products("scores", "query", "key") }}
 #if PASS == "forward"
-            if {{ STORES }} { scores[local.y][local.x] = score(local.y, local.x); }
-            workgroupBarrier();
-            // The peak starts from the first score that the query sees.
-            let seen = visible(query, tile);
-            let old_peak = select(peak, scores[local.y][min(seen.x, TILE - 1u)], total == 0.0);
-            peak = old_peak;
-            for (var key = seen.x; key < seen.y; key++) {
-                peak = max(peak, scores[local.y][key]);
-            }
-            var weight = 0.0;
-            if local.x >= seen.x && local.x < seen.y {
-                weight = exp(scores[local.y][local.x] - peak);
-            }
-            if {{ STORES }} { weights[local.y][local.x] = weight * vec2f(1.0, kept(query, position + local.x)); }
-            let shrink = exp(old_peak - peak);
-            total *= shrink;
-            {% for i in range(OWNED) %}sum[{{ i }}] *= shrink; {% endfor %}
+            var largest = peaks;
+#for i in range(4)
+            let visible{{ i }} = is_visible(vec4u(queries[{{ i }}]), keys);
+            scores[{{ i }}] *= args.scale;
+            let seen{{ i }} = select(LOWEST, scores[{{ i }}], visible{{ i }});
+            largest[{{ i }}] = max(peaks[{{ i }}], max(max(seen{{ i }}.x, seen{{ i }}.y), max(seen{{ i }}.z, seen{{ i }}.w)));
+#endfor
+            largest = along_rows(thread, largest, true);
+            let shrink = exp(max(peaks - largest, vec4f(-80.0)));
+            peaks = largest;
+#for i in range(4)
+            let weight{{ i }} = select(vec4f(), exp(min(scores[{{ i }}] - peaks[{{ i }}], vec4f())), visible{{ i }});
+            totals[{{ i }}] = fma(totals[{{ i }}], shrink[{{ i }}], dot(weight{{ i }}, vec4f(1.0)));
+            scores[{{ i }}] = weight{{ i }} * kept(mine, vec4u(queries[{{ i }}]), keys);
+            {% for c in range(BLOCKS) %}sums{{ c }}[{{ i }}] *= shrink[{{ i }}]; {% endfor %}
+#endfor
+            {{ add_weighted("sums", "scores", "value") }}
 #else
-            differentiate(local, query, tile);
+            {{ products("d_weights", "gradient", "value") }}
+#for i in range(4)
+            scores[{{ i }}] = differentiate(mine, vec4u(queries[{{ i }}]), keys, scores[{{ i }}], d_weights[{{ i }}], vec4f(log_sum[{{ i }}]), vec4f(mean[{{ i }}]))[1];
+#endfor
+            {{ add_weighted("sums", "scores", "key") }}
 #endif
-            workgroupBarrier();
-            for (var key = 0u; key < TILE; key++) {
-                let weight = weights[local.y][key];
-                total += weight.x;
-#call(i) each_owned()
-                sum[{{ i }}] += weight.y * {{ "values" if PASS == "forward" else "keys" }}[key * STRIDE + quad];
-#endcall
-            }
         }
         end = min(end, holder.shared_len);
     }
-    if query.present && {{ STORES }} {
-#call(i) each_owned()
 #if PASS == "forward"
-        {{ store("out", "(query.index * args.heads + query.head) * HEAD", "sum[" ~ i ~ "] / total") }}
+    totals = along_rows(thread, totals, false);
+    {{ store_sums("out", "in_output(mine, nth) * HEAD", "sums", "totals") }}
+    let of_rows = peaks + log(totals);
 #else
-        {{ store("d_qkv", "query.row * args.q_stride + query.head * HEAD", "sum[" ~ i ~ "]") }}
+    {{ store_sums("d_qkv", "query_row(mine, nth) * args.q_stride + mine.head * HEAD", "sums") }}
+    let of_rows = mean;
 #endif
-#endcall
-#if PASS == "forward"
-        if local.x == 0u {
-            log_sums[query.index * args.heads + query.head] = peak + log(total);
-        }
-#endif
+#for i in range(4)
+    if first_quad == 0u && local.y + {{ 8 * i }}u < mine.count {
+        {{ OUTPUTS[1] }}[in_output(mine, local.y + {{ 8 * i }}u)] = of_rows[{{ i }}];
     }
+#endfor
 #endif
 }

@@ -14,3 +14,12 @@ fn dropout_factor(index: u32, key: u32, threshold: u32, scale: f32) -> f32 {
     hash = (hash ^ (hash >> 13u)) * 0xc2b2ae35u;
     return select(scale, 0.0, (hash ^ (hash >> 16u)) < threshold);
 }
+
+// sums + left * right, always in this order: 64 multiply-adds for 32 values read.
+fn multiplied(sums: mat4x4f, left: mat4x4f, right: mat4x4f) -> mat4x4f {
+    return mat4x4f({% for i in range(4) %}column_multiplied(sums[{{ i }}], left, right[{{ i }}]), {% endfor %});
+}
+
+fn column_multiplied(sums: vec4f, left: mat4x4f, right: vec4f) -> vec4f {
+    return fma(left[3], right.wwww, fma(left[2], right.zzzz, fma(left[1], right.yyyy, fma(left[0], right.xxxx, sums))));
+}

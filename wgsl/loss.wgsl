@@ -28,16 +28,17 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
         return;
     }
     let start = row * args.stride;
-    var largest = logit(start); // a real value: no constant is below every input
-    for (var j = thread; j < args.cols; j += THREADS) {
-        largest = max(largest, logit(start + j));
-    }
-    largest = group_max(thread, largest);
+    // One walk finds both: the sum of exp(logit - peak) shrinks whenever the peak rises.
+    var peak = logit(start); // a real value: no constant is below every input
     var sum = 0.0;
     for (var j = thread; j < args.cols; j += THREADS) {
-        sum += exp(logit(start + j) - largest);
+        let value = logit(start + j);
+        let ratio = exp(-abs(value - peak));
+        sum = select(sum + ratio, sum * ratio + 1.0, value > peak);
+        peak = max(peak, value);
     }
-    sum = group_sum(thread, sum);
+    let largest = group_max(thread, peak);
+    sum = group_sum(thread, sum * exp(peak - largest));
 
     let token = args.first_token + row;
     let wanted = targets[token];

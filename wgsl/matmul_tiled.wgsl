@@ -11,24 +11,28 @@ alias Staged = vec4<{{ "f16" if HALF else "f32" }}>;
 var<workgroup> staged_a: array<Staged, {{ DEPTH }}u * STRIDE>;
 var<workgroup> staged_b: array<Staged, {{ DEPTH }}u * STRIDE>;
 #endif
+#if THEN == "sum_columns"
+var<workgroup> column_sums: array<f32, {{ 4 * SIDE * SIDE }}>;
+#endif
 
 @compute @workgroup_size({{ SIDE }}, {{ SIDE }})
 fn main(
     @builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) count: vec3u,
     @builtin(local_invocation_id) local: vec3u, @builtin(local_invocation_index) thread: u32,
 ) {
-    const TILE = {{ 4 * QUADS }}u;
-    let tiles_across = (args.n + TILE - 1u) / TILE;
-    let corner_a = group_index(id, count) / tiles_across * TILE;
-    let corner_b = group_index(id, count) % tiles_across * TILE;
-    if corner_a >= args.m {
+    let share = share_of(group_index(id, count));
+    let job = share.job;
+    let corner_a = share.tile.x * {{ 4 * QUADS }}u;
+    let corner_b = share.tile.y * {{ 4 * QUADS }}u;
+    if corner_a >= job.m {
         return;
     }
-#for i in range(4 * BLOCKS)
-    {% for j in range(BLOCKS) %}var sum{{ i }}_{{ j }} = vec4f(); {% endfor %}
+#for i in range(BLOCKS)
+    {% for j in range(BLOCKS) %}var sums{{ i }}_{{ j }} = mat4x4f(); {% endfor %}
 #endfor
+    var column_sum = vec4f();
 
-    for (var p = 0u; p < args.k; p += {{ DEPTH or 4 }}u) {
+#call(low) each_step(DEPTH or 4)
 #if DEPTH
         workgroupBarrier();
 #for x, along_k in [("a", A_ALONG_K), ("b", B_ALONG_K)]
@@ -38,11 +42,15 @@ fn main(
 #if along_k
             let row = i / {{ DEPTH // 4 }}u;
             let depth = i % {{ DEPTH // 4 }}u * 4u;
-            staged_{{ x }}[(depth + row % 4u) * STRIDE + row / 4u] = Staged(load_{{ x }}(corner_{{ x }} + row, p + depth));
+            let four = load_{{ low }}{{ x }}(term, corner_{{ x }} + row, p + depth);
+            let at = (depth + row % 4u) * STRIDE + row / 4u;
 #else
-            let depth = i / {{ QUADS }}u;
-            let quad = i % {{ QUADS }}u;
-            staged_{{ x }}[depth * STRIDE + quad] = Staged(load_{{ x }}(p + depth, corner_{{ x }} + 4u * quad));
+            let four = load_{{ low }}{{ x }}(term, p + i / {{ QUADS }}u, corner_{{ x }} + i % {{ QUADS }}u * 4u);
+            let at = i / {{ QUADS }}u * STRIDE + i % {{ QUADS }}u;
+#endif
+            staged_{{ x }}[at] = {{ "narrowed(term, four, OVERFLOW_OF_" ~ x ~ ")" if HALF else "four" }};
+#if x == "a" and THEN == "sum_columns"
+            column_sum += four;
 #endif
         }
 #endfor
@@ -57,30 +65,26 @@ fn main(
 #if DEPTH
             let {{ x }}{{ i }} = mat4x4f({% for r in range(4) %}vec4f(staged_{{ x }}[{{ depth + r }}u * STRIDE + {{ quad }}]), {% endfor %});
 #else
-            let {{ x }}{{ i }} = block_{{ x }}(corner_{{ x }} + 4u * ({{ quad }}), p);
+            let {{ x }}{{ i }} = block_{{ low }}{{ x }}(term, corner_{{ x }} + 4u * ({{ quad }}), p);
 #endif
 #endfor
 #endfor
-            // Once unrolled, a transposition is only a choice of registers.
-#for d in range(4)
-#for j in range(BLOCKS)
-#if B_ALONG_K
-            let b{{ j }}_{{ d }} = vec4f({% for r in range(4) %}b{{ j }}[{{ r }}][{{ d }}], {% endfor %});
-#else
-            let b{{ j }}_{{ d }} = b{{ j }}[{{ d }}];
-#endif
-#for i in range(4 * BLOCKS)
-            sum{{ i }}_{{ j }} = fma(vec4f(a{{ i // 4 }}[{{ i % 4 if A_ALONG_K else d }}][{{ d if A_ALONG_K else i % 4 }}]), b{{ j }}_{{ d }}, sum{{ i }}_{{ j }});
-#endfor
-#endfor
+#for i in range(BLOCKS)
+            {% for j in range(BLOCKS) %}sums{{ i }}_{{ j }} = add_product(sums{{ i }}_{{ j }}, a{{ i }}, b{{ j }}); {% endfor %}
 #endfor
         }
 #endfor
-    }
+#endcall
 
 #for i in range(4 * BLOCKS)
 #for j in range(BLOCKS)
-    finish(corner_a + 4u * (local.y + {{ i // 4 * SIDE }}u) + {{ i % 4 }}u, corner_b + 4u * (local.x + {{ j * SIDE }}u), sum{{ i }}_{{ j }});
+    finish(job, corner_a + 4u * (local.y + {{ i // 4 * SIDE }}u) + {{ i % 4 }}u, corner_b + 4u * (local.x + {{ j * SIDE }}u), sums{{ i // 4 }}_{{ j }}[{{ i % 4 }}]);
 #endfor
 #endfor
+#if THEN == "sum_columns"
+{{ finish_column_sums("column_sums", QUADS, SIDE * SIDE) }}
+#endif
+#if HALF
+    report_overflows();
+#endif
 }

@@ -89,7 +89,7 @@ impl Curves {
     pub fn add(&mut self, event: Event, phases: Option<[f64; 4]>) {
         match event {
             Event::Plan(plan) => self.plan = Some(plan),
-            Event::Step { step, loss, grad_norm, lr, step_ms, tokens_per_second, gflops } if step > self.step => {
+            Event::Step { step, loss, grad_norm, lr, step_ms, tokens_per_second, gflops, .. } if step > self.step => {
                 (self.step, self.seconds) = (step, self.seconds + step_ms.max(0.0) / 1e3);
                 let all = [
                     &mut self.loss,

@@ -34,7 +34,7 @@ impl Engine {
     /// One file that `--model` takes: the weights, with any adapters merged, and the small files inside.
     pub(super) async fn download(&mut self) -> Result<()> {
         let (trainer, mut bytes) = (&running(&mut self.session)?.timed.trainer, Vec::new());
-        let (model, state) = (trainer.model(), State::after(trainer.steps_done()));
+        let (model, state) = (trainer.model(), State { step: trainer.steps_done(), ..State::default() });
         let files = model.description(false, false)?;
         let size = 4 * model.parameter_count() as usize
             + 2 * files.iter().map(|(_, text)| text.len()).sum::<usize>()

@@ -170,6 +170,7 @@ fn numbers(ui: &mut Ui, setup: &mut Setup) {
         ui.end_row();
     }
     ui.label("Precision");
-    let precisions = [Precision::F32, Precision::Bf16, Precision::Int8].map(|precision| (precision, precision.name()));
+    let precisions = [Precision::F32, Precision::Bf16, Precision::Int8, Precision::F16]
+        .map(|precision| (precision, precision.name()));
     choose(ui, &mut setup.precision, &precisions);
 }

@@ -20,7 +20,7 @@ pub(crate) struct Job {
 
 impl Job {
     /// For work that is not known yet.
-    const USUAL: Self = Self { name: "a step of GPT-2", flop: 190e9, bytes: 5e9, operations: 444.0, waits: 3.0 };
+    const USUAL: Self = Self { name: "a step of GPT-2", flop: 190e9, bytes: 5e9, operations: 444.0, waits: 1.0 };
 }
 
 /// A device's price for each part of a [`Job`].

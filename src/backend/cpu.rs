@@ -1,7 +1,7 @@
 //! The CPU back end: each operation is a call into `tilegrad-native`, finished when it returns.
 
 use super::tensor::Storage;
-use super::{Activation, Attended, Attention, Lookup, Number, Precision, Role, Rotary};
+use super::{Activation, Attended, Attention, Lookup, NormGradients, Number, Precision, Role, Rotary, Totals};
 use super::{
     AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Product, Shape, Tensor, Then,
     Trained,
@@ -51,6 +51,19 @@ impl Cpu {
 
     fn run<T: Send>(&self, operation: impl FnOnce(Kernel) -> NativeResult<T> + Send) -> Result<T> {
         Ok(self.in_pool(|| operation(self.kernel))?)
+    }
+
+    /// Copies `x` into some columns of `out`, turning each head; or, backward, those columns of `x` into `out`.
+    fn turn(&self, out: &mut Tensor, x: &Tensor, rotary: Rotary, backward: bool) -> Result<()> {
+        let (Rotary { columns, angles, positions, rows }, out_rows, out_stride) = (rotary, out.rows(), out.cols());
+        let (out_first, x_first) = if backward { (0, columns.start) } else { (columns.start, 0) };
+        self.run(|kernel| {
+            let out = MatMut::strided(&mut out.values_mut()[out_first..], out_rows, columns.len(), out_stride)?;
+            let x = MatRef::strided(&x.values()[x_first..], x.rows(), columns.len(), x.cols(), 1)?;
+            let (angles, positions, rows) =
+                (angles.map(Tensor::view).transpose()?, positions.values(), rows.map(Ids::values));
+            native::rotary(kernel, out, x, Rotation { angles, positions, rows, backward })
+        })
     }
 
     /// A weight [O, I], or in int8 its copy for products of this `form`.
@@ -132,13 +145,13 @@ impl<'a> Attention<'a> {
 }
 
 impl Backend for Cpu {
-    fn rounding_to(&self, precision: Precision) -> Option<Arc<dyn Backend>> {
+    fn rounding_to(&self, precision: Precision) -> Result<Option<Arc<dyn Backend>>> {
         let kernel = match precision {
-            Precision::F32 => return None,
+            Precision::F32 | Precision::F16 => return Ok(None),
             Precision::Bf16 => native::rounding_to_bf16(self.kernel),
             Precision::Int8 => native::rounding_to_int8(self.kernel),
         };
-        Some(Arc::new(Self { kernel, precision, pool: self.pool.clone() }))
+        Ok(Some(Arc::new(Self { kernel, precision, pool: self.pool.clone() })))
     }
 
     fn add_int8_copy(&self, weight: &mut Tensor, form: Form) -> Result<()> {
@@ -232,6 +245,12 @@ impl Backend for Cpu {
         self.finish()
     }
 
+    fn read_totals<'a>(&'a self, to: &'a mut Totals, from: [&'a Tensor; 2]) -> Pending<'a> {
+        let [loss, squared_norm] = from.map(|total| total.values()[0]);
+        *to = Totals { loss, squared_norm, ..Totals::default() };
+        self.finish()
+    }
+
     fn finish(&self) -> Pending<'_> {
         /// It has no size, so boxing it allocates nothing.
         struct Finished;
@@ -286,30 +305,24 @@ impl Backend for Cpu {
         })
     }
 
-    fn norm_backward_input(&self, d_x: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor, norm: Norm) -> Result<()> {
-        let (normed, weight) =
-            (native::Normed { x: x.values(), stats: stats.values(), centred: norm.bias.is_some() }, norm.gain());
+    fn norm_backward(&self, to: NormGradients, d_out: &Tensor, x: &Tensor, stats: &Tensor, norm: Norm) -> Result<()> {
+        let NormGradients { d_x, d_weight, d_bias } = to;
+        d_bias.map_or(Ok(()), |d_bias| self.column_sums(d_bias, d_out))?;
+        let (d_out, normed) =
+            (d_out.values(), |centred| native::Normed { x: x.values(), stats: stats.values(), centred });
         self.run(|kernel| {
-            native::norm_backward_input(kernel, d_x.tensor.values_mut(), d_out.values(), normed, weight, d_x.accumulate)
-        })
-    }
-
-    fn norm_backward_weight(&self, d_weight: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor) -> Result<()> {
-        let normed = native::Normed { x: x.values(), stats: stats.values(), centred: true };
-        self.run(|kernel| {
-            native::norm_backward_weight(
-                kernel,
-                d_weight.tensor.values_mut(),
-                d_out.values(),
-                normed,
-                d_weight.accumulate,
-            )
+            if let Some(Output { tensor, accumulate }) = d_weight {
+                native::norm_backward_weight(kernel, tensor.values_mut(), d_out, normed(true), accumulate)?;
+            }
+            let normed = normed(norm.bias.is_some());
+            native::norm_backward_input(kernel, d_x.tensor.values_mut(), d_out, normed, norm.gain(), d_x.accumulate)
         })
     }
 
     fn matmul(&self, out: Output, product: Product) -> Result<()> {
         let Product { form, a, b, scale, low_rank, bias, then, planned_rows } = product;
         self.run(|kernel| {
+            let matrix = a;
             let a = if form == Form::WeightGradient { a.view()?.t() } else { a.view()? };
             let b = if form == Form::Forward { self.weight(b, form)?.t() } else { self.weight(b, form)? };
             let mut product = Matmul::new(a, b).kernel(kernel).alpha(scale).beta(out.accumulate.into());
@@ -330,6 +343,9 @@ impl Backend for Cpu {
                 }
                 Then::Slope(activation, input) => product.activation_gradient(activation, input.view()?),
                 Then::AddTo(residual) => product.residual(residual.view()?),
+                Then::SumColumns(sums) => {
+                    native::column_sums(kernel, sums.values_mut(), matrix.values(), out.accumulate).map(|()| product)?
+                }
             };
             product.run(out.tensor.view_mut()?)
         })
@@ -339,21 +355,12 @@ impl Backend for Cpu {
         self.run(|kernel| native::column_sums(kernel, out.tensor.values_mut(), matrix.values(), out.accumulate))
     }
 
-    fn rotary(
-        &self,
-        out: &mut Tensor,
-        x: &Tensor,
-        Rotary { columns, angles, positions, rows, backward }: Rotary,
-    ) -> Result<()> {
-        let (out_rows, out_stride) = (out.rows(), out.cols());
-        let (out_first, x_first) = if backward { (0, columns.start) } else { (columns.start, 0) };
-        self.run(|kernel| {
-            let out = MatMut::strided(&mut out.values_mut()[out_first..], out_rows, columns.len(), out_stride)?;
-            let x = MatRef::strided(&x.values()[x_first..], x.rows(), columns.len(), x.cols(), 1)?;
-            let (angles, positions, rows) =
-                (angles.map(Tensor::view).transpose()?, positions.values(), rows.map(Ids::values));
-            native::rotary(kernel, out, x, Rotation { angles, positions, rows, backward })
-        })
+    fn rotary(&self, qkv: &mut Tensor, parts: [(&Tensor, Rotary); 3]) -> Result<()> {
+        parts.into_iter().try_for_each(|(part, rotary)| self.turn(qkv, part, rotary, false))
+    }
+
+    fn rotary_backward(&self, d_parts: [(&mut Tensor, Rotary); 3], d_qkv: &Tensor) -> Result<()> {
+        d_parts.into_iter().try_for_each(|(d_part, rotary)| self.turn(d_part, d_qkv, rotary, true))
     }
 
     fn attention(

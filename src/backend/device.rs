@@ -42,8 +42,8 @@ pub struct DeviceOptions {
     pub kernel: Option<String>,
     /// One of several GPUs, by its number or part of its name. `tilegrad doctor` lists them.
     pub adapter: Option<String>,
-    /// For tests: `default` holds a GPU to WebGPU's default limits, `tiny` cuts all work as small as it can, and
-    /// `small-heap` runs out of memory early. With any of them, `Auto` considers a software GPU.
+    /// For tests: `default` holds a GPU to WebGPU's default limits, `tiny` cuts all work as small as it can,
+    /// `small-heap` runs out of memory early, and `no-f16` hides that type. With any of them, `Auto` considers a software GPU.
     #[doc(hidden)]
     pub gpu_limits: Option<String>,
     /// CPU threads. The default is one for each core that the process may use.
@@ -130,6 +130,14 @@ impl Device {
         Ok(Self { backend, name, kernel, memory_limit, cpu: None, gpu: Some(gpu), candidates: None })
     }
 
+    /// A large GPU that runs nothing, and counts what it is given.
+    #[cfg(all(feature = "gpu", not(target_arch = "wasm32")))]
+    pub(crate) fn counting() -> Result<Self> {
+        let (gpu, [name, kernel]) = (Arc::new(super::gpu::Gpu::counting()?), ["no GPU", "tiled"].map(str::to_owned));
+        let (backend, memory_limit) = (gpu.clone(), Some(u64::MAX));
+        Ok(Self { backend, name, kernel, memory_limit, cpu: None, gpu: Some(gpu), candidates: None })
+    }
+
     /// The GPU that `options` select, once with each of `kernels` that it has. None, if `options` allow for that.
     pub(crate) async fn gpu_with_each(kernels: &[&str], options: &DeviceOptions) -> Result<Vec<Self>> {
         #[allow(unused_mut)]
@@ -213,8 +221,8 @@ impl Device {
     }
 
     /// Its back end, in `precision` if it can be.
-    pub(crate) fn backend_in(&self, precision: Precision) -> Arc<dyn Backend> {
-        self.backend.rounding_to(precision).unwrap_or_else(|| self.backend.clone())
+    pub(crate) fn backend_in(&self, precision: Precision) -> Result<Arc<dyn Backend>> {
+        Ok(self.backend.rounding_to(precision)?.unwrap_or_else(|| self.backend.clone()))
     }
 
     pub(crate) fn free_memory(&self) -> Option<u64> {

@@ -1,11 +1,12 @@
 //! The operations that every device provides. Models are written over these and nothing else.
 //!
 //! Outputs come first. N is a number of rows, one for each token, C the model's width and V its vocabulary.
-//! An operation only enqueues work; [`Backend::read`] and [`Backend::finish`] alone wait.
+//! An operation only enqueues work; reading and [`Backend::finish`] alone wait.
 
 mod choice;
 mod cpu;
 mod device;
+mod fused;
 #[cfg(feature = "gpu")]
 pub(crate) mod gpu;
 pub(crate) mod measurements;
@@ -36,6 +37,9 @@ pub(crate) type Pending<'a> = Pin<Box<dyn Future<Output = Result<()>> + Send + '
 
 /// The memory that the logits of one chunk of the loss may take.
 pub(crate) const LOSS_BUDGET: usize = 64 << 20;
+
+/// What a GPU with memory to spare gives it: there, reading the head again costs more than the arithmetic hides.
+pub(crate) const LARGE_LOSS_BUDGET: usize = 256 << 20;
 
 /// Each chunk reads the whole head, so a large vocabulary gets up to half as much again, for 128 tokens.
 pub(crate) fn loss_budget(vocabulary: usize) -> usize {
@@ -75,6 +79,8 @@ pub(crate) enum Then<'a> {
     Slope(Activation, &'a Tensor),
     /// Adds the residual stream.
     AddTo(&'a Tensor),
+    /// For a weight's gradient: the tensor gets the bias's, which is the sum of a's rows. It accumulates if the result does.
+    SumColumns(&'a mut Tensor),
 }
 
 /// The arguments of [`Backend::matmul`]: `then(scale * product + low_rank + bias)`, where an output that
@@ -118,6 +124,13 @@ pub(crate) struct Norm<'a> {
     pub offset: f32,
 }
 
+/// What [`Backend::norm_backward`] writes.
+pub(crate) struct NormGradients<'a> {
+    pub d_x: Output<'a>,
+    pub d_weight: Option<Output<'a>>,
+    pub d_bias: Option<Output<'a>>,
+}
+
 /// The rows that [`Backend::embedding`] takes. Every id has one.
 #[derive(Clone, Copy)]
 pub(crate) struct Lookup<'a> {
@@ -134,7 +147,7 @@ impl<'a> Lookup<'a> {
     }
 }
 
-/// The arguments of [`Backend::rotary`].
+/// Where [`Backend::rotary`] puts one of its parts, and how it turns it.
 #[derive(Clone)]
 pub(crate) struct Rotary<'a> {
     /// Of the wider tensor, which joins queries, keys and values.
@@ -145,7 +158,6 @@ pub(crate) struct Rotary<'a> {
     pub positions: &'a Ids,
     /// If the narrower tensor has only some of those rows: which, in ascending order.
     pub rows: Option<&'a Ids>,
-    pub backward: bool,
 }
 
 /// The arguments of [`Backend::attention`]: the only operation that knows about sequences.
@@ -155,6 +167,21 @@ pub(crate) struct Attention<'a> {
     pub sequences: &'a Sequences,
     /// If given, only these rows ask, and the output has a row for each.
     pub target_rows: Option<&'a Ids>,
+}
+
+impl Attention<'_> {
+    /// Of one of its products: only the keys that are seen count. Target rows are taken to be a sequence's last.
+    pub fn flop(self) -> f64 {
+        let Self { shape, sequences, target_rows } = self;
+        let pairs = sequences.list.iter().map(|sequence| {
+            let (queries, end) =
+                (if target_rows.is_some() { sequence.targets } else { sequence.rows }, sequence.positions());
+            let seen =
+                |position: usize| position + 1 - shape.window.map_or(0, |window| window.oldest_seen_from(position));
+            2.0 * (end - queries as usize..end).map(seen).sum::<usize>() as f64
+        });
+        shape.query_width() as f64 * pairs.sum::<f64>()
+    }
 }
 
 /// What attention's forward pass leaves for its backward pass.
@@ -197,6 +224,16 @@ pub(crate) struct HeadLoss<'a> {
     pub cap: Option<f32>,
 }
 
+/// What a step reads back.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Totals {
+    pub loss: f32,
+    pub squared_norm: f32,
+    /// In f16: whether a product has had to clamp a gradient, or any other operand, since the last such read.
+    pub gradient_overflowed: bool,
+    pub operand_overflowed: bool,
+}
+
 /// One trainable parameter, as the optimiser sees it.
 pub(crate) struct Trained<'a> {
     pub values: &'a mut Tensor,
@@ -208,7 +245,7 @@ pub(crate) struct Trained<'a> {
 
 pub(crate) trait Backend: Send + Sync {
     /// The same device, rounding the operands of its products. `None` for f32, and if it cannot.
-    fn rounding_to(&self, precision: Precision) -> Option<Arc<dyn Backend>>;
+    fn rounding_to(&self, precision: Precision) -> Result<Option<Arc<dyn Backend>>>;
 
     /// Gives a frozen weight the copy in Q8 that products of this `form` take in int8, with its blocks along their sums.
     /// The forward one comes first, unless the weight is in blocks itself: the other is rounded from those values.
@@ -239,6 +276,9 @@ pub(crate) trait Backend: Send + Sync {
     fn write_encoded(&self, to: &mut Tensor, first_row: usize, bytes: &[u8]) -> Result<()>;
     fn read_encoded<'a>(&'a self, to: &'a mut [u8], from: &'a Tensor, first_row: usize) -> Pending<'a>;
 
+    /// Reads the loss and the squared norm, which are [1, 1] each, in one wait.
+    fn read_totals<'a>(&'a self, to: &'a mut Totals, from: [&'a Tensor; 2]) -> Pending<'a>;
+
     /// Waits for all earlier work.
     fn finish(&self) -> Pending<'_>;
 
@@ -256,15 +296,45 @@ pub(crate) trait Backend: Send + Sync {
     /// Layer norm or, with no bias, RMS norm. A row of `x` may be several of the weight's width, as its heads are. `stats`
     /// has two columns for each of those: its mean and reciprocal deviation.
     fn norm(&self, out: &mut Tensor, stats: &mut Tensor, x: &Tensor, norm: Norm) -> Result<()>;
-    fn norm_backward_input(&self, d_x: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor, norm: Norm) -> Result<()>;
-    fn norm_backward_weight(&self, d_weight: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor) -> Result<()>;
+    fn norm_backward(&self, to: NormGradients, d_out: &Tensor, x: &Tensor, stats: &Tensor, norm: Norm) -> Result<()>;
 
     fn matmul(&self, out: Output, product: Product) -> Result<()>;
     /// The sum of the rows: a bias's gradient.
     fn column_sums(&self, out: Output, matrix: &Tensor) -> Result<()>;
 
-    /// Copies `x` into some columns of `out`, turning each head; or, backward, those columns of `x` into `out`.
-    fn rotary(&self, out: &mut Tensor, x: &Tensor, rotary: Rotary) -> Result<()>;
+    /// Products that do not depend on one another. Where their tensors are of one group, a device may run them as one.
+    fn matmuls(&self, products: &mut dyn Iterator<Item = (Output, Product)>) -> Result<()> {
+        for (out, product) in products {
+            self.matmul(out, product)?;
+        }
+        Ok(())
+    }
+
+    /// The sum of plain input gradients, likewise.
+    fn matmul_sum(&self, out: Output, terms: &mut dyn Iterator<Item = Product>) -> Result<()> {
+        let Output { tensor, accumulate } = out;
+        terms
+            .enumerate()
+            .try_for_each(|(nth, term)| self.matmul(Output { tensor, accumulate: accumulate || nth > 0 }, term))
+    }
+
+    /// Plain forward products, each into its tensor, and then [`Self::gated`] or [`Self::rotary`] of those. In decoding,
+    /// which keeps nothing, those tensors may be left unwritten.
+    fn gated_matmuls(
+        &self,
+        out: &mut Tensor,
+        activation: Activation,
+        halves: [(&mut Tensor, Product); 2],
+    ) -> Result<()> {
+        fused::gated_matmuls(self, out, activation, halves)
+    }
+    fn turned_matmuls(&self, qkv: &mut Tensor, parts: [(&mut Tensor, Product, Rotary); 3]) -> Result<()> {
+        fused::turned_matmuls(self, qkv, parts)
+    }
+
+    /// Copies queries, keys and values into their columns of `qkv`, turning each head; or, backward, out of them.
+    fn rotary(&self, qkv: &mut Tensor, parts: [(&Tensor, Rotary); 3]) -> Result<()>;
+    fn rotary_backward(&self, d_parts: [(&mut Tensor, Rotary); 3], d_qkv: &Tensor) -> Result<()>;
 
     /// Causal attention. Each row of `qkv` holds all queries, then all keys, then all values. `log_sums` is
     /// [queries, heads]. With a `cache` [positions, kv_width], the keys and values are first stored there,

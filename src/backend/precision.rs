@@ -15,6 +15,8 @@ pub enum Precision {
     Bf16,
     /// Products with frozen weights take 8-bit integers.
     Int8,
+    /// For training on a GPU: products take f16 operands, under a loss scale.
+    F16,
 }
 
 impl Precision {
@@ -24,6 +26,7 @@ impl Precision {
             Self::F32 => "f32",
             Self::Bf16 => "bf16",
             Self::Int8 => "int8",
+            Self::F16 => "f16",
         }
     }
 
@@ -33,14 +36,33 @@ impl Precision {
             Self::F32 => Number::F32,
             Self::Bf16 => Number::Bf16,
             Self::Int8 => Number::Q8,
+            Self::F16 => Number::F16,
         }
     }
 }
 
 impl Device {
+    /// As [`Device::precision_for`], in a training step, where f16 has a loss scale and its overflows are dealt with.
+    pub(crate) fn precision_for_training(&self, wanted: Precision) -> (Precision, Option<String>) {
+        #[cfg(feature = "gpu")]
+        let has_f16 = self.gpu.as_ref().is_some_and(|gpu| gpu.has_f16());
+        #[cfg(not(feature = "gpu"))]
+        let has_f16 = false;
+        let note = match wanted {
+            Precision::F16 if has_f16 => return (wanted, None),
+            Precision::F16 if self.cpu.is_some() => {
+                "only a GPU multiplies in f16, so on the CPU this run is in f32".into()
+            }
+            Precision::F16 => format!("{} has no f16 in its shaders, so this run is in f32", self.name),
+            _ => return self.precision_for(wanted),
+        };
+        (Precision::F32, Some(note))
+    }
+
     /// The precision that it uses when asked for `wanted`, and what to say if that brings no gain.
     pub(crate) fn precision_for(&self, wanted: Precision) -> (Precision, Option<String>) {
         let note = match (wanted, self.cpu) {
+            (Precision::F16, _) => return (Precision::F32, Some("f16 is for training, so this is in f32".to_owned())),
             (Precision::Bf16, None) => {
                 "a GPU has no bf16 instructions through WebGPU, so this run is in f32".to_owned()
             }

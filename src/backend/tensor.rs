@@ -158,8 +158,7 @@ impl<'a> Memory<'a> {
         Ok(memory.bytes)
     }
 
-    /// Zeroed tensors. No operation both reads and writes within a group of parameters, so a device may put those in
-    /// one buffer.
+    /// Zeroed tensors. No operation may write one of a group and only read another, so a device can put them in one buffer.
     pub fn group(&mut self, shapes: &[Shape], number: Number, role: Role) -> Result<Vec<Tensor>> {
         for &shape in shapes {
             self.bytes = self.bytes.saturating_add(self.backend.measure(shape, number, role)?);
@@ -199,6 +198,12 @@ impl<'a> Memory<'a> {
     pub fn tensors<const N: usize>(&mut self, rows: usize, widths: [usize; N]) -> Result<[Tensor; N]> {
         let tensors = widths.iter().map(|&cols| self.tensor(rows, cols)).collect::<Result<Vec<_>>>()?;
         Ok(tensors.try_into().unwrap_or_else(|_| unreachable!("there is one for each width")))
+    }
+
+    /// A group of activations: the results of products that run together.
+    pub fn together<const N: usize>(&mut self, shapes: [Shape; N]) -> Result<[Tensor; N]> {
+        let tensors = self.group(&shapes, Number::F32, Role::Activation)?;
+        Ok(tensors.try_into().unwrap_or_else(|_| unreachable!("there is one for each shape")))
     }
 
     pub fn ids(&mut self, count: usize) -> Result<Ids> {

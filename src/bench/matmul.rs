@@ -53,7 +53,11 @@ pub(crate) async fn gflops(
         indicatif::HumanBytes(bytes)
     );
     let memory = &mut Memory::allocating(backend);
-    ensure!(precision == Precision::F32 || device.cpu.is_some(), Usage, "only the CPU multiplies {}", precision.name());
+    let (can, who) = match precision {
+        Precision::F16 => (device.precision_for_training(precision).0 == precision, "a GPU with f16 in its shaders"),
+        _ => (precision == Precision::F32 || device.cpu.is_some(), "the CPU"),
+    };
+    ensure!(can, Usage, "only {who} multiplies {}", precision.name());
     ensure!(
         precision != Precision::Int8 || form != Form::WeightGradient,
         Usage,
@@ -66,7 +70,7 @@ pub(crate) async fn gflops(
         (randomised(backend, a, 1.0, 1)?, randomised(backend, memory.parameter(b.0, b.1, number)?, 1.0, 2)?);
     let (bias, mut c) = (randomised(backend, memory.tensor(1, n)?, 1.0, 3)?, memory.tensor(m, n)?);
     // bf16 is already in the operands' type.
-    let backend = &*device.backend_in(if precision == Precision::Int8 { precision } else { Precision::F32 });
+    let backend = &*device.backend_in(if precision == Precision::Bf16 { Precision::F32 } else { precision })?;
     if precision == Precision::Int8 {
         backend.add_int8_copy(&mut b, form)?;
     }

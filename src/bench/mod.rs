@@ -1,6 +1,8 @@
 //! What `tilegrad bench`, `tilegrad doctor` and the window's comparison measure.
 
 pub(crate) mod conformance;
+#[cfg(all(feature = "gpu", not(target_arch = "wasm32")))]
+pub(crate) mod count;
 #[cfg(test)]
 mod faults;
 #[cfg(not(target_arch = "wasm32"))]

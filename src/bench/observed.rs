@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::backend::{
     Activation, AdamW, Attended, Attention, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Lookup, Norm,
-    Number, Output, Pending, Precision, Product, Role, Rotary, Shape, Tensor, Trained,
+    NormGradients, Number, Output, Pending, Precision, Product, Role, Rotary, Shape, Tensor, Totals, Trained,
 };
 use std::sync::Arc;
 
@@ -58,20 +58,26 @@ impl<O: Observer> Observed<O> {
     }
 }
 
-/// Of one of attention's products: only the keys that are seen count. Target rows are taken to be a sequence's last.
-fn attention_flop(Attention { shape, sequences, target_rows }: Attention) -> f64 {
-    let pairs = sequences.list.iter().map(|sequence| {
-        let (queries, end) =
-            (if target_rows.is_some() { sequence.targets } else { sequence.rows }, sequence.positions());
-        let seen = |position: usize| position + 1 - shape.window.map_or(0, |window| window.oldest_seen_from(position));
-        2.0 * (end - queries as usize..end).map(seen).sum::<usize>() as f64
+/// Of products that run together, which are named after the first. Each comes with the bytes of its result.
+fn multiplying<'a, 'p: 'a>(products: impl Iterator<Item = (u64, &'a Product<'p>)>) -> Option<Operation> {
+    let operations = products.map(|(result_bytes, product)| {
+        let ([m, n, k], rank) = (product.sizes(), product.low_rank.map_or(0, |[low, _]| low.cols()));
+        let name = match product.form {
+            _ if m.min(n) <= THIN => "matmul thin",
+            Form::Forward => FORWARD,
+            Form::InputGradient => INPUT_GRADIENT,
+            Form::WeightGradient => "matmul weight gradient",
+        };
+        let flop = 2.0 * m as f64 * n as f64 * (k + rank) as f64;
+        Operation { name, flop, bytes: result_bytes + product.a.bytes() + product.b.bytes() }
     });
-    shape.query_width() as f64 * pairs.sum::<f64>()
+    operations.reduce(|all, one| Operation { flop: all.flop + one.flop, bytes: all.bytes + one.bytes, ..all })
 }
 
 impl<O: Observer> Backend for Observed<O> {
-    fn rounding_to(&self, precision: Precision) -> Option<Arc<dyn Backend>> {
-        Some(Arc::new(Self { inner: self.inner.rounding_to(precision)?, observer: self.observer.clone() }))
+    fn rounding_to(&self, precision: Precision) -> Result<Option<Arc<dyn Backend>>> {
+        let observed = |inner| Arc::new(Self { inner, observer: self.observer.clone() }) as Arc<dyn Backend>;
+        Ok(self.inner.rounding_to(precision)?.map(observed))
     }
     fn add_int8_copy(&self, weight: &mut Tensor, form: Form) -> Result<()> {
         self.inner.add_int8_copy(weight, form)
@@ -103,6 +109,9 @@ impl<O: Observer> Backend for Observed<O> {
     fn read_encoded<'a>(&'a self, to: &'a mut [u8], from: &'a Tensor, first_row: usize) -> Pending<'a> {
         self.observer.wait(self.inner.read_encoded(to, from, first_row))
     }
+    fn read_totals<'a>(&'a self, to: &'a mut Totals, from: [&'a Tensor; 2]) -> Pending<'a> {
+        self.observer.wait(self.inner.read_totals(to, from))
+    }
     fn finish(&self) -> Pending<'_> {
         self.observer.wait(self.inner.finish())
     }
@@ -124,30 +133,32 @@ impl<O: Observer> Backend for Observed<O> {
     fn norm(&self, out: &mut Tensor, stats: &mut Tensor, x: &Tensor, norm: Norm) -> Result<()> {
         self.report("norm", 0.0, out.bytes() + x.bytes(), |inner| inner.norm(out, stats, x, norm))
     }
-    fn norm_backward_input(&self, d_x: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor, norm: Norm) -> Result<()> {
-        self.report("norm backward", 0.0, 3 * x.bytes(), |inner| inner.norm_backward_input(d_x, d_out, x, stats, norm))
-    }
-    fn norm_backward_weight(&self, d_weight: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor) -> Result<()> {
-        self.report("norm backward", 0.0, 2 * x.bytes(), |inner| inner.norm_backward_weight(d_weight, d_out, x, stats))
+    fn norm_backward(&self, to: NormGradients, d_out: &Tensor, x: &Tensor, stats: &Tensor, norm: Norm) -> Result<()> {
+        self.report("norm backward", 0.0, 3 * x.bytes(), |inner| inner.norm_backward(to, d_out, x, stats, norm))
     }
     fn matmul(&self, out: Output, product: Product) -> Result<()> {
-        let name = match product.form {
-            _ if product.sizes()[1].min(product.sizes()[0]) <= THIN => "matmul thin",
-            Form::Forward => FORWARD,
-            Form::InputGradient => INPUT_GRADIENT,
-            Form::WeightGradient => "matmul weight gradient",
+        self.matmuls(&mut std::iter::once((out, product)))
+    }
+    fn matmuls(&self, products: &mut dyn Iterator<Item = (Output, Product)>) -> Result<()> {
+        let products: Vec<_> = products.collect();
+        let Some(all) = multiplying(products.iter().map(|(out, product)| (out.tensor.bytes(), product))) else {
+            return Ok(());
         };
-        let ([m, n, k], rank) = (product.sizes(), product.low_rank.map_or(0, |[low, _]| low.cols()));
-        let flop = 2.0 * m as f64 * n as f64 * (k + rank) as f64;
-        self.report(name, flop, out.tensor.bytes() + product.a.bytes() + product.b.bytes(), |inner| {
-            inner.matmul(out, product)
-        })
+        self.report(all.name, all.flop, all.bytes, |inner| inner.matmuls(&mut products.into_iter()))
+    }
+    fn matmul_sum(&self, out: Output, terms: &mut dyn Iterator<Item = Product>) -> Result<()> {
+        let terms: Vec<_> = terms.collect();
+        let Some(all) = multiplying(terms.iter().map(|term| (out.tensor.bytes(), term))) else { return Ok(()) };
+        self.report(all.name, all.flop, all.bytes, |inner| inner.matmul_sum(out, &mut terms.into_iter()))
     }
     fn column_sums(&self, out: Output, matrix: &Tensor) -> Result<()> {
         self.report("bias gradient", 0.0, matrix.bytes(), |inner| inner.column_sums(out, matrix))
     }
-    fn rotary(&self, out: &mut Tensor, x: &Tensor, rotary: Rotary) -> Result<()> {
-        self.report("rotary", 0.0, 2 * out.bytes().min(x.bytes()), |inner| inner.rotary(out, x, rotary))
+    fn rotary(&self, qkv: &mut Tensor, parts: [(&Tensor, Rotary); 3]) -> Result<()> {
+        self.report("rotary", 0.0, 2 * qkv.bytes(), |inner| inner.rotary(qkv, parts))
+    }
+    fn rotary_backward(&self, d_parts: [(&mut Tensor, Rotary); 3], d_qkv: &Tensor) -> Result<()> {
+        self.report("rotary", 0.0, 2 * d_qkv.bytes(), |inner| inner.rotary_backward(d_parts, d_qkv))
     }
     fn attention(
         &self,
@@ -157,7 +168,7 @@ impl<O: Observer> Backend for Observed<O> {
         cache: Option<&mut Tensor>,
         attention: Attention,
     ) -> Result<()> {
-        let (flop, bytes) = (2.0 * attention_flop(attention), out.bytes() + qkv.bytes());
+        let (flop, bytes) = (2.0 * attention.flop(), out.bytes() + qkv.bytes());
         self.report("attention", flop, bytes, |inner| inner.attention(out, log_sums, qkv, cache, attention))
     }
     fn attention_backward(
@@ -168,7 +179,7 @@ impl<O: Observer> Backend for Observed<O> {
         attended: Attended,
         attention: Attention,
     ) -> Result<()> {
-        let (flop, bytes) = (5.0 * attention_flop(attention), 2 * (d_out.bytes() + d_qkv.bytes()));
+        let (flop, bytes) = (5.0 * attention.flop(), 2 * (d_out.bytes() + d_qkv.bytes()));
         self.report("attention backward", flop, bytes, |inner| {
             inner.attention_backward(d_qkv, workspace, d_out, attended, attention)
         })

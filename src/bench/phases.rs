@@ -60,6 +60,8 @@ impl TimedTrainer {
     /// A step comes with its seconds in the forward pass, the loss, the backward pass and the update.
     pub async fn next_event(&mut self) -> Result<Option<(Event, Option<[f64; 4]>)>> {
         let Some(event) = self.trainer.next_event().await? else { return Ok(None) };
+        // A trainer leaves its update to run on, and here that is timed.
+        self.trainer.model().backend().finish().await?;
         let (mut seconds, mut end) = ([0.0; 4], Instant::now());
         for (phase, start) in lock(&self.clock.starts).drain(..).rev() {
             seconds[phase as usize] += (std::mem::replace(&mut end, start) - start).as_secs_f64();

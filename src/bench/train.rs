@@ -7,7 +7,7 @@ use super::{median, random_ids};
 use crate::formats::config::Config;
 use crate::model::Cost;
 use crate::model::load::FoundModel;
-use crate::{Dataset, Device, Event, ModelOptions, Precision, Result, TrainOptions, Trainer};
+use crate::{Dataset, Device, Event, Model, ModelOptions, Precision, Result, TrainOptions, Trainer};
 use std::sync::Arc;
 
 /// The first steps touch new pages and compile pipelines.
@@ -39,6 +39,9 @@ pub(crate) struct TrainReport {
     pub gpu: Option<GpuStep>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub profile: Vec<KernelTime>,
+    /// With a profile on a GPU: what the step would cost a large one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counted: Option<serde_json::Value>,
 }
 
 /// What one steady step asks of a GPU's queue.
@@ -46,6 +49,7 @@ pub(crate) struct TrainReport {
 pub(crate) struct GpuStep {
     pub dispatches: u64,
     pub submissions: u64,
+    pub waits: u64,
     /// Buffers, pipelines and bind groups.
     pub objects_created: u64,
     pub bytes_read: u64,
@@ -65,36 +69,49 @@ pub(crate) struct KernelTime {
     pub narrow_ms: Option<f64>,
 }
 
-/// Times `options.steps` steps of `model`, or of GPT-2 124M's shape with random weights.
-pub(crate) async fn run(
-    device: &Device,
-    model: Option<&str>,
-    model_options: &ModelOptions,
-    mut options: TrainOptions,
-    profile: bool,
-) -> Result<TrainReport> {
-    options.check()?;
-    let found = match model {
-        Some(name) => FoundModel::find(name, model_options)?,
-        None => FoundModel::random(Config::gpt2(50257, 1024, 12, 12, 768)).adjusted("d12", model_options)?,
-    };
-    let (steps, seq_len) = (options.steps.unwrap_or(6), options.seq_len.unwrap_or(1));
-    let batch_tokens = options.batch_size.unwrap_or(1).saturating_mul(seq_len);
-    let job = Cost::of_step(&found.architecture, batch_tokens as u64, seq_len, 1);
-    let device = &device.try_for(job, |device| Ok(device.pinned()))?;
+/// A model, and how to train it.
+pub(crate) struct Workload {
+    pub found: FoundModel,
+    pub options: TrainOptions,
+}
+
+impl Workload {
+    /// With no `model`, GPT-2 124M's shape with random weights.
+    pub fn find(model: Option<&str>, model_options: &ModelOptions, options: TrainOptions) -> Result<Self> {
+        options.check()?;
+        let found = match model {
+            Some(name) => FoundModel::find(name, model_options)?,
+            None => FoundModel::random(Config::gpt2(50257, 1024, 12, 12, 768)).adjusted("d12", model_options)?,
+        };
+        Ok(Self { found, options })
+    }
+
+    /// The device that suits it, if `auto` has left that open.
+    pub fn choose(&self, device: &Device) -> Result<Device> {
+        let (batch_size, seq_len) = (self.options.batch_size.unwrap_or(1), self.options.seq_len.unwrap_or(1));
+        let job = Cost::of_step(&self.found.architecture, batch_size.saturating_mul(seq_len) as u64, seq_len, 1);
+        device.try_for(job, |device| Ok(device.pinned()))
+    }
+}
+
+/// For so many `steps` on random tokens, and nothing else.
+pub(super) fn trainer_for(model: Model, options: TrainOptions, steps: u64) -> Result<Trainer> {
+    let batch_tokens = options.batch_size.unwrap_or(1).saturating_mul(options.seq_len.unwrap_or(1));
+    let tokens = random_ids(batch_tokens.saturating_mul(8).clamp(1 << 14, 1 << 24), model.config().vocabulary, 1);
+    let options =
+        TrainOptions { steps: Some(steps), val_fraction: 0.0, sample_every: Some(0), lr: Some(1e-4), ..options };
+    Trainer::new(model, Dataset::from_tokens(&tokens), None, options)
+}
+
+/// Times `options.steps` steps.
+pub(crate) async fn run(device: &Device, Workload { found, options }: Workload, profile: bool) -> Result<TrainReport> {
+    let steps = options.steps.unwrap_or(6);
     let bandwidth = profile.then(|| read_bandwidth(device)).flatten();
     // As the command line stores it.
     let precision =
         Some(options.precision).filter(|_| found.architecture.parameters.lora.is_some()).unwrap_or_default();
     let model = found.build_as(found.architecture.stored_for(device.precision_for(precision).0), device)?;
-    let data = Dataset::from_tokens(&random_ids(
-        batch_tokens.saturating_mul(8).clamp(1 << 14, 1 << 24),
-        model.config().vocabulary,
-        1,
-    ));
-    (options.steps, options.val_fraction, options.sample_every, options.lr) =
-        (Some(WARM_UP + steps), 0.0, Some(0), Some(1e-4));
-    let mut trainer = Trainer::new(model, data, None, options)?;
+    let mut trainer = trainer_for(model, options, WARM_UP + steps)?;
     let profiled = profile.then(Arc::<Profile>::default);
     if let Some(observer) = profiled.clone() {
         trainer.wrap_backend(|inner| Observed { inner, observer });
@@ -115,6 +132,7 @@ pub(crate) async fn run(
             gpu = Some(GpuStep {
                 dispatches: after.dispatches - before.dispatches,
                 submissions: after.submissions - before.submissions,
+                waits: after.waits - before.waits,
                 objects_created: after.objects - before.objects,
                 bytes_read: after.bytes_read - before.bytes_read,
             });
@@ -162,5 +180,6 @@ pub(crate) async fn run(
         gpu,
         peak_rss_mib: peak_resident_mib(),
         profile,
+        counted: None,
     })
 }

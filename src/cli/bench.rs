@@ -5,6 +5,7 @@ use super::flags::{DeviceFlags, LoraFlags, ModelFlags, StoredFlags, sequences};
 use crate::backend::{Form, LOSS_BUDGET};
 use crate::bench::{generate, ladder, loss, matmul, train};
 use crate::model::Cost;
+use crate::model::load::FoundModel;
 use crate::{Device, DeviceKind, DeviceOptions, ModelOptions, Precision, Result, TrainOptions};
 use serde_json::json;
 
@@ -68,7 +69,7 @@ pub(super) struct Train {
     /// Tokens in one sequence
     #[arg(long, value_name = "T", default_value_t = 64)]
     seq_len: usize,
-    /// Steps to time, after two that are not
+    /// Steps to time, after two that are not; with --profile, 0 only counts, and needs no GPU
     #[arg(long, value_name = "N", default_value_t = 6)]
     steps: u64,
     /// The arithmetic of the forward and backward passes
@@ -77,7 +78,7 @@ pub(super) struct Train {
     /// Run each block twice instead of keeping its activations
     #[arg(long)]
     recompute: bool,
-    /// Also give each kernel's time and floor; a GPU then waits after every operation
+    /// Also give each kernel's time and floor. On a GPU, first count each kernel's work without running it
     #[arg(long)]
     profile: bool,
     #[command(flatten)]
@@ -117,6 +118,9 @@ pub(super) struct Generate {
     /// Also time a prompt of this many tokens
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     prompt_tokens: Option<u16>,
+    /// Time nothing, and count a GPU's work for the last of --tokens; it needs no GPU
+    #[arg(long, conflicts_with = "prompt_tokens")]
+    profile: bool,
     #[command(flatten)]
     device: DeviceFlags,
 }
@@ -136,6 +140,29 @@ fn share(gflops: f64, peak: Option<f64>) -> String {
 
 fn resident(mib: Option<u64>) -> String {
     mib.map_or(String::new(), |mib| format!("; the process peaked at {mib} MiB"))
+}
+
+#[cfg_attr(not(feature = "gpu"), allow(dead_code))]
+enum Counting<'a> {
+    Step(&'a train::Workload),
+    /// For so many sequences, the last of so many tokens.
+    Token(&'a FoundModel, usize, usize),
+}
+
+/// Shows what the work would cost a GPU, and returns that as JSON.
+#[cfg(feature = "gpu")]
+async fn count(out: Out, work: Counting<'_>) -> Result<serde_json::Value> {
+    use crate::bench::count;
+    let (name, counted) = match work {
+        Counting::Step(workload) => ("a step", count::step(workload).await?),
+        Counting::Token(model, sequences, tokens) => ("a token", count::decoded_token(model, sequences, tokens).await?),
+    };
+    super::counted::show(out, name, &counted).map(|()| json!(counted))
+}
+
+#[cfg(not(feature = "gpu"))]
+async fn count(_: Out, _: Counting<'_>) -> Result<serde_json::Value> {
+    Err(crate::error::error!(Device, "this build has no GPU support (feature `gpu`), so it cannot count a GPU's work"))
 }
 
 impl Bench {
@@ -186,18 +213,27 @@ impl Matmul {
 impl Train {
     async fn run(self, out: Out) -> Result<()> {
         let Self { batch_size, seq_len, steps, recompute, precision, .. } = self;
+        let only_counts = self.profile && steps == 0;
         let options = TrainOptions {
             batch_size: Some(batch_size),
             seq_len: Some(seq_len),
-            steps: Some(steps),
+            steps: Some(steps).filter(|_| !only_counts),
             recompute,
             precision,
             ..TrainOptions::default()
         };
-        let device = self.device.open_with(&crate::Progress::default()).await?;
         let model = self.model.as_deref().map(|model| self.stored.choose(model)).transpose()?;
         let model_options = ModelOptions { base: self.stored.base, ..self.lora.options() };
-        let report = train::run(&device, model.as_deref(), &model_options, options, self.profile).await?;
+        let workload = train::Workload::find(model.as_deref(), &model_options, options)?;
+        if only_counts {
+            return out.result(&json!({ "counted": count(out, Counting::Step(&workload)).await? }), "");
+        }
+        let device = workload.choose(&self.device.open_with(&crate::Progress::default()).await?)?;
+        let counted = match self.profile && device.cpu.is_none() {
+            true => Some(count(out, Counting::Step(&workload)).await?),
+            false => None,
+        };
+        let report = train::TrainReport { counted, ..train::run(&device, workload, self.profile).await? };
         out.text(format_args!("{}, {} kernel", report.device, report.kernel))?;
         let train::TrainReport { parameters, step_ms, tokens_per_second, gflops, memory_mib, .. } = report;
         let (mut share, resident) = (share(gflops, report.peak_gflops), resident(report.peak_rss_mib));
@@ -208,7 +244,7 @@ impl Train {
         out.result(&report, format_args!(
             "{parameters} parameters, {batch_size} × {seq_len} tokens\n{step_ms:.1} ms a step, {tokens_per_second:.0} tokens/s, {gflops:.0} GFLOP/s{share}\n{memory_mib} MiB of buffers{resident}"
         ))?;
-        if let Some(train::GpuStep { dispatches, submissions, objects_created, bytes_read }) = report.gpu {
+        if let Some(train::GpuStep { dispatches, submissions, objects_created, bytes_read, .. }) = report.gpu {
             out.text(format_args!("each step: {dispatches} dispatches in {submissions} submissions, {bytes_read} bytes read back, {objects_created} objects created"))?;
         }
         report.notes.iter().try_for_each(|note| out.text(format_args!("note: {note}")))?;
@@ -246,6 +282,10 @@ impl Loss {
 
 impl Generate {
     async fn run(self, out: Out) -> Result<()> {
+        if self.profile {
+            let token = Counting::Token(&self.model.find()?, self.batch_size, self.tokens.into());
+            return out.result(&json!({ "counted": count(out, token).await? }), "");
+        }
         let model = self.model.load(&self.device, Cost::of_token_decoded).await?;
         out.text(model.device())?;
         let report =

@@ -5,6 +5,8 @@ mod bfs;
 mod chat;
 mod config;
 mod convert;
+#[cfg(feature = "gpu")]
+mod counted;
 mod data;
 mod doctor;
 mod eval;

@@ -97,7 +97,7 @@ pub(crate) async fn evaluate(
         while let Some((batch, _)) = batches.next(data) {
             progress.task("Evaluating", done, taken, false);
             on.backend.run(|| head.loss(on, network.forward(on, batch)?, batch, None).map(drop))?;
-            sum += f64::from(head.take_total(on.backend).await?);
+            sum += f64::from(on.backend.read_one(head.take_total()).await?);
             (tokens, done) = (tokens + batch.targets.len() as u64, done + batch.sequences.len() as u64);
             if losses.is_some() {
                 let of_targets = head.losses(on.backend).await?;

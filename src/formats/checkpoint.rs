@@ -21,12 +21,19 @@ pub(crate) struct State {
     /// How many windows or examples that loss is over.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub validation_windows: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loss_scale: Option<LossScale>,
 }
 
-impl State {
-    pub fn after(step: u64) -> Self {
-        Self { step, ..Self::default() }
-    }
+/// That of a run in f16.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub(crate) struct LossScale {
+    /// Of two.
+    pub exponent: u32,
+    /// Since it last changed.
+    pub clean_steps: u32,
+    /// Whether the run has had to give f16 up.
+    pub is_in_f32: bool,
 }
 
 /// Takes the tensors in the order in which they were announced.

@@ -114,8 +114,8 @@ impl Uploaded {
         let (queue, [vertices, arcs, queue_size, hub_spans]) = (&self.gpu.queue, self.sizes);
         let dispatch = Dispatch {
             shader: Shader::Plain("bfs", pass),
-            writes: &self.working.each_ref(),
-            reads: &[&self.outgoing.offsets, ends, &self.incoming().offsets, &self.hub_spans],
+            writes: &self.working.each_ref().map(Buffer::whole),
+            reads: &[&self.outgoing.offsets, ends, &self.incoming().offsets, &self.hub_spans].map(Buffer::whole),
             arguments: words![
                 vertices,
                 arcs,
@@ -129,11 +129,12 @@ impl Uploaded {
             groups: vertices.div_ceil(THREADS),
             // A level touches an unknown share of the arcs, but a whole search touches each only a few times.
             cost: 10.0 * shard.len() as f64,
+            figures: &Default::default,
         };
         match pass {
             "start" => queue.dispatch(dispatch),
             "plan" => queue.dispatch(Dispatch {
-                writes: &[&self.working[0], &self.groups],
+                writes: &[self.working[0].whole(), self.groups.whole()],
                 reads: &[],
                 groups: 1,
                 ..dispatch

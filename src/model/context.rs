@@ -3,7 +3,7 @@
 use super::batch::DeviceBatch;
 use super::parameters::{Gradients, ParameterId, Weights};
 use crate::Result;
-use crate::backend::{Backend, Dropout, Form, Ids, Lookup, Output, Product, Tensor};
+use crate::backend::{Backend, Dropout, Ids, Lookup, Output, Tensor};
 
 /// A model's weights, and the back end to compute with: its device's own, or that in another precision.
 #[derive(Clone, Copy)]
@@ -21,11 +21,15 @@ pub(super) enum Site {
     MlpBranch,
 }
 
+/// The most linear layers that take one input, and so run together.
+pub(super) const MOST_TOGETHER: usize = 3;
+
 /// What passes between the two halves of the adapters: [N, rank] each.
 pub(super) struct LowRank {
-    /// One for each adapter, which its backward pass reads; without a backward pass, one for all.
+    /// One for each adapter, which its backward pass reads; without a backward pass, only for those that run together.
     pub values: Vec<Tensor>,
-    pub gradient: Tensor,
+    /// For those that run together.
+    pub gradients: Vec<Tensor>,
 }
 
 pub(super) struct Context<'a> {
@@ -52,11 +56,6 @@ impl Context<'_> {
     /// The number that it passes on.
     pub fn output_rows(&self) -> usize {
         self.selection.map_or(self.input_rows(), Ids::len)
-    }
-
-    /// `x · weightᵀ`.
-    pub fn product<'t>(&self, x: &'t Tensor, weight: &'t Tensor) -> Product<'t> {
-        Product { planned_rows: self.batch.planned_rows, ..Product::new(Form::Forward, x, weight) }
     }
 
     /// The selected rows of `x`, copied to `spare`; or, with no selection, `x` itself.
@@ -102,13 +101,8 @@ impl Context<'_> {
         self.gradients.as_ref().is_some_and(|gradients| gradients.lowest < id.0)
     }
 
-    /// Calls `compute` with a parameter's gradient, unless it is frozen.
-    pub fn gradient(
-        &mut self,
-        id: ParameterId,
-        compute: impl FnOnce(&dyn Backend, Output) -> Result<()>,
-    ) -> Result<()> {
-        let gradient = self.gradients.as_mut().and_then(|gradients| gradients.of(id));
-        gradient.map_or(Ok(()), |gradient| compute(self.backend, gradient))
+    /// As [`Gradients::of_each`], in a backward pass.
+    pub fn gradients<const N: usize>(&mut self, ids: [Option<ParameterId>; N]) -> [Option<Output<'_>>; N] {
+        self.gradients.as_mut().expect("this is a backward pass").of_each(ids)
     }
 }

@@ -63,7 +63,7 @@ impl Cost {
             flop: tokens as f64 * Self::of(model).of_token(len),
             bytes: 2.0 * passes * parameters.bytes() as f64 + 28.0 * parameters.trainable_count() as f64,
             operations: 3.0 * passes * parameters.len() as f64,
-            waits: 3.0,
+            waits: 1.0,
         }
     }
 

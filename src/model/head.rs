@@ -51,7 +51,7 @@ impl Head {
         on.backend.head_loss(HeadLoss {
             total: Output { tensor: &mut self.total, accumulate: std::mem::replace(&mut self.has_total, true) },
             d_hidden: gradients.is_some().then(|| self.d_hidden.with_rows(hidden.rows())),
-            d_head: gradients.and_then(|gradients| gradients.of(self.weight)),
+            d_head: gradients.and_then(|gradients| gradients.of_each([Some(self.weight)]).into_iter().flatten().next()),
             workspace: &mut self.workspace,
             hidden,
             head: &on.weights[self.weight],
@@ -68,9 +68,9 @@ impl Head {
         backend.read(&mut losses, &self.workspace.losses, 0).await.map(|()| losses)
     }
 
-    /// Waits for the total, and starts a new one.
-    pub async fn take_total(&mut self, backend: &dyn Backend) -> Result<f32> {
+    /// The total [1, 1]. The next loss starts a new one.
+    pub fn take_total(&mut self) -> &Tensor {
         self.has_total = false;
-        backend.read_one(&self.total).await
+        &self.total
     }
 }

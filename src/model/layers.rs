@@ -1,7 +1,7 @@
 //! Layers with parameters, each backward beside its forward. A layer gives its result as many rows as its input has.
 
 use super::batch::Capacity;
-use super::context::{Context, Site};
+use super::context::{Context, MOST_TOGETHER, Site};
 use super::lora::Adapter;
 use super::parameters::{Init, Layout, ParameterId, ParameterList};
 use crate::Result;
@@ -29,16 +29,13 @@ impl Embedding {
     }
 
     pub fn backward(self, cx: &mut Context, d_out: &Tensor, ids: &Ids) -> Result<()> {
-        cx.gradient(self.table, |backend, d_table| backend.embedding_backward(d_table, d_out, self.lookup(ids)))
+        let (backend, [d_table]) = (cx.backend, cx.gradients([Some(self.table)]));
+        d_table.map_or(Ok(()), |d_table| backend.embedding_backward(d_table, d_out, self.lookup(ids)))
     }
 }
 
 pub(super) fn add_bias(list: &mut ParameterList, name: &str, width: usize) -> ParameterId {
     list.add(format!("{name}.bias"), (1, width), Layout::Vector, Init::Constant(0.0))
-}
-
-pub(super) fn bias_backward(cx: &mut Context, bias: Option<ParameterId>, d_out: &Tensor) -> Result<()> {
-    bias.map_or(Ok(()), |bias| cx.gradient(bias, |backend, d_bias| backend.column_sums(d_bias, d_out)))
 }
 
 #[derive(Clone, Copy)]
@@ -74,11 +71,26 @@ impl Linear {
         Self { upstream: earlier.upstream, ..self }
     }
 
+    /// The products that are left of some layers' forward pass, once their adapters' first halves have run.
+    pub fn products<'c, const N: usize>(
+        layers: [Self; N],
+        cx: &'c mut Context,
+        inputs: [&'c Tensor; N],
+    ) -> Result<[Product<'c>; N]> {
+        Adapter::forward(layers.map(|layer| layer.adapter), cx, inputs)?;
+        let cx: &'c Context = cx;
+        Ok(std::array::from_fn(|nth| {
+            let Self { weight, bias, adapter, .. } = layers[nth];
+            let (bias, low_rank) =
+                (bias.map(|bias| &cx.weights[bias]), adapter.map(|adapter| adapter.forward_operands(cx)));
+            let planned_rows = cx.batch.planned_rows;
+            Product { low_rank, bias, planned_rows, ..Product::new(Form::Forward, inputs[nth], &cx.weights[weight]) }
+        }))
+    }
+
     pub fn forward(self, cx: &mut Context, out: &mut Tensor, x: &Tensor, then: Then) -> Result<()> {
-        let (backend, weights) = (cx.backend, cx.weights);
-        let (bias, product) = (self.bias.map(|bias| &weights[bias]), cx.product(x, &weights[self.weight]));
-        let low_rank = self.adapter.map(|adapter| adapter.forward(cx, x)).transpose()?;
-        backend.matmul(Output::overwrite(out.with_rows(x.rows())), Product { low_rank, bias, then, ..product })
+        let (backend, [product]) = (cx.backend, Self::products([self], cx, [x])?);
+        backend.matmul(Output::overwrite(out.with_rows(x.rows())), Product { then, ..product })
     }
 
     /// Ends a branch: `out = residual + dropout(layer(x))`.
@@ -100,19 +112,51 @@ impl Linear {
         !cx.trains_before(self.upstream)
     }
 
+    /// The gradients of all that trains in some layers.
+    pub fn parameters_backward<const N: usize>(
+        layers: [Self; N],
+        cx: &mut Context,
+        d_outs: [&Tensor; N],
+        inputs: [&Tensor; N],
+    ) -> Result<()> {
+        Adapter::backward(layers.map(|layer| layer.adapter), cx, d_outs, inputs)?;
+        let (backend, mut ids) = (cx.backend, [None; 2 * MOST_TOGETHER]);
+        ids.iter_mut()
+            .zip(layers.iter().flat_map(|layer| [Some(layer.weight), layer.bias]))
+            .for_each(|(to, id)| *to = id);
+        let (mut gradients, mut products) = (cx.gradients(ids).into_iter(), [const { None }; N]);
+        for ((product, d_out), x) in products.iter_mut().zip(d_outs).zip(inputs) {
+            match (gradients.next().flatten(), gradients.next().flatten()) {
+                (Some(d_weight), d_bias) => {
+                    let then = d_bias.map_or(Then::Nothing, |d_bias| Then::SumColumns(d_bias.tensor));
+                    *product = Some((d_weight, Product { then, ..Product::new(Form::WeightGradient, d_out, x) }));
+                }
+                (None, Some(d_bias)) => backend.column_sums(d_bias, d_out)?,
+                (None, None) => {}
+            }
+        }
+        backend.matmuls(&mut products.into_iter().flatten())
+    }
+
+    /// After that: the product that is its input's gradient.
+    pub fn input_gradient<'c>(self, cx: &'c Context, d_out: &'c Tensor) -> Product<'c> {
+        let low_rank = self.adapter.map(|adapter| adapter.backward_operands(cx));
+        Product { low_rank, ..Product::new(Form::InputGradient, d_out, &cx.weights[self.weight]) }
+    }
+
     /// `then` carries `d_x` on through the activation that made `x`.
     pub fn backward(self, cx: &mut Context, d_x: Output, d_out: &Tensor, x: &Tensor, then: Then) -> Result<()> {
-        let (backend, weights, is_lowest) = (cx.backend, cx.weights, self.is_lowest(cx));
-        bias_backward(cx, self.bias, d_out)?;
-        cx.gradient(self.weight, |backend, d_weight| {
-            backend.matmul(d_weight, Product::new(Form::WeightGradient, d_out, x))
-        })?;
-        let low_rank = self.adapter.map(|adapter| adapter.backward(cx, d_out, x)).transpose()?;
-        if is_lowest {
+        Self::parameters_backward([self], cx, [d_out], [x])?;
+        if self.is_lowest(cx) {
             return Ok(());
         }
-        let product = Product::new(Form::InputGradient, d_out, &weights[self.weight]);
-        backend.matmul(d_x.with_rows(x.rows()), Product { low_rank, then, ..product })
+        cx.backend.matmul(d_x.with_rows(x.rows()), Product { then, ..self.input_gradient(cx, d_out) })
+    }
+
+    /// The gradient of an input that several layers take, each with its `d_out`.
+    pub fn sum_input_gradients<const N: usize>(cx: &Context, d_x: Output, terms: [(Self, &Tensor); N]) -> Result<()> {
+        let d_x = d_x.with_rows(terms[0].1.rows());
+        cx.backend.matmul_sum(d_x, &mut terms.into_iter().map(|(layer, d_out)| layer.input_gradient(cx, d_out)))
     }
 }
 

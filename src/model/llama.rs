@@ -71,10 +71,8 @@ impl Blocks for Llama {
         let block = self.blocks[cx.layer];
         block.norm1.forward(cx, &mut s.normed, x)?;
         let inputs = [cx.select(&mut s.spare, &s.normed.out)?, &s.normed.out, &s.normed.out];
-        for (i, rotary) in self.rotaries(cx, &s.angles, false).into_iter().enumerate() {
-            block.projections[i].forward(cx, &mut s.parts[i], &mut a.projected[i], inputs[i])?;
-            cx.backend.rotary(a.attending.qkv.with_rows(x.rows()), &s.parts[i], rotary)?;
-        }
+        let (qkv, rotaries) = (a.attending.qkv.with_rows(x.rows()), self.rotaries(cx, &s.angles));
+        NormedLinear::project(block.projections, cx, (qkv, &mut s.parts, &mut a.projected), inputs, rotaries)?;
         block.attention.forward(cx, &mut a.attending, cache)?;
         let x = cx.select(&mut s.spare, x)?;
         block.attention_out.forward_onto(
@@ -86,11 +84,15 @@ impl Blocks for Llama {
         )?;
 
         block.norm2.forward(cx, &mut s.normed, &a.middle)?;
-        block.gate.forward(cx, &mut a.gate, &s.normed.out, Then::Nothing)?;
-        block.up.forward(cx, &mut a.up, &s.normed.out, Then::Nothing)?;
+        let [gate, up, gated] = [&mut a.gate, &mut a.up, &mut s.gated].map(|tensor| tensor.with_rows(x.rows()));
+        let (backend, [of_gate, of_up]) =
+            (cx.backend, Linear::products([block.gate, block.up], cx, [&s.normed.out; 2])?);
         // The backward pass needs the MLP's result only for a norm.
-        let Some(out) = out.or(block.down.norm.map(|_| &mut s.normed.out)) else { return Ok(()) };
-        cx.backend.gated(s.gated.with_rows(x.rows()), self.settings.gate, &a.gate, &a.up)?;
+        if out.is_none() && block.down.norm.is_none() {
+            return backend.matmuls(&mut [gate, up].map(Output::overwrite).into_iter().zip([of_gate, of_up]));
+        }
+        backend.gated_matmuls(gated, self.settings.gate, [(gate, of_gate), (up, of_up)])?;
+        let out = out.unwrap_or(&mut s.normed.out);
         block.down.forward_onto(cx, (out, &mut a.branches[1]), &s.gated, &a.middle, Site::MlpBranch)
     }
 
@@ -101,52 +103,56 @@ impl Blocks for Llama {
         ) = (self.blocks[cx.layer], s);
 
         let d_mlp = cx.masked(spare, d_stream, Site::MlpBranch)?;
+        let d_mlp = block.down.norm_backward(cx, d_mlp, &a.branches[1], d_branch)?;
         // Cheaper to make again than to keep.
         cx.backend.gated(gated.with_rows(d_mlp.rows()), self.settings.gate, &a.gate, &a.up)?;
-        block.down.backward(cx, Output::overwrite(d_wide), d_mlp, gated, (&a.branches[1], d_branch))?;
+        block.down.linear.backward(cx, Output::overwrite(d_wide), d_mlp, gated, Then::Nothing)?;
         if block.down.linear.is_lowest(cx) {
             return Ok(());
         }
         let d_gate = gated;
         cx.backend.gated_backward(d_gate, d_wide, self.settings.gate, &a.gate, &a.up)?;
         block.norm2.forward(cx, normed, &a.middle)?;
-        block.up.backward(cx, Output::overwrite(d_narrow), d_wide, &normed.out, Then::Nothing)?;
-        block.gate.backward(cx, Output::add_to(d_narrow), d_gate, &normed.out, Then::Nothing)?;
+        Linear::parameters_backward([block.gate, block.up], cx, [d_gate, d_wide], [&normed.out; 2])?;
         if block.gate.is_lowest(cx) {
             return Ok(());
         }
+        Linear::sum_input_gradients(cx, Output::overwrite(d_narrow), [(block.up, d_wide), (block.gate, d_gate)])?;
         block.norm2.backward(cx, Output::add_to(d_stream), d_narrow, &a.middle, normed)?;
 
         let (d_out, d_attended) = (cx.masked(spare, d_stream, Site::AttentionBranch)?, &mut parts[0]);
-        block.attention_out.backward(
+        let d_out = block.attention_out.norm_backward(cx, d_out, &a.branches[0], d_branch)?;
+        block.attention_out.linear.backward(
             cx,
             Output::overwrite(d_attended),
             d_out,
             &a.attending.out,
-            (&a.branches[0], d_branch),
+            Then::Nothing,
         )?;
         if block.attention_out.linear.is_lowest(cx) {
             return Ok(());
         }
         block.attention.backward(cx, d_attention, d_attended, &a.attending)?;
-        for (d_part, rotary) in parts.iter_mut().zip(self.rotaries(cx, angles, true)) {
-            cx.backend.rotary(
-                d_part.with_rows(rotary.rows.unwrap_or(rotary.positions).len()),
-                &d_attention.d_qkv,
-                rotary,
-            )?;
+        let ([d_q, d_k, d_v], [turn_q, turn_k, turn_v]) = (parts, self.rotaries(cx, angles));
+        let (d_q, [d_k, d_v]) = (d_q.with_rows(cx.output_rows()), [d_k, d_v].map(|d_part| d_part.with_rows(x.rows())));
+        cx.backend.rotary_backward([(d_q, turn_q), (d_k, turn_k), (d_v, turn_v)], &d_attention.d_qkv)?;
+        let mut d_parts = [&*d_q, d_k, d_v];
+        for (i, d_before) in d_projected.iter_mut().enumerate() {
+            d_parts[i] = block.projections[i].norm_backward(cx, d_parts[i], &a.projected[i], d_before)?;
         }
-        let ([query, key, value], [d_q, d_k, d_v]) = (block.projections, parts);
         block.norm1.forward(cx, normed, x)?;
-        let asking = cx.select(spare, &normed.out)?;
-        query.backward(cx, Output::overwrite(d_narrow), d_q, asking, (&a.projected[0], &mut d_projected[0]))?;
-        if !query.linear.is_lowest(cx) {
-            cx.deselect(spare, d_narrow)?;
-        }
-        key.backward(cx, Output::add_to(d_narrow), d_k, &normed.out, (&a.projected[1], &mut d_projected[1]))?;
-        value.backward(cx, Output::add_to(d_narrow), d_v, &normed.out, (&a.projected[2], &mut d_projected[2]))?;
-        if query.linear.is_lowest(cx) {
+        let (layers, asking) = (block.projections.map(|projection| projection.linear), cx.select(spare, &normed.out)?);
+        Linear::parameters_backward(layers, cx, d_parts, [asking, &normed.out, &normed.out])?;
+        if layers[0].is_lowest(cx) {
             return Ok(());
+        }
+        let [query, key, value] = [0, 1, 2].map(|i| (layers[i], d_parts[i]));
+        if cx.selection.is_some() {
+            Linear::sum_input_gradients(cx, Output::overwrite(d_narrow), [query])?;
+            cx.deselect(spare, d_narrow)?;
+            Linear::sum_input_gradients(cx, Output::add_to(d_narrow), [key, value])?;
+        } else {
+            Linear::sum_input_gradients(cx, Output::overwrite(d_narrow), [query, key, value])?;
         }
         cx.deselect(spare, d_stream)?;
         block.norm1.backward(cx, Output::add_to(d_stream), d_narrow, x, normed)
@@ -158,10 +164,10 @@ impl Blocks for Llama {
 
     fn activations(&self, memory: &mut Memory, rows: usize) -> Result<Activations> {
         let Config { width: c, mlp_width: f, .. } = self.config;
-        let [middle, gate, up] = memory.tensors(rows, [c, f, f])?;
-        let Block { projections: [query, key, value], attention, attention_out, down, .. } = self.blocks[0];
-        let projected = [query.buffers(memory, rows)?, key.buffers(memory, rows)?, value.buffers(memory, rows)?];
-        let branches = [attention_out.buffers(memory, rows)?, down.buffers(memory, rows)?];
+        let (middle, [gate, up]) = (memory.tensor(rows, c)?, memory.together([(rows, f); 2])?);
+        let Block { projections, attention, attention_out, down, .. } = self.blocks[0];
+        let projected = NormedLinear::buffers(projections, memory, rows)?;
+        let branches = NormedLinear::buffers([attention_out, down], memory, rows)?;
         Ok(Activations { projected, attending: attention.buffers(memory, rows)?, middle, gate, up, branches })
     }
 
@@ -177,14 +183,14 @@ impl Blocks for Llama {
         };
         let angles =
             self.settings.ropes.chunk_by(Rope::eq).map(|same| &same[0]).map(angles_of).collect::<Result<_>>()?;
-        let ([spare, gated], parts) =
-            (memory.tensors(capacity.rows, [c, f])?, memory.tensors(capacity.rows, [q, k, k])?);
-        let (block, backward_rows) = (self.blocks[0], capacity.backward_rows());
-        let [d_narrow, d_wide] = memory.tensors(backward_rows, [c, f])?;
+        let (block, rows, backward_rows) = (self.blocks[0], capacity.rows, capacity.backward_rows());
+        let (spare, parts) = (memory.tensor(rows, c)?, memory.together([(rows, q), (rows, k), (rows, k)])?);
+        let (d_narrow, [gated, d_wide]) =
+            (memory.tensor(backward_rows, c)?, memory.together([(rows, f), (backward_rows, f)])?);
         let (normed, d_attention) =
             (Normed::new(memory, capacity.rows, c)?, block.attention.gradient_buffers(memory, capacity)?);
-        let [d_q, d_k, d_v] = block.projections.map(|projection| projection.gradient_buffer(memory, backward_rows));
-        let (d_projected, d_branch) = ([d_q?, d_k?, d_v?], block.down.gradient_buffer(memory, backward_rows)?);
+        let d_projected = NormedLinear::between(block.projections, memory, backward_rows)?;
+        let [d_branch] = NormedLinear::between([block.down], memory, backward_rows)?;
         Ok(Scratch { angles, normed, spare, parts, gated, d_narrow, d_wide, d_attention, d_projected, d_branch })
     }
 }
@@ -242,12 +248,12 @@ impl Llama {
     }
 
     /// Where queries, keys and values lie in `qkv`. Only the selection has queries, and values are not turned.
-    fn rotaries<'a, 'c: 'a>(&self, cx: &Context<'c>, angles: &'a [Tensor], backward: bool) -> [Rotary<'a>; 3] {
+    fn rotaries<'a, 'c: 'a>(&self, cx: &Context<'c>, angles: &'a [Tensor]) -> [Rotary<'a>; 3] {
         let ([q, k], positions) = (widths(&self.config), &cx.batch.positions);
         let LayerSettings { slides, turns } = self.settings.layers[cx.layer];
         let angles = if slides { angles.last() } else { angles.first() }.filter(|_| turns);
         [(0..q, angles, cx.selection), (q..q + k, angles, None), (q + k..q + 2 * k, None, None)]
-            .map(|(columns, angles, rows)| Rotary { columns, angles, positions, rows, backward })
+            .map(|(columns, angles, rows)| Rotary { columns, angles, positions, rows })
     }
 }
 

@@ -2,8 +2,8 @@
 //!
 //! The two products that end in a layer's full width, `low · Bᵀ` and `d_low · A`, ride along with W's own.
 
-use super::context::Context;
-use super::parameters::{Init, Layout, ParameterId, ParameterList};
+use super::context::{Context, LowRank, MOST_TOGETHER};
+use super::parameters::{Init, Layout, ParameterId, ParameterList, pick};
 use crate::Result;
 use crate::backend::{Form, Output, Product, Shape, Tensor};
 use crate::formats::peft::{HALVES, PREFIX};
@@ -32,25 +32,59 @@ impl Adapter {
         Some(Self { a, b: list.add(b, (outputs, rank), Layout::Matrix, Init::Constant(0.0)), scale, number })
     }
 
-    /// Computes `low = scale * x · Aᵀ`, and returns the operands of `low · Bᵀ`.
-    pub fn forward<'c>(self, cx: &'c mut Context, x: &Tensor) -> Result<[&'c Tensor; 2]> {
-        let index = self.number % cx.low_rank.values.len();
-        let product = Product { scale: self.scale, ..cx.product(x, &cx.weights[self.a]) };
-        let low = cx.low_rank.values[index].with_rows(x.rows());
-        cx.backend.matmul(Output::overwrite(low), product)?;
-        Ok([low, &cx.weights[self.b]])
+    /// Its tensor among `values`. Layers that run together have neighbouring numbers, so theirs differ.
+    fn place(self, values: &[Tensor]) -> usize {
+        self.number % values.len()
     }
 
-    /// Computes the gradients of A and B, and returns the operands of `d_low · A`.
-    pub fn backward<'c>(self, cx: &'c mut Context, d_out: &Tensor, x: &Tensor) -> Result<[&'c Tensor; 2]> {
-        let Context { backend, weights, gradients, low_rank, .. } = cx;
-        let (low, d_low) = (&low_rank.values[self.number], low_rank.gradient.with_rows(x.rows()));
-        let product = Product { scale: self.scale, ..Product::new(Form::InputGradient, d_out, &weights[self.b]) };
-        backend.matmul(Output::overwrite(d_low), product)?;
-        for (id, d_out, x) in [(self.b, d_out, low), (self.a, &*d_low, x)] {
-            let gradient = gradients.as_mut().and_then(|gradients| gradients.of(id)).expect("adapters always train");
-            backend.matmul(gradient, Product::new(Form::WeightGradient, d_out, x))?;
-        }
-        Ok([d_low, &weights[self.a]])
+    /// Computes `low = scale * x · Aᵀ` for each of the layers that has an adapter.
+    pub fn forward<const N: usize>(adapters: [Option<Self>; N], cx: &mut Context, inputs: [&Tensor; N]) -> Result<()> {
+        let (planned_rows, Context { backend, weights, low_rank, .. }) = (cx.batch.planned_rows, cx);
+        let places = adapters.map(|adapter| Some(adapter?.place(&low_rank.values)));
+        let lows = pick(&mut low_rank.values, places).into_iter().zip(adapters).zip(inputs);
+        backend.matmuls(&mut lows.filter_map(|((low, adapter), x)| {
+            let (Self { a, scale, .. }, low) = (adapter?, Output::overwrite(low?.with_rows(x.rows())));
+            Some((low, Product { scale, planned_rows, ..Product::new(Form::Forward, x, &weights[a]) }))
+        }))
+    }
+
+    /// After that: the operands of `low · Bᵀ`.
+    pub fn forward_operands<'c>(self, cx: &'c Context) -> [&'c Tensor; 2] {
+        [&cx.low_rank.values[self.place(&cx.low_rank.values)], &cx.weights[self.b]]
+    }
+
+    /// Computes each one's `d_low`, and the gradients of its A and B.
+    pub fn backward<const N: usize>(
+        adapters: [Option<Self>; N],
+        cx: &mut Context,
+        d_outs: [&Tensor; N],
+        inputs: [&Tensor; N],
+    ) -> Result<()> {
+        let Context { backend, weights, gradients, low_rank: LowRank { values, gradients: d_lows }, .. } = cx;
+        let places = adapters.map(|adapter| Some(adapter?.place(d_lows)));
+        let each = pick(d_lows, places).into_iter().zip(adapters).zip(d_outs);
+        backend.matmuls(&mut each.filter_map(|((d_low, adapter), d_out)| {
+            let (Self { b, scale, .. }, d_low) = (adapter?, Output::overwrite(d_low?.with_rows(d_out.rows())));
+            Some((d_low, Product { scale, ..Product::new(Form::InputGradient, d_out, &weights[b]) }))
+        }))?;
+
+        // Every B, and then every A.
+        let halves: [_; 2 * MOST_TOGETHER] = std::array::from_fn(|index| {
+            let (nth, is_b) = (index % MOST_TOGETHER, index < MOST_TOGETHER);
+            let adapter = (*adapters.get(nth)?)?;
+            let (low, d_low) = (&values[adapter.number], &d_lows[adapter.place(d_lows)]);
+            Some(if is_b { (adapter.b, d_outs[nth], low) } else { (adapter.a, d_low, inputs[nth]) })
+        });
+        let gradients = gradients.as_mut().expect("this is a backward pass").of_each(halves.map(|half| Some(half?.0)));
+        backend.matmuls(&mut gradients.into_iter().zip(halves).filter_map(|(gradient, half)| {
+            half.map(|(_, d_out, x)| {
+                (gradient.expect("adapters always train"), Product::new(Form::WeightGradient, d_out, x))
+            })
+        }))
+    }
+
+    /// After that: the operands of `d_low · A`.
+    pub fn backward_operands<'c>(self, cx: &'c Context) -> [&'c Tensor; 2] {
+        [&cx.low_rank.gradients[self.place(&cx.low_rank.gradients)], &cx.weights[self.a]]
     }
 }

@@ -114,13 +114,14 @@ impl Model {
 
     /// From now on it computes in `precision`, with the copies of its weights that this needs if it `trains` or not.
     pub(crate) fn compute_in(&mut self, precision: Precision, trains: bool) -> Result<()> {
-        self.backend = self.device.backend_in(precision);
+        self.backend = self.device.backend_in(precision)?;
         self.architecture.add_copies(&mut Memory::allocating(&*self.backend), &mut self.weights, precision, trains)
     }
 
     /// Goes back to its own precision, and frees the copies that only training needed.
     pub(crate) fn end_training(&mut self) {
-        self.backend = self.device.backend_in(self.precision);
+        let precision = self.device.precision_for(self.precision).0;
+        self.backend = self.device.backend_in(precision).expect("only f16 can fail, and a model is never in it");
         self.weights.0.iter_mut().for_each(|weight| weight.drop_int8_copies(self.precision == Precision::Int8));
     }
 

@@ -4,11 +4,11 @@
 use super::architecture::{AnyBlocks, Architecture};
 use super::batch::{Capacity, DeviceBatch, Keep, Purpose};
 use super::block::{Activations, Blocks, Turn};
-use super::context::{Compute, Context, LowRank, Site};
+use super::context::{Compute, Context, LowRank, MOST_TOGETHER, Site};
 use super::norms::Normed;
 use super::parameters::{GradientSink, Gradients};
 use crate::Result;
-use crate::backend::{Memory, Number, Output, Tensor};
+use crate::backend::{Memory, Number, Output, Role, Tensor};
 use crate::data::Batch;
 
 /// An architecture with its activations: everything between the tokens and the output head.
@@ -162,7 +162,8 @@ impl<B: Blocks> Stack<B> {
             stored.push(activations[0].each().map(copy).collect::<Result<_>>()?);
         }
         let (adapters, rank) = (model.parameters.adapters, model.parameters.lora.as_ref().map_or(0, |lora| lora.rank));
-        let mut tensors = |count, rows, cols| (0..count).map(|_| memory.tensor(rows, cols)).collect::<Result<Vec<_>>>();
+        let low_ranks =
+            |memory: &mut Memory, count, rows| memory.group(&vec![(rows, rank); count], Number::F32, Role::Activation);
         let cache_rows = (0..config.layers).filter_map(|layer| match purpose {
             Purpose::Generate { cache_rows, ring_rows } => {
                 Some(config.window_of(layer).map_or(cache_rows, |_| ring_rows))
@@ -174,10 +175,10 @@ impl<B: Blocks> Stack<B> {
             blocks: blocks.clone(),
             purpose,
             lowest,
-            stream: tensors(kept.max(1) + 1, rows, config.width)?,
+            stream: (0..=kept.max(1)).map(|_| memory.tensor(rows, config.width)).collect::<Result<_>>()?,
             low_rank: LowRank {
-                values: tensors(if trains { adapters } else { adapters.min(1) }, rows, rank)?,
-                gradient: memory.tensor(capacity.backward_rows(), rank)?,
+                values: low_ranks(memory, if trains { adapters } else { adapters.min(MOST_TOGETHER) }, rows)?,
+                gradients: low_ranks(memory, adapters.min(MOST_TOGETHER), capacity.backward_rows())?,
             },
             caches: cache_rows
                 .map(|rows| memory.tensor(rows, 2 * config.kv_heads * config.head_size))

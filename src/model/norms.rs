@@ -1,10 +1,10 @@
 //! Norms: before a layer, or after one. Each backward is beside its forward.
 
 use super::context::{Context, Site};
-use super::layers::{Linear, add_bias, bias_backward};
+use super::layers::{Linear, add_bias};
 use super::parameters::{Init, Layout, ParameterId, ParameterList};
 use crate::Result;
-use crate::backend::{self, Memory, Output, Tensor, Then};
+use crate::backend::{self, Memory, NormGradients, Output, Rotary, Tensor, Then};
 use crate::formats::config::Config;
 
 /// Layer norm or, with no bias, RMS norm. If its input is wider than it, it takes each part of a row alone.
@@ -54,9 +54,9 @@ impl Norm {
     }
 
     fn backward_with(self, cx: &mut Context, d_x: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor) -> Result<()> {
-        bias_backward(cx, self.bias, d_out)?;
-        cx.gradient(self.weight, |backend, d_weight| backend.norm_backward_weight(d_weight, d_out, x, stats))?;
-        cx.backend.norm_backward_input(d_x.with_rows(x.rows()), d_out, x, stats, self.parameters(cx))
+        let (backend, norm) = (cx.backend, self.parameters(cx));
+        let [d_weight, d_bias] = cx.gradients([Some(self.weight), self.bias]);
+        backend.norm_backward(NormGradients { d_x: d_x.with_rows(x.rows()), d_weight, d_bias }, d_out, x, stats, norm)
     }
 }
 
@@ -79,13 +79,50 @@ impl BeforeNorm {
 }
 
 impl NormedLinear {
-    pub fn buffers(self, memory: &mut Memory, rows: usize) -> Result<BeforeNorm> {
-        self.norm.map(|(_, [outputs, parts])| memory.tensors(rows, [outputs, 2 * parts])).transpose().map(BeforeNorm)
+    /// For the results of layers that run together, or for their gradients: one for each that has a norm.
+    pub fn between<const N: usize>(layers: [Self; N], memory: &mut Memory, rows: usize) -> Result<[Option<Tensor>; N]> {
+        let widths = layers.map(|layer| layer.norm.map_or(0, |(_, [outputs, _])| outputs));
+        if widths == [0; N] {
+            return Ok([const { None }; N]);
+        }
+        Ok(memory.together(widths.map(|cols| (rows, cols)))?.map(|tensor| Some(tensor).filter(|it| it.cols() > 0)))
     }
 
-    /// For the gradient between the two.
-    pub fn gradient_buffer(self, memory: &mut Memory, rows: usize) -> Result<Option<Tensor>> {
-        self.norm.map(|(_, [outputs, _])| memory.tensor(rows, outputs)).transpose()
+    pub fn buffers<const N: usize>(layers: [Self; N], memory: &mut Memory, rows: usize) -> Result<[BeforeNorm; N]> {
+        let mut all = [const { BeforeNorm(None) }; N];
+        for ((kept, before), layer) in all.iter_mut().zip(Self::between(layers, memory, rows)?).zip(layers) {
+            if let Some((before, (_, [_, parts]))) = before.zip(layer.norm) {
+                kept.0 = Some([before, memory.tensor(rows, 2 * parts)?]);
+            }
+        }
+        Ok(all)
+    }
+
+    /// Queries, keys and values, by way of `parts` to their places in `qkv`.
+    pub fn project(
+        layers: [Self; 3],
+        cx: &mut Context,
+        (qkv, parts, kept): (&mut Tensor, &mut [Tensor; 3], &mut [BeforeNorm; 3]),
+        inputs: [&Tensor; 3],
+        [turn_q, turn_k, turn_v]: [Rotary; 3],
+    ) -> Result<()> {
+        parts.iter_mut().zip(inputs).for_each(|(part, x)| _ = part.with_rows(x.rows()));
+        let (backend, products) = (cx.backend, Linear::products(layers.map(|layer| layer.linear), cx, inputs)?);
+        if layers.iter().all(|layer| layer.norm.is_none()) {
+            let ([q, k, v], [of_q, of_k, of_v]) = (parts, products);
+            return backend.turned_matmuls(qkv, [(q, of_q, turn_q), (k, of_k, turn_k), (v, of_v, turn_v)]);
+        }
+        let outs = parts.iter_mut().zip(kept.iter_mut()).map(|(part, kept)| match &mut kept.0 {
+            Some([before, _]) => Output::overwrite(before.with_rows(part.rows())),
+            None => Output::overwrite(part),
+        });
+        backend.matmuls(&mut outs.zip(products))?;
+        for ((layer, part), kept) in layers.into_iter().zip(parts.iter_mut()).zip(kept) {
+            if let Some(((norm, _), [before, stats])) = layer.norm.zip(kept.0.as_mut()) {
+                norm.forward_with(cx, part, stats, before)?;
+            }
+        }
+        backend.rotary(qkv, [(&parts[0], turn_q), (&parts[1], turn_k), (&parts[2], turn_v)])
     }
 
     pub fn forward(self, cx: &mut Context, out: &mut Tensor, kept: &mut BeforeNorm, x: &Tensor) -> Result<()> {
@@ -115,18 +152,17 @@ impl NormedLinear {
         }
     }
 
-    pub fn backward(
+    /// The gradient of the linear layer's own result: `d_out` itself or, through a norm, in `d_before`.
+    pub fn norm_backward<'t>(
         self,
         cx: &mut Context,
-        d_x: Output,
-        d_out: &Tensor,
-        x: &Tensor,
-        (kept, d_before): (&BeforeNorm, &mut Option<Tensor>),
-    ) -> Result<()> {
+        d_out: &'t Tensor,
+        kept: &BeforeNorm,
+        d_before: &'t mut Option<Tensor>,
+    ) -> Result<&'t Tensor> {
         let (Some((norm, _)), Some([before, stats]), Some(d_before)) = (self.norm, &kept.0, d_before) else {
-            return self.linear.backward(cx, d_x, d_out, x, Then::Nothing);
+            return Ok(d_out);
         };
-        norm.backward_with(cx, Output::overwrite(d_before), d_out, before, stats)?;
-        self.linear.backward(cx, d_x, d_before, x, Then::Nothing)
+        norm.backward_with(cx, Output::overwrite(d_before), d_out, before, stats).map(|()| &*d_before)
     }
 }

@@ -262,9 +262,25 @@ impl Gradients {
         self.written.fill(false);
     }
 
-    /// `None` if the parameter is frozen.
-    pub fn of(&mut self, id: ParameterId) -> Option<Output<'_>> {
-        let accumulate = std::mem::replace(&mut self.written[id.0], true);
-        Some(Output { tensor: self.tensors[id.0].as_mut()?, accumulate })
+    /// Each is `None` if its parameter is absent or frozen.
+    pub fn of_each<const N: usize>(&mut self, ids: [Option<ParameterId>; N]) -> [Option<Output<'_>>; N] {
+        let places = ids.map(|id| Some(id?.0));
+        let mut written = pick(&mut self.written, places).into_iter();
+        pick(&mut self.tensors, places).map(|tensor| {
+            let accumulate = std::mem::replace(written.next()??, true);
+            Some(Output { tensor: tensor?.as_mut()?, accumulate })
+        })
     }
+}
+
+/// The items at those of the `places` that are given, which differ.
+pub(super) fn pick<T, const N: usize>(items: &mut [T], places: [Option<usize>; N]) -> [Option<&mut T>; N] {
+    let (given, mut picked) = (places.iter().flatten(), [const { None }; N]);
+    let (Some(&first), Some(&last)) = (given.clone().min(), given.max()) else { return picked };
+    for (place, item) in (first..).zip(&mut items[first..=last]) {
+        if let Some(slot) = places.iter().position(|&wanted| wanted == Some(place)) {
+            picked[slot] = Some(item);
+        }
+    }
+    picked
 }

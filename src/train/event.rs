@@ -22,12 +22,15 @@ pub enum Event {
         grad_norm: f64,
         /// The learning rate used.
         lr: f64,
-        /// The time taken.
+        /// The time taken. A GPU is not waited for after an update, whose time counts towards the next step.
         step_ms: f64,
         /// The step's tokens over its time.
         tokens_per_second: f64,
         /// The operations on the rows that it computed, counted as for [`Plan::flop_per_step`], over its time.
         gflops: f64,
+        /// In f16: what the loss was multiplied by, for the backward pass.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        loss_scale: Option<f64>,
     },
     /// A validation.
     #[non_exhaustive]
@@ -93,7 +96,7 @@ impl std::fmt::Display for Event {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Plan(plan) => plan.fmt(f),
-            Self::Step { step, loss, grad_norm, lr, step_ms, tokens_per_second, gflops } => write!(
+            Self::Step { step, loss, grad_norm, lr, step_ms, tokens_per_second, gflops, .. } => write!(
                 f,
                 "step {step:>4}  loss {loss:.4}  norm {grad_norm:5.2}  lr {lr:.1e}  {step_ms:.0} ms  {tokens_per_second:.0} tokens/s  {gflops:.0} GFLOP/s"
             ),

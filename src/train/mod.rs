@@ -5,6 +5,7 @@
 mod event;
 mod footprint;
 mod held_out;
+mod loss_scale;
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) mod mpi;
 mod optimizer;

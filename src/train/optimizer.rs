@@ -17,10 +17,11 @@ impl Optimizer {
         Ok(Self { moments, squared_norm: memory.tensor(1, 1)? })
     }
 
-    pub async fn norm(&mut self, backend: &dyn Backend, gradients: &Gradients) -> Result<f64> {
+    /// [1, 1].
+    pub fn squared_norm(&mut self, backend: &dyn Backend, gradients: &Gradients) -> Result<&Tensor> {
         backend
             .enqueue(&mut || backend.sum_of_squares(&mut self.squared_norm, &mut gradients.tensors.iter().flatten()))?;
-        Ok(f64::from(backend.read_one(&self.squared_norm).await?).sqrt())
+        Ok(&self.squared_norm)
     }
 
     pub fn update(

@@ -4,7 +4,7 @@ use super::footprint::Footprint;
 use super::samples::SAMPLE_TOKENS;
 use super::step::Step;
 use super::{Plan, Planned, TrainOptions};
-use crate::backend::{Backend, Job, Memory, loss_budget};
+use crate::backend::{Backend, Job, LARGE_LOSS_BUDGET, Memory, loss_budget};
 use crate::data::Batches;
 use crate::error::{ensure, error};
 use crate::generate::{Decoder, Room};
@@ -33,12 +33,32 @@ impl Planned {
         plan.notes.extend(note);
         (plan.device, plan.device_name, plan.kernel, plan.precision) =
             (device.kind().to_owned(), device.name.clone(), device.kernel().to_owned(), precision);
-        self.host.device = device.clone();
-        self.settle_memory(&self.stored(model), from_scratch)
+        (self.host.device, self.has_large_loss_chunks) = (device.clone(), false);
+        let model = self.stored(model);
+        self.settle_memory(&model, from_scratch)?;
+        self.enlarge_loss_chunks(&model);
+        Ok(())
+    }
+
+    /// On a GPU, if they fit beside all else. They change how sums are rounded, so a run that had no room never takes them.
+    fn enlarge_loss_chunks(&mut self, model: &Architecture) {
+        if self.host.device.cpu.is_some() || self.request.has_small_loss_chunks {
+            return;
+        }
+        self.has_large_loss_chunks = true;
+        let (bytes, free) = (self.buffer_bytes(model, self.capacity()).ok(), self.host.device.free_memory());
+        match bytes.filter(|&bytes| bytes == self.plan.buffer_bytes || free.is_some_and(|free| bytes <= free)) {
+            Some(bytes) => (self.plan.buffer_bytes, self.plan.memory_bytes) = (bytes, bytes),
+            None => (self.has_large_loss_chunks, self.request.has_small_loss_chunks) = (false, true),
+        }
+    }
+
+    fn capacity(&self) -> Capacity {
+        self.capacity_with(self.plan.pass_tokens, self.longest_window(), self.options().recompute)
     }
 
     /// The device, in the run's precision.
-    pub(super) fn backend(&self) -> Arc<dyn Backend> {
+    pub(super) fn backend(&self) -> Result<Arc<dyn Backend>> {
         self.host.device.backend_in(self.plan.precision)
     }
 
@@ -47,30 +67,30 @@ impl Planned {
         model.stored_for(if self.host.owns_process { self.plan.precision } else { Precision::F32 })
     }
 
-    /// A run in int8 also validates and samples in it. One in bf16 does those in f32.
+    /// A run in int8 also validates and samples in it. One in bf16 or f16 does those in f32.
     pub(super) fn prepare(&self, model: &mut Model) -> Result<()> {
         if self.plan.precision == Precision::Int8 { model.compute_in(Precision::Int8, true) } else { Ok(()) }
     }
 
     pub(super) fn allocate_step(&self, model: &Architecture) -> Result<Step> {
-        let capacity = self.capacity_with(self.plan.pass_tokens, self.longest_window(), self.options().recompute);
-        Step::new(&mut Memory::allocating(&*self.host.device.backend), model, capacity, self.loss_budget(model))
+        Step::new(&mut Memory::allocating(&*self.host.device.backend), model, self.capacity(), self.loss_budget(model))
     }
 
     /// Most rows of examples have no target, so their logits get room for a little over a usual batch's.
     fn loss_budget(&self, model: &Architecture) -> usize {
-        let most = loss_budget(model.config.vocabulary);
+        let small = loss_budget(model.config.vocabulary);
+        let most = if self.has_large_loss_chunks { LARGE_LOSS_BUDGET } else { small };
         let Some(count) = self.plan.examples else { return most };
         let sampled = count.min(256);
         let targets: u64 = (0..sampled).map(|index| self.data.window(index * count / sampled, 0).targets).sum();
         let usual = 1.25 * self.plan.batch_size as f64 * targets as f64 / sampled as f64;
-        ((4.0 * usual * model.config.vocabulary as f64) as usize).clamp(most / 4, most)
+        ((4.0 * usual * model.config.vocabulary as f64) as usize).clamp(small / 4, most)
     }
 
     fn capacity_with(&self, rows: usize, positions: usize, recompute: bool) -> Capacity {
         let keep = match (recompute, self.plan.precision) {
             (true, _) => Keep::Nothing,
-            (false, Precision::F32 | Precision::Int8) => Keep::F32,
+            (false, Precision::F32 | Precision::Int8 | Precision::F16) => Keep::F32,
             (false, Precision::Bf16) => Keep::Bf16,
         };
         Capacity { rows, positions, purpose: Purpose::Train(keep) }
@@ -174,7 +194,7 @@ impl Planned {
 /// The precision that a run will use, and what to say if it brings no gain, or if int8 would.
 fn precision(device: &Device, model: &Architecture, wanted: Precision) -> (Precision, Option<String>) {
     let (has_frozen, is_wide) = (model.parameters.lora.is_some(), model.config.width >= INT8_WIDTH);
-    let (precision, note) = device.precision_for(wanted);
+    let (precision, note) = device.precision_for_training(wanted);
     let own_note = match precision {
         Precision::Int8 if !has_frozen => {
             let note =

@@ -49,6 +49,8 @@ pub(crate) struct Planned {
     pub(super) fingerprints: Vec<Fingerprint>,
     pub(super) host: Host,
     pub(super) rates: Rates,
+    /// As [`Planned::place_on`] has found.
+    pub(super) has_large_loss_chunks: bool,
     order: Order,
     pub(super) data: Dataset,
     pub(super) validation: Option<Dataset>,
@@ -129,8 +131,19 @@ impl Planned {
             notes: fitted.notes(seq_len).collect(),
         };
         plan.flop_per_step = plan.tokens_per_step() as f64 * Cost::of(model).of_token(seq_len);
-        let mut planned =
-            Self { plan, request, fingerprints, host, rates, order, data, validation, inputs: Vec::new(), disk_bytes };
+        let mut planned = Self {
+            plan,
+            request,
+            fingerprints,
+            host,
+            rates,
+            order,
+            data,
+            validation,
+            inputs: Vec::new(),
+            disk_bytes,
+            has_large_loss_chunks: false,
+        };
         let (device, job) = (planned.host.device.clone(), planned.job(model));
         device.try_for(job, |device| planned.place_on(device, model, from_scratch))?;
         Ok(planned)

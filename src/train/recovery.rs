@@ -13,7 +13,7 @@ impl Trainer {
         self.planned.prepare(&mut model)?;
         let [to, from] = [&mut step, &mut self.step].map(|step| step.optimizer.moments.iter_mut().flatten().flatten());
         self.model.copy_tensors(model.backend(), to.zip(from.map(|tensor| &*tensor)).collect()).await?;
-        (self.model, self.step, self.backend) = (model, step, self.planned.backend());
+        (self.model, self.step, self.backend) = (model, step, self.planned.backend()?);
         Ok(())
     }
 

@@ -30,6 +30,9 @@ pub(crate) struct Request {
     pub asked: Option<TrainOptions>,
     /// Of a sample of the weights that it starts from.
     pub model_checksum: Option<u32>,
+    /// Whether a GPU has had no room for larger ones.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_small_loss_chunks: bool,
 }
 
 impl Request {

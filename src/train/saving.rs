@@ -85,6 +85,10 @@ impl Trainer {
         &self.planned.request.data_options.settled
     }
 
+    fn state(&self) -> State {
+        State { step: self.steps_done(), loss_scale: self.loss_scale, ..State::default() }
+    }
+
     fn settings(&self) -> Settings {
         Settings::new(self.planned.request.clone(), self.plan().ranks, self.planned.fingerprints.clone())
     }
@@ -96,15 +100,15 @@ impl Trainer {
         sink: &mut (dyn Sink + Send),
         files: Vec<(&str, String)>,
     ) -> Result<()> {
-        checkpoint::write(sink, &self.model, Some(&self.step.optimizer), State::after(self.steps_done()), files).await
+        checkpoint::write(sink, &self.model, Some(&self.step.optimizer), self.state(), files).await
     }
 
     /// Saves the best weights, given their validation loss, or else the latest state.
     pub(super) async fn checkpoint(&mut self, validation_loss: Option<f64>) -> Result<Event> {
-        let step = self.steps_done();
+        let state @ State { step, .. } = self.state();
         let (run, best) = (self.run.as_mut().expect("queued only with a run"), validation_loss.is_some());
         let validation_windows = best.then(|| self.planned.validation_windows());
-        let state = State { step, validation_loss, validation_windows };
+        let state = State { validation_loss, validation_windows, ..state };
         let path = run.save(&self.model, (!best).then_some(&self.step.optimizer), state).await?;
         if !best {
             self.saved = (step, Instant::now());

@@ -1,5 +1,6 @@
 //! The trainer: a stepper that prints nothing and owns no thread.
 
+use super::loss_scale::Verdict;
 use super::ranks::Exchange;
 use super::run::{Run, checkpoint};
 use super::step::{Outcome, Step};
@@ -7,11 +8,12 @@ use super::{Event, Host, Plan, Planned, Request, TrainOptions};
 use crate::backend::{AdamW, Backend};
 use crate::error::{ensure, error};
 use crate::evaluate::evaluate;
+use crate::formats::checkpoint::{LossScale, State};
 use crate::formats::run_record::{Validation, Validations};
 use crate::formats::tensor_file::TensorFile;
 use crate::model::Network;
 use crate::model::load::FoundModel;
-use crate::{Dataset, Device, Evaluation, Model, Progress, Result};
+use crate::{Dataset, Device, Evaluation, Model, Precision, Progress, Result};
 use serde_json::json;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -29,6 +31,8 @@ pub struct Trainer {
     exchange: Option<Exchange>,
     pub(super) run: Option<Run>,
     updates: u64,
+    /// From the first step of a run that was asked to be in f16, whatever its device: ranks must agree on it.
+    pub(super) loss_scale: Option<LossScale>,
     /// What comes next. An action stays in front until it is done, so a future that is dropped loses nothing.
     queue: VecDeque<Action>,
     pub(super) validations: Validations,
@@ -54,8 +58,6 @@ impl Stop {
 enum Action {
     Announce,
     Step,
-    /// The step that began at this time has changed the weights, and only its event is left.
-    ReportStep(Outcome, Instant),
     Validate,
     SaveBest(f64),
     Sample,
@@ -114,7 +116,12 @@ impl Trainer {
         Self::assemble(model, planned, step, checkpoint)
     }
 
-    fn assemble(mut model: Model, planned: Planned, mut step: Step, checkpoint: Option<&TensorFile>) -> Result<Self> {
+    fn assemble(
+        mut model: Model,
+        mut planned: Planned,
+        mut step: Step,
+        checkpoint: Option<&TensorFile>,
+    ) -> Result<Self> {
         model.origin.checkpoint = None;
         planned.prepare(&mut model)?;
         model
@@ -122,17 +129,24 @@ impl Trainer {
             .iter_mut()
             .zip(&planned.data.origin.layout)
             .for_each(|(tokenizer, layout)| tokenizer.adopt(layout));
-        let updates = checkpoint.map_or(Ok(0), |file| checkpoint::restore(&mut step.optimizer, &model, file))?;
+        let State { step: updates, loss_scale, .. } =
+            checkpoint.map_or(Ok(State::default()), |file| checkpoint::restore(&mut step.optimizer, &model, file))?;
+        let loss_scale = loss_scale.filter(|_| planned.options().precision == Precision::F16);
+        if loss_scale.is_some_and(|scale| scale.is_in_f32) && planned.plan.precision == Precision::F16 {
+            planned.plan.precision = Precision::F32;
+            planned.plan.notes.push("this run has outgrown the range of f16, and goes on in f32".to_owned());
+        }
         let validate =
             (updates == 0 && planned.host.ranks.leads() && planned.validation.is_some()).then_some(Action::Validate);
         Ok(Self {
-            backend: planned.backend(),
+            backend: planned.backend()?,
             exchange: Exchange::new(&planned.host.ranks),
             model,
             planned,
             step,
             run: None,
             updates,
+            loss_scale,
             queue: [Action::Announce].into_iter().chain(validate).collect(),
             validations: Validations::default(),
             stopping: None,
@@ -196,7 +210,9 @@ impl Trainer {
         let index = self.model.index_of(name)?;
         let gradient =
             self.step.gradients.tensors[index].as_ref().ok_or_else(|| error!(Usage, "`{name}` is frozen"))?;
-        self.model.parameters()[index].read_as_in_file(self.model.backend(), gradient).await
+        let mut values = self.model.parameters()[index].read_as_in_file(self.model.backend(), gradient).await?;
+        values.iter_mut().for_each(|value| *value /= self.step.gradient_factor as f32);
+        Ok(values)
     }
 
     /// Does the next piece of work. `None` follows [`Event::Done`], or an error. Before an error, a run saves the steps
@@ -240,12 +256,11 @@ impl Trainer {
         let event = match self.queue[0] {
             Action::Announce => Event::Plan(self.plan().clone()),
             Action::Step => self.step().await?,
-            Action::ReportStep(outcome, start) => self.report_step(outcome, start).await?,
             Action::Validate => self.validate().await?,
             Action::Sample => self.planned.sample(&self.model, self.updates).await?,
             Action::SaveBest(loss) => self.checkpoint(Some(loss)).await?,
             Action::Save => self.checkpoint(None).await?,
-            Action::Finish => self.done(),
+            Action::Finish => self.backend.finish().await.map(|()| self.done())?,
         };
         self.ended = matches!(self.queue.pop_front(), Some(Action::Finish));
         self.record(&event).map(|()| event)
@@ -270,18 +285,36 @@ impl Trainer {
         self.run.as_mut().map_or(Ok(()), |run| run.record(event))
     }
 
+    /// Of the next step. In f16 it tries until nothing overflows; data and dropout depend only on the step's number.
+    async fn find_gradient(&mut self) -> Result<Outcome> {
+        let targets: u64 = self.planned.windows(self.updates).map(|window| window.targets).sum();
+        if self.planned.options().precision == Precision::F16 {
+            self.loss_scale.get_or_insert_with(|| LossScale::for_a_step_of(targets));
+        }
+        loop {
+            let (planned, factor) = (&self.planned, self.loss_scale.map_or(1.0, LossScale::factor));
+            // Each target weighs one over the whole step's targets, so neither passes nor ranks change a gradient.
+            let windows = planned.windows_of(planned.host.ranks.rank(), self.updates);
+            self.step.batches.start(&planned.data, windows, (factor / targets as f64) as f32);
+            self.step.gradient_factor = factor;
+            let outcome =
+                self.step.find_gradient(&*self.backend, &self.model, &planned.data, self.exchange.as_mut()).await?;
+            match self.loss_scale.as_mut().map_or(Verdict::Keep, |scale| scale.judge(&outcome)) {
+                Verdict::Keep => return Ok(outcome),
+                Verdict::Repeat => {}
+                Verdict::RepeatInF32(why) => {
+                    let step = self.updates + 1;
+                    planned.host.progress.notice(&format!("At step {step} {why}, so the run goes on in f32."));
+                    self.planned.plan.precision = Precision::F32;
+                    self.backend = self.planned.backend()?;
+                }
+            }
+        }
+    }
+
     async fn step(&mut self) -> Result<Event> {
-        let (start, planned, step) = (Instant::now(), &self.planned, self.updates + 1);
-        let targets: u64 = planned.windows(self.updates).map(|window| window.targets).sum();
-        // Each target weighs one over the whole step's targets, so neither passes nor ranks change a gradient.
-        self.step.batches.start(
-            &planned.data,
-            planned.windows_of(planned.host.ranks.rank(), self.updates),
-            (1.0 / targets as f64) as f32,
-        );
-        let outcome =
-            self.step.find_gradient(&*self.backend, &self.model, &planned.data, self.exchange.as_mut()).await?;
-        let Outcome { loss, norm, .. } = outcome;
+        let (start, step) = (Instant::now(), self.updates + 1);
+        let (Outcome { loss, norm, flop, .. }, planned) = (self.find_gradient().await?, &self.planned);
         ensure!(
             loss.is_finite() && norm.is_finite(),
             Diverged,
@@ -296,18 +329,21 @@ impl Trainer {
             .inspect_err(|_| self.ended = true)?;
 
         self.stopping = self.stopping.or(self.exchange.as_ref().and_then(|exchange| exchange.stopping));
-        (self.updates, self.queue[0]) = (step, Action::ReportStep(outcome, start));
+        self.updates = step;
         self.queue_what_is_due();
-        self.report_step(outcome, start).await
-    }
 
-    async fn report_step(&self, Outcome { loss, norm: grad_norm, flop }: Outcome, start: Instant) -> Result<Event> {
-        self.backend.finish().await?;
-        let (step, seconds) = (self.updates, start.elapsed().as_secs_f64().max(1e-9));
+        let seconds = start.elapsed().as_secs_f64().max(1e-9);
         let inputs: u64 = self.planned.windows(step - 1).map(|window| window.inputs() as u64).sum();
-        let (lr, tokens_per_second, gflops) =
-            (self.planned.rates.at(step), inputs as f64 / seconds, flop / seconds / 1e9);
-        Ok(Event::Step { step, loss, grad_norm, lr, step_ms: seconds * 1e3, tokens_per_second, gflops })
+        Ok(Event::Step {
+            step,
+            loss,
+            grad_norm: norm,
+            lr: learning_rate,
+            step_ms: seconds * 1e3,
+            tokens_per_second: inputs as f64 / seconds,
+            gflops: flop / seconds / 1e9,
+            loss_scale: (self.plan().precision == Precision::F16).then_some(self.step.gradient_factor),
+        })
     }
 
     fn queue_what_is_due(&mut self) {

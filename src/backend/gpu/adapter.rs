@@ -1,11 +1,13 @@
 //! Finding GPUs, and opening one.
 
-use super::design::Design;
+use super::design::{Choices, Design};
+use super::driver::Driver;
 use super::memory::Pool;
 use super::queue::Queue;
-use super::{Gpu, Limits, PARTIAL_SUMS};
+use super::{Gpu, Limits};
 use crate::error::{ensure, error};
 use crate::{DeviceOptions, Result};
+use std::sync::Arc;
 use wgpu::{DeviceType, Features};
 
 /// The kernel that is the fastest design for each class of shape.
@@ -91,10 +93,9 @@ impl Adapter {
     /// Every design that this GPU can run.
     fn designs(&self) -> Vec<Design> {
         use wgpu::CooperativeScalarType::{F16, F32};
-        let (features, limits) = (self.inner.features(), self.inner.limits());
-        let cooperates = features.contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP)
-            && limits.max_compute_workgroup_storage_size >= 24 << 10;
-        let cooperative = |half: bool| {
+        let features = self.inner.features();
+        let cooperates = features.contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP);
+        let cooperative = |tile: usize, half: bool| {
             let fits = |shape: &wgpu::CooperativeMatrixProperties| {
                 [8, 16].contains(&shape.m_size)
                     && [shape.n_size, shape.k_size] == [shape.m_size; 2]
@@ -108,15 +109,16 @@ impl Adapter {
                 .map(|shape| shape.m_size as usize)
                 .max()?;
             // Metal gives only a range of widths; where 32 is in it, that is the likeliest.
-            let threads = 4 * 32.min(self.info.subgroup_max_size).max(self.info.subgroup_min_size).min(64) as usize;
-            cooperates.then_some(Design::Cooperative { side, threads, half })
+            let threads =
+                4 * 32.min(self.info.subgroup_max_size).max(self.info.subgroup_min_size).clamp(8, 64) as usize;
+            cooperates.then_some(Design::Cooperative { tile, side, threads, half })
         };
         let designs = [Design::Naive]
             .into_iter()
             .chain(Design::TILED)
-            .chain(cooperative(false))
-            .chain([Design::TILED_F16])
-            .chain(cooperative(true));
+            .chain(cooperative(64, false))
+            .chain(Design::TILED_F16)
+            .chain([64, 128].into_iter().filter_map(|tile| cooperative(tile, true)));
         designs.filter(|design| !design.is_half() || features.contains(Features::SHADER_F16)).collect()
     }
 
@@ -154,25 +156,22 @@ impl Adapter {
             .request_device(&descriptor)
             .await
             .map_err(|cause| error!(Device, "cannot open {} ({cause})", self.name()))?;
-        let queue = Queue::new(device, queue, limits);
+        let queue = Queue::new(Some(Driver::new(device, queue)), limits)?;
 
-        // f16 would flush small gradients to zero, so it serves forward products alone.
-        let forward = named.unwrap_or(Design::TILED[0]);
-        let backward = if forward.is_half() { Design::TILED[0] } else { forward };
-        #[allow(unused_mut)]
-        let mut gpu = Gpu {
-            partial_sums: queue.buffer(PARTIAL_SUMS)?.into(),
-            queue,
-            driver: self.driver(),
-            choices: [[forward; 2], [backward; 2], [backward; 2]],
-            has_vector_kernel: true,
-            memory: Pool::of(&self.inner),
-        };
+        // Without a loss scale f16 would flush small gradients to zero, so by name it serves forward products alone.
+        let mut choices = Choices::all(named.filter(|design| !design.is_half()).unwrap_or(Design::TILED[0]));
+        choices.designs[0] = [named.unwrap_or(Design::TILED[0]); 3];
+        let mut gpu = Gpu { driver: self.driver(), memory: Some(Pool::of(&self.inner)), ..Gpu::new(queue, choices)? };
+        if designs.contains(&Design::TILED_F16[0]) && options.gpu_limits.as_deref() != Some("no-f16") {
+            let untuned = Choices::all(named.filter(|design| design.is_half()).unwrap_or(Design::TILED_F16[0]));
+            gpu.f16_choices = Some(Arc::new(move |_| Ok(untuned)));
+        }
         #[cfg(not(target_arch = "wasm32"))]
         match named {
             Some(design @ Design::Cooperative { .. }) => super::tuning::verify(&gpu, design).await?,
             None if options.gpu_limits.is_none() => {
-                super::tuning::tune(&mut gpu, [self.name(), self.driver()], &designs, &options.progress).await?
+                let (identity, progress) = ([self.name(), self.driver()], options.progress.clone());
+                super::tuning::Tuner { identity, designs, progress }.tune(&mut gpu).await?
             }
             _ => {}
         }
@@ -189,22 +188,14 @@ impl Adapter {
         for (what, has, needed) in needs {
             ensure!(has >= needed, Device, "{} allows {has} {what}, and {needed} are needed", self.name());
         }
-        let binding_words =
-            (granted.max_storage_buffer_binding_size.min(granted.max_buffer_size).min(1 << 31) / 16 * 4) as usize;
+        let usual = Limits::binding(granted.max_storage_buffer_binding_size.min(granted.max_buffer_size));
         let limits = Limits {
-            binding_words,
-            shard_words: binding_words.min(64 << 20),
-            transfer_words: 1 << 20,
-            groups: granted.max_compute_workgroups_per_dimension.min(65_535) as usize,
-            workgroup_bytes: granted.max_compute_workgroup_storage_size as usize,
-            depth: 16_384,
+            groups: usual.groups.min(granted.max_compute_workgroups_per_dimension as usize),
             iterations: if self.is_software() { 60_000 } else { usize::MAX },
-            // A tenth of a second on a slow integrated GPU. Tuning raises it on faster ones.
-            submission_cost: 1e10,
-            heap_bytes: u64::MAX,
+            ..usual
         };
         match preset {
-            None | Some("default") => Ok(limits),
+            None | Some("default" | "no-f16") => Ok(limits),
             Some("tiny") => Ok(Limits {
                 shard_words: 600,
                 transfer_words: 1000,
@@ -214,7 +205,7 @@ impl Adapter {
                 ..limits
             }),
             Some("small-heap") => Ok(Limits { heap_bytes: 128 << 20, ..limits }),
-            Some(other) => Err(error!(Usage, "--gpu-limits is default, tiny or small-heap, not {other}")),
+            Some(other) => Err(error!(Usage, "--gpu-limits is default, tiny, small-heap or no-f16, not {other}")),
         }
     }
 }

@@ -1,39 +1,95 @@
-//! Attention's three passes, as dispatches of wgsl/attention.wgsl.
+//! Attention, as dispatches: three passes over tiles in wgsl/attention.wgsl, and wgsl/attention_decoding.wgsl.
 
-use super::Gpu;
+use super::count::Figures;
+use super::launch::Piece;
 use super::matmul::pieces;
-use super::queue::{Buffer, Dispatch, words};
+use super::operations::VALUE_COST;
+use super::queue::{Binding, Dispatch, lock, words};
 use super::shaders::Shader;
 use super::storage::View;
+use super::{FILLING, Gpu, Scratch};
 use crate::Result;
 use crate::backend::{Attended, Attention, AttentionShape, Dropout, Sequence, Tensor, WeightDropout};
-use crate::error::{ensure, error};
+use crate::error::ensure;
+use std::ops::Range;
 
-impl Attention<'_> {
-    pub(super) fn forward(self, gpu: &Gpu, outputs: [&Tensor; 2], qkv: &Tensor, cache: Option<&Tensor>) -> Result<()> {
-        let new = self.keys_and_values(qkv);
-        cache.map_or(Ok(()), |cache| gpu.store_in_cache(cache, new, self))?;
-        let cache = cache.map(Tensor::whole);
-        let (kv, [table, target_rows]) = (cache.unwrap_or(new), self.tables());
-        let reads = [table, target_rows, qkv.buffer(), kv.buffer];
-        self.dispatch(gpu, "forward", [&outputs.map(Tensor::buffer), &reads], qkv, cache)
+/// The side of a tile of scores, and the invocations that compute it.
+const TILE: usize = 32;
+pub(super) const TILE_THREADS: usize = 64;
+/// The keys that a workgroup takes in decoding.
+pub(super) const SPAN: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Pass {
+    Forward,
+    /// Their gradient.
+    Queries,
+    /// Their gradient, and the values'.
+    Keys,
+}
+
+impl Pass {
+    /// The products of a tile: over the head, and then with the weights.
+    fn products(self) -> [usize; 2] {
+        match self {
+            Self::Forward => [1, 1],
+            Self::Queries => [2, 1],
+            Self::Keys => [2, 2],
+        }
     }
 
+    /// How many times 32 columns of its result a workgroup takes. An invocation then has at most 64 sums, which still
+    /// fit in registers; more workgroups take the rest of a large head, and compute the scores again.
+    pub(super) fn blocks(self, head: usize) -> usize {
+        let all = head.div_ceil(TILE);
+        all.div_ceil(all.div_ceil(4 / self.products()[1]))
+    }
+
+    fn slices(self, head: usize) -> usize {
+        head.div_ceil(TILE * self.blocks(head))
+    }
+}
+
+impl<'a> Attention<'a> {
+    pub(super) fn forward(self, gpu: &Gpu, outputs: [&Tensor; 2], qkv: &Tensor, cache: Option<&Tensor>) -> Result<()> {
+        let has_one_row_each = self.sequences.list.iter().all(|sequence| sequence.rows == 1);
+        if let Some(cache) = cache.filter(|_| self.shape.decodes && has_one_row_each && self.target_rows.is_none()) {
+            return self.decode(gpu, outputs, qkv, cache);
+        }
+        cache.map_or(Ok(()), |cache| gpu.store_in_cache(cache, self.keys_and_values(qkv), self))?;
+        let [table, target_rows] = self.tables();
+        let reads = [table, target_rows, qkv.binding(), cache.unwrap_or(qkv).binding()];
+        self.dispatch(gpu, (Pass::Forward, 1), [&outputs.map(Tensor::binding), &reads], qkv, cache.is_some())
+    }
+
+    /// `means` [rows, heads] goes from one pass to the other.
     pub(super) fn backward(
         self,
         gpu: &Gpu,
-        d_qkv: &Tensor,
+        [d_qkv, means]: [&Tensor; 2],
         d_out: &Tensor,
-        Attended { qkv, out, log_sums }: Attended,
+        attended: Attended,
     ) -> Result<()> {
         if self.target_rows.is_some() {
             gpu.clear(d_qkv.whole())?;
         }
-        let [table, target_rows] = self.tables();
-        let reads = [table, target_rows, d_out.buffer(), out.buffer(), log_sums.buffer(), qkv.buffer()];
-        ["queries", "keys"]
-            .into_iter()
-            .try_for_each(|pass| self.dispatch(gpu, pass, [&[d_qkv.buffer()], &reads], qkv, None))
+        let ([table, target_rows], Attended { qkv, out, log_sums }) = (self.tables(), attended);
+        let reads =
+            |last: &Tensor| [table, target_rows, qkv.binding(), d_out.binding(), log_sums.binding(), last.binding()];
+        self.dispatch(gpu, (Pass::Queries, 1), [&[d_qkv.binding(), means.binding()], &reads(out)], qkv, false)?;
+
+        // Where the key heads alone would not fill a GPU, their query heads get workgroups of their own.
+        let (d_kv, sharing) = (self.keys_and_values(d_qkv), self.shape.heads / self.shape.kv_heads);
+        let wanted = FILLING.div_ceil(self.groups(Pass::Keys, 1, qkv).max(1) * TILE_THREADS);
+        let parts = (wanted..sharing).find(|&parts| sharing.is_multiple_of(parts)).unwrap_or(sharing);
+        let parts = parts.min(Scratch::RESULT_WORDS / d_kv.len().max(1));
+        if parts <= 1 {
+            return self.dispatch(gpu, (Pass::Keys, 1), [&[d_qkv.binding()], &reads(means)], qkv, false);
+        }
+        let scratch = lock(&gpu.scratch);
+        self.dispatch(gpu, (Pass::Keys, parts), [&[scratch.results.whole()], &reads(means)], qkv, false)?;
+        let partial = View::of(&scratch.results, Scratch::RESULT_WORDS).reshaped(parts, d_kv.len());
+        gpu.add_up(&[Piece::adding(d_kv, partial, false)])
     }
 
     fn keys_and_values<'t>(&self, qkv: &'t Tensor) -> View<'t> {
@@ -41,19 +97,35 @@ impl Attention<'_> {
     }
 
     /// What the kernel does not use is bound all the same.
-    fn tables(&self) -> [&Buffer; 2] {
-        [&self.sequences.table, self.target_rows.map_or(&self.sequences.table, |rows| &rows.0)].map(Tensor::buffer)
+    fn tables(&self) -> [Binding; 2] {
+        [&self.sequences.table, self.target_rows.map_or(&self.sequences.table, |rows| &rows.0)].map(Tensor::binding)
+    }
+
+    /// Its size and its ring's, as the kernels take them.
+    fn window(&self) -> [usize; 2] {
+        self.shape.window.map_or([u32::MAX as usize, 0], |window| [window.keys(), window.ring()])
+    }
+
+    /// The workgroups for each tile of rows.
+    fn groups_for_a_tile(&self, pass: Pass, parts: usize) -> usize {
+        let AttentionShape { heads, kv_heads, head_size, .. } = self.shape;
+        pass.slices(head_size) * if pass == Pass::Keys { kv_heads * parts } else { heads }
+    }
+
+    /// As the kernel numbers them: each sequence has room for a ragged tile at its end.
+    fn groups(&self, pass: Pass, parts: usize, qkv: &Tensor) -> usize {
+        let owned = self.target_rows.filter(|_| pass != Pass::Keys).map_or(qkv.rows(), |rows| rows.len());
+        self.groups_for_a_tile(pass, parts) * (owned / TILE + self.sequences.list.len())
     }
 
     /// At most how many tiles one workgroup of a pass goes over, for each head.
-    fn longest_walk(&self, pass: &str, tile: usize) -> usize {
+    fn longest_walk(&self, pass: Pass) -> usize {
         let walk = |family: &[Sequence]| {
             let rows = family.iter().map(|sequence| sequence.rows as usize).sum();
             let positions = family.iter().map(Sequence::positions).max().unwrap_or(0);
             // A window bounds the keys that a tile sees, and the queries of each sequence that see it.
-            let reach =
-                self.shape.window.map_or(usize::MAX, |window| (window.keys() + 2 * tile).saturating_mul(family.len()));
-            family.len() + reach.min(if pass == "keys" { rows } else { positions }) / tile
+            let reach = self.window()[0].saturating_add(2 * TILE).saturating_mul(family.len());
+            family.len() + reach.min(if pass == Pass::Keys { rows } else { positions }) / TILE
         };
         self.sequences.list.chunk_by(|_, next| next.shared > 0).map(walk).max().unwrap_or(1)
     }
@@ -61,66 +133,172 @@ impl Attention<'_> {
     fn dispatch(
         &self,
         gpu: &Gpu,
-        pass: &'static str,
-        [writes, reads]: [&[&Buffer]; 2],
+        (pass, parts): (Pass, usize),
+        [writes, reads]: [&[Binding]; 2],
         qkv: &Tensor,
-        cache: Option<View>,
+        has_cache: bool,
     ) -> Result<()> {
-        let (AttentionShape { heads, kv_heads, head_size, scale, window, dropout, .. }, limits) =
+        let (AttentionShape { heads, kv_heads, head_size, scale, dropout, .. }, limits) =
             (self.shape, gpu.queue.limits);
-        // Three or four tiles of heads, and the scores, must fit in workgroup memory.
-        let (quads, staged) = (head_size.div_ceil(4), if pass == "forward" { 3 } else { 4 });
-        let tile = [16, 12, 8, 4, 2]
-            .into_iter()
-            .find(|tile| (staged * (quads + 1) + tile) * tile * 16 <= limits.workgroup_bytes);
-        let tile = tile.ok_or_else(|| {
-            error!(Device, "heads of {head_size} values are too large for this GPU; use --device cpu")
-        })?;
-
-        let (owners, turns) = if pass == "keys" { (kv_heads, heads / kv_heads) } else { (heads, 1) };
-        let walk = turns * self.longest_walk(pass, tile);
+        let (heads_each, [over_head, weighted]) =
+            (if pass == Pass::Keys { (heads / kv_heads).div_ceil(parts) } else { 1 }, pass.products());
+        let (walk, [steps, blocks]) =
+            (heads_each * self.longest_walk(pass), [head_size.div_ceil(16), pass.blocks(head_size)]);
         ensure!(
-            walk * (2 * quads + 3 * tile + 3 * quads.div_ceil(tile) + 8) <= limits.iterations,
+            walk * (over_head * (steps + 1) + 9 * weighted * blocks + 10) <= limits.iterations,
             Device,
             "a software GPU cannot attend over so many tokens; lower --seq-len or --pass-tokens, or use --device cpu"
         );
+        let tile_flop = (2 * TILE * TILE * (16 * over_head * steps + TILE * weighted * blocks)) as f64;
 
-        // As the kernel numbers them: each sequence has room for a ragged tile at its end.
-        let owned = self.target_rows.filter(|_| pass != "keys").map_or(qkv.rows(), |rows| rows.len());
-        let (sequences, kv) = (self.sequences.list.len(), cache.unwrap_or_else(|| self.keys_and_values(qkv)));
+        let (in_qkv, kv_width) = ([self.shape.query_width(), qkv.cols()], self.shape.kv_width());
+        let ([kv_at, kv_stride], [d_kv_at, d_kv_stride]) =
+            (if has_cache { [0, kv_width] } else { in_qkv }, if parts > 1 { [0, kv_width] } else { in_qkv });
         let keep_all = WeightDropout { mask: Dropout::new(0.0, 0), len: 0, first_sequence: 0 };
-        let (WeightDropout { mask, len, first_sequence }, cost) =
-            (dropout.unwrap_or(keep_all), 16.0 * (walk * tile * tile * head_size) as f64);
-        for groups in pieces(0..owners * (owned / tile + sequences), ((limits.submission_cost / cost) as usize).max(1))
-        {
+        let (WeightDropout { mask, len, first_sequence }, [window, ring]) =
+            (dropout.unwrap_or(keep_all), self.window());
+        let (all, cost) = (self.groups(pass, parts, qkv), tile_flop * walk as f64);
+        for groups in pieces(0..all, ((limits.submission_cost / cost) as usize).max(1)) {
+            let figures = || {
+                let (walks, each) = (self.walks(pass), self.groups_for_a_tile(pass, parts));
+                let walks = groups.clone().map(|group| heads_each * walks.get(group / each).unwrap_or(&0));
+                let share = groups.len() as f64 / all as f64;
+                Figures {
+                    // The scores are computed in both backward passes, and count in one.
+                    flop: share * self.flop() * if pass == Pass::Keys { 3.0 } else { 2.0 },
+                    executed_flop: tile_flop * walks.clone().sum::<usize>() as f64,
+                    bytes: (share * 4.0 * self.values_moved(pass, parts, has_cache) as f64) as u64,
+                    turns: walks.max().unwrap_or(0) * (over_head * steps + weighted * blocks),
+                }
+            };
             gpu.queue.dispatch(Dispatch {
-                shader: Shader::Attention { pass, head: head_size, tile },
+                shader: Shader::Attention { pass, head: head_size },
                 writes,
                 reads,
                 arguments: words![
                     groups.start,
                     groups.end,
-                    sequences,
+                    self.sequences.list.len(),
                     self.target_rows.is_some(),
-                    cache.is_some(),
+                    has_cache,
                     heads,
                     kv_heads,
                     scale,
                     qkv.cols(),
-                    kv.at,
-                    kv.stride,
+                    kv_at,
+                    kv_stride,
+                    parts,
+                    d_kv_at,
+                    d_kv_stride,
+                    qkv.rows() * kv_width,
                     mask.key,
                     mask.threshold,
                     mask.scale,
                     len,
                     first_sequence,
-                    window.map_or(u32::MAX, |window| window.keys() as u32),
-                    window.map_or(0, |window| window.ring()),
+                    window,
+                    ring,
                 ],
                 groups: groups.len(),
                 cost: cost * groups.len() as f64,
+                figures: &figures,
             })?;
         }
         Ok(())
+    }
+
+    fn decode(self, gpu: &Gpu, [out, log_sums]: [&Tensor; 2], qkv: &Tensor, cache: &Tensor) -> Result<()> {
+        let (AttentionShape { heads, kv_heads, head_size, scale, .. }, [window, ring]) = (self.shape, self.window());
+        let (list, quads, scratch) = (&self.sequences.list, head_size.div_ceil(4), lock(&gpu.scratch));
+        let seen = |query: usize| list[query / heads].positions().min(window);
+        let spans = (0..list.len()).map(|index| seen(index * heads).div_ceil(SPAN)).max().unwrap_or(1);
+        let (partial, cost) = (4 * (quads + 1), VALUE_COST * (2 * spans * SPAN * head_size) as f64);
+        let at_once = Scratch::RESULT_WORDS / (spans * partial);
+        ensure!(at_once > 0, Device, "a GPU cannot attend over so many tokens with such heads; use --device cpu");
+        let lanes = SPAN / quads.min(SPAN);
+        for queries in
+            pieces(0..list.len() * heads, at_once.min((gpu.queue.limits.submission_cost / cost) as usize).max(1))
+        {
+            let figures = |joins: bool| {
+                let keys: usize = queries.clone().map(seen).sum();
+                let all_spans = queries.clone().map(|query| seen(query).div_ceil(SPAN));
+                let partials = partial * all_spans.filter(|&spans| spans > 1).sum::<usize>();
+                if joins {
+                    return Figures::moving(partials + queries.len() * head_size).in_turns(2 + spans.div_ceil(lanes));
+                }
+                let values = 2 * head_size * (queries.len() + (keys + queries.len()) * kv_heads / heads) + partials;
+                let [flop, executed_flop] =
+                    [4 * keys, 2 * keys + 2 * queries.len() * spans * SPAN].map(|terms| (terms * head_size) as f64);
+                Figures { flop, executed_flop, ..Figures::moving(values).in_turns(quads + SPAN.div_ceil(lanes)) }
+            };
+            for joins in [false, true].into_iter().take(spans) {
+                gpu.queue.dispatch(Dispatch {
+                    shader: Shader::Decoding { joins, head: head_size },
+                    writes: &[out.binding(), log_sums.binding(), scratch.results.whole(), cache.binding()],
+                    reads: &[self.sequences.table.binding(), qkv.binding()],
+                    arguments: words![queries.start, queries.len(), spans, heads, kv_heads, scale, window, ring],
+                    groups: queries.len() * if joins { 1 } else { spans },
+                    cost: if joins { 0.0 } else { cost * queries.len() as f64 },
+                    figures: &|| figures(joins),
+                })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What is counted of the passes. Only the device has the target rows, so they are taken to be a sequence's last.
+impl Attention<'_> {
+    /// The positions of a sequence's queries.
+    fn asking(&self, sequence: &Sequence) -> Range<usize> {
+        let count = if self.target_rows.is_some() { sequence.targets } else { sequence.rows };
+        sequence.positions() - count as usize..sequence.positions()
+    }
+
+    fn values_moved(&self, pass: Pass, parts: usize, has_cache: bool) -> usize {
+        let sum = |count: &dyn Fn(&Sequence) -> usize| self.sequences.list.iter().map(count).sum::<usize>();
+        let seen = |it: &Sequence| (it.rows + u32::from(has_cache) * it.cached) as usize;
+        let queries = sum(&|sequence| self.asking(sequence).len());
+        let keys = sum(&|it| seen(it).min(self.window()[0].saturating_add(it.rows as usize))) * self.shape.kv_width();
+        let (wide, narrow) = (queries * self.shape.query_width(), queries * self.shape.heads);
+        match pass {
+            Pass::Forward => 2 * wide + narrow + keys,
+            Pass::Queries => 4 * wide + 2 * narrow + keys,
+            Pass::Keys => 2 * wide + 2 * narrow + (1 + parts) * keys,
+        }
+    }
+
+    /// By the kernel's number of a tile: how many of the other side it visits, for one head.
+    fn walks(&self, pass: Pass) -> Vec<usize> {
+        let (list, mut walks) = (&self.sequences.list, Vec::new());
+        let oldest_seen = |position: usize| (position + 1).saturating_sub(self.window()[0]);
+        for (index, sequence) in list.iter().enumerate() {
+            let is_by_target = pass != Pass::Keys && self.target_rows.is_some();
+            walks.resize(
+                (if is_by_target { sequence.first_target } else { sequence.first_row }) as usize / TILE + index,
+                0,
+            );
+            if pass == Pass::Keys {
+                walks.extend((sequence.past()..sequence.positions()).step_by(TILE).map(|first| {
+                    let sharers = list[index + 1..].iter().take_while(|next| next.shared as usize > first);
+                    let own =
+                        if self.target_rows.is_some() { self.asking(sequence) } else { first..sequence.positions() };
+                    let askers = [own].into_iter().chain(sharers.map(|next| self.asking(next)));
+                    askers.flat_map(|all| all.step_by(TILE)).filter(|&at| oldest_seen(at) < first + TILE).count()
+                }));
+                continue;
+            }
+            walks.extend(pieces(self.asking(sequence), TILE).map(|queries| {
+                let (oldest, mut end) = (oldest_seen(queries.start), queries.end);
+                let visits = list[..=index].iter().rev().map_while(|holder| {
+                    let (start, own_end) = (holder.shared as usize, end);
+                    end = end.min(start);
+                    let first = start + oldest.saturating_sub(start) / TILE * TILE;
+                    (own_end > oldest).then(|| own_end.saturating_sub(first).div_ceil(TILE))
+                });
+                visits.sum::<usize>()
+            }));
+        }
+        walks
     }
 }

@@ -4,6 +4,7 @@ use crate::backend::free_system_memory;
 use wgpu::{Backend, DeviceType};
 
 /// Where a GPU's buffers lie.
+#[derive(Clone)]
 pub(super) struct Pool {
     adapter: wgpu::Adapter,
     kind: (Backend, DeviceType),

@@ -1,11 +1,16 @@
-//! The GPU back end. `adapter` opens a device, `queue` submits to it, `storage` places tensors in its `memory`,
-//! `operations`, `matmul` and `attention` dispatch the kernels that `shaders` makes, and `tuning` picks among them.
+//! The GPU back end. `adapter` opens a device, `queue` submits to its `driver` and can `count` the work, and `storage`
+//! places tensors in its `memory`. `operations`, `norms`, `attention`, and `matmul` with its `launch`, dispatch the
+//! kernels that `shaders` makes; `tuning` picks among their `design`s.
 
 mod adapter;
 mod attention;
+pub(crate) mod count;
 mod design;
+mod driver;
+mod launch;
 mod matmul;
 mod memory;
+mod norms;
 mod operations;
 pub(crate) mod queue;
 pub(crate) mod shaders;
@@ -18,19 +23,64 @@ mod tuning;
 pub(crate) use adapter::{Adapter, is_kernel_name};
 pub(super) use storage::Shard;
 
-/// Room for the first round of the gradient's norm.
-const PARTIAL_SUMS: usize = 1 << 16;
+use crate::Result;
+use design::Choices;
+use queue::{Buffer, Queue};
+use std::sync::{Arc, Mutex};
 
+/// A dispatch with fewer invocations leaves much of a large GPU idle.
+const FILLING: usize = 32_768;
+
+/// A GPU in one precision. Clones share the device.
+#[derive(Clone)]
 pub(crate) struct Gpu {
-    pub queue: queue::Queue,
+    pub queue: Arc<Queue>,
     #[cfg_attr(target_arch = "wasm32", allow(dead_code))]
     pub driver: String,
-    choices: matmul::Choices,
-    /// Unless it has failed its check, `Design::Vector` takes the products of decoding.
-    has_vector_kernel: bool,
-    /// Held from the first round of a norm to the second, since other threads may share the device.
-    partial_sums: std::sync::Mutex<queue::Buffer>,
-    memory: memory::Pool,
+    choices: Choices,
+    /// Where it has f16: the choices for that.
+    f16_choices: Option<Arc<F16Choices>>,
+    /// One word, in which products set a bit if an operand was beyond f16. They do only if it is `watched`.
+    overflows: Arc<Buffer>,
+    watches_overflows: bool,
+    /// Locked from the dispatch that fills it to the one that reads it, since other threads may share the device.
+    scratch: Arc<Mutex<Scratch>>,
+    memory: Option<memory::Pool>,
+}
+
+/// They are tuned at their first use.
+type F16Choices = dyn Fn(&Gpu) -> Result<Choices> + Send + Sync;
+
+/// Partial sums, on their way from one dispatch to the next.
+struct Scratch {
+    results: Buffer,
+    column_sums: Buffer,
+}
+
+impl Scratch {
+    const RESULT_WORDS: usize = 4 << 20;
+    const COLUMN_SUM_WORDS: usize = 256 << 10;
+}
+
+impl Gpu {
+    /// It has no f16, and cannot tell its memory.
+    fn new(queue: Queue, choices: Choices) -> Result<Self> {
+        let [results, column_sums] = [Scratch::RESULT_WORDS, Scratch::COLUMN_SUM_WORDS].map(|len| queue.buffer(len));
+        Ok(Self {
+            scratch: Arc::new(Mutex::new(Scratch { results: results?, column_sums: column_sums? })),
+            overflows: Arc::new(queue.buffer(1)?),
+            watches_overflows: false,
+            queue: Arc::new(queue),
+            driver: String::new(),
+            choices,
+            f16_choices: None,
+            memory: None,
+        })
+    }
+
+    pub fn has_f16(&self) -> bool {
+        self.f16_choices.is_some()
+    }
 }
 
 /// The sizes at which work is cut up. Words are 32 bits.
@@ -43,7 +93,6 @@ pub(crate) struct Limits {
     pub transfer_words: usize,
     /// Workgroups in one dimension of a dispatch.
     pub groups: usize,
-    pub workgroup_bytes: usize,
     /// The most of k in one dispatch.
     pub depth: usize,
     /// Loop iterations in one invocation. Mesa's software GPU silently ends all loops after 65,535.
@@ -52,4 +101,22 @@ pub(crate) struct Limits {
     pub submission_cost: f64,
     /// For tests: buffers fail beyond this, with no warning to the plan, as in the small heap of some drivers.
     pub heap_bytes: u64,
+}
+
+impl Limits {
+    /// Of an untuned GPU that binds so many bytes.
+    fn binding(bytes: u64) -> Self {
+        let binding_words = (bytes.min(1 << 31) / 16 * 4) as usize;
+        Self {
+            binding_words,
+            shard_words: binding_words.min(64 << 20),
+            transfer_words: 1 << 20,
+            groups: 65_535,
+            depth: 16_384,
+            iterations: usize::MAX,
+            // A tenth of a second on a slow integrated GPU. Tuning raises it on faster ones.
+            submission_cost: 1e10,
+            heap_bytes: u64::MAX,
+        }
+    }
 }

@@ -1,16 +1,18 @@
 //! Each `Backend` operation, as dispatches of the kernels in wgsl/.
 
-use super::design::Epilogue;
-use super::matmul::{Finish, Multiply, pieces};
-use super::queue::{Buffer, Dispatch, lock, words};
+use super::Gpu;
+use super::count::Figures;
+use super::launch::Piece;
+use super::matmul::{Multiply, pieces};
+use super::norms::walks;
+use super::queue::{Binding, Buffer, Dispatch, Jobs, lock, words};
 use super::shaders::Shader;
 use super::storage::{self, Run, View};
-use super::{Gpu, PARTIAL_SUMS};
 use crate::Result;
-use crate::backend::{Activation, Attended, Attention, Lookup, Number, Role, Rotary};
+use crate::backend::{Activation, Attended, Attention, Lookup, NormGradients, Number, Role, Rotary, Totals};
 use crate::backend::{
     AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Precision, Product, Shape,
-    Tensor, Then, Trained,
+    Tensor, Trained, fused,
 };
 use crate::error::ensure;
 use std::iter::once;
@@ -18,36 +20,37 @@ use std::ops::Range;
 use std::sync::Arc;
 
 /// Moving one value takes about as long as this many of a matmul's operations.
-const VALUE_COST: f64 = 100.0;
-/// An epilogue sums a second product with no tiles, which suits only a small depth.
-const MAX_RIDING_RANK: usize = 32;
+pub(super) const VALUE_COST: f64 = 100.0;
 /// Tokens whose ids the embedding's backward pass compares with one another.
 const EMBEDDING_TOKENS: usize = 512;
+/// The first round of the gradient's norm leaves about so many sums.
+const PARTIAL_SUMS: usize = 1 << 15;
+/// In a workgroup of the kernels that go value by value.
+const THREADS: usize = 256;
 
 impl Gpu {
-    /// Runs a kernel whose time goes to moving `values` values.
-    fn run(
+    /// Runs a kernel whose time goes to moving bytes.
+    pub(super) fn run(
         &self,
-        (file, pass): (&'static str, &'static str),
-        [writes, reads]: [&[&Buffer]; 2],
+        shader: Shader,
+        [writes, reads]: [&[Binding]; 2],
         arguments: &[u32],
         groups: usize,
-        values: usize,
+        figures: Figures,
     ) -> Result<()> {
-        self.queue.dispatch(Dispatch {
-            shader: Shader::Plain(file, pass),
-            writes,
-            reads,
-            arguments,
-            groups,
-            cost: VALUE_COST * values as f64,
-        })
+        let cost = VALUE_COST * figures.bytes as f64 / 4.0;
+        self.queue.dispatch(Dispatch { shader, writes, reads, arguments, groups, cost, figures: &|| figures })
     }
 
-    /// `out` is contiguous, here and in `clear`.
-    fn copy_block(&self, out: View, x: View) -> Result<()> {
-        let arguments = words![x.len(), x.cols, out.at, x.at, x.stride];
-        self.run(("copy", ""), [&[out.buffer], &[x.buffer]], arguments, x.len().div_ceil(256), 2 * x.len())
+    /// The same, with an invocation for each of `count` places, at which it reads and writes `values_each` in all.
+    fn run_on_each(
+        &self,
+        shader: Shader,
+        bindings: [&[Binding]; 2],
+        arguments: &[u32],
+        [count, values_each]: [usize; 2],
+    ) -> Result<()> {
+        self.run(shader, bindings, arguments, count.div_ceil(THREADS), Figures::moving(count * values_each))
     }
 
     /// Copies each sequence's rows of `x` to their places in `cache`.
@@ -59,47 +62,61 @@ impl Gpu {
     ) -> Result<()> {
         let ring = shape.window.map_or(0, |window| window.ring());
         let arguments = words![x.len(), x.cols, 0u32, x.at, x.stride, 0f32, sequences.list.len(), ring];
-        let reads = [x.buffer, sequences.table.buffer()];
-        self.run(("copy", "cache"), [&[cache.buffer()], &reads], arguments, x.len().div_ceil(256), 2 * x.len())
+        let reads = [x.buffer.whole(), sequences.table.binding()];
+        self.run_on_each(Shader::Plain("copy", "cache"), [&[cache.binding()], &reads], arguments, [x.len(), 2])
     }
 
+    /// `out` is contiguous.
     pub(super) fn clear(&self, out: View) -> Result<()> {
-        self.run(
-            ("copy", "clear"),
-            [&[out.buffer], &[]],
-            words![out.len(), 0u32, out.at],
-            out.len().div_ceil(256),
-            out.len(),
-        )
+        let arguments = words![out.len(), 0u32, out.at];
+        self.run_on_each(Shader::Plain("copy", "clear"), [&[out.buffer.whole()], &[]], arguments, [out.len(), 1])
     }
 
-    /// The backward pass is the one that `writes` two buffers.
-    fn gate(&self, activation: Activation, writes: &[&Buffer], [gate, up]: [&Tensor; 2]) -> Result<()> {
-        self.queue.dispatch(Dispatch {
-            shader: Shader::Gated { activation, backward: writes.len() == 2 },
-            writes,
-            reads: &[gate.buffer(), up.buffer()],
-            arguments: words![up.len()],
-            groups: up.len().div_ceil(256),
-            cost: VALUE_COST * ((2 * writes.len() + 1) * up.len()) as f64,
-        })
+    /// The backward pass is the one that `writes` two tensors.
+    fn gate(&self, activation: Activation, writes: &[Binding], [gate, up]: [&Tensor; 2]) -> Result<()> {
+        let (shader, reads) =
+            (Shader::Gated { activation, backward: writes.len() == 2 }, [gate.binding(), up.binding()]);
+        self.run_on_each(shader, [writes, &reads], words![up.len()], [up.len(), 2 * writes.len() + 1])
     }
 
     /// Sums the first `count` values of a buffer.
-    fn total(&self, out: Output, values: &Buffer, count: usize) -> Result<()> {
-        self.run(
-            ("sum", ""),
-            [&[out.tensor.buffer()], &[values]],
-            words![count, count, 0u32, 0u32, false, out.accumulate],
-            1,
-            count,
-        )
+    fn total(&self, out: Output, values: Binding, count: usize) -> Result<()> {
+        let (arguments, figures) =
+            (words![count, count, 0u32, 0u32, false, out.accumulate], Figures::moving(count + 1));
+        let bindings = [&[out.tensor.binding()][..], &[values]];
+        self.run(Shader::Plain("sum", ""), bindings, arguments, 1, figures.in_turns(count.div_ceil(THREADS)))
+    }
+
+    /// Each job copies between a narrow tensor and its columns of `wide`. Those that share a buffer share a dispatch.
+    fn turn(&self, wide: &Tensor, parts: &[(&Tensor, Rotary)], backward: bool) -> Result<()> {
+        for parts in parts.chunk_by(|(one, _), (other, _)| one.whole().buffer == other.whole().buffer) {
+            let (mut jobs, mut values) = (Jobs::new(), 0);
+            for (narrow, Rotary { columns, angles, rows, .. }) in parts {
+                let (narrow, head, has_rows) = (narrow.whole(), angles.map_or(0, Tensor::cols), rows.is_some());
+                let fields =
+                    words![narrow.len(), narrow.cols, narrow.at, head, backward, has_rows, columns.start, wide.cols()];
+                jobs.push(narrow.len().div_ceil(THREADS), fields);
+                values += 2 * narrow.len();
+            }
+            // What the kernel does not use is bound all the same.
+            let (narrow, positions) = (parts[0].0.whole().buffer.whole(), parts[0].1.positions);
+            let angles = parts.iter().find_map(|(_, rotary)| rotary.angles);
+            let rows = parts.iter().find_map(|(_, rotary)| rotary.rows).unwrap_or(positions);
+            let [out, x] = if backward { [narrow, wide.binding()] } else { [wide.binding(), narrow] };
+            let reads = [x, angles.map_or(x, Tensor::binding), positions.0.binding(), rows.0.binding()];
+            let figures =
+                Figures::moving(values + angles.map_or(0, |angles| angles.len().min(wide.rows() * angles.cols())));
+            self.run(Shader::Plain("rotary", ""), [&[out], &reads], &jobs.words, jobs.groups, figures)?;
+        }
+        Ok(())
     }
 }
 
 impl Backend for Gpu {
-    fn rounding_to(&self, _: Precision) -> Option<Arc<dyn Backend>> {
-        None
+    fn rounding_to(&self, precision: Precision) -> Result<Option<Arc<dyn Backend>>> {
+        let Some(choose) = self.f16_choices.as_ref().filter(|_| precision == Precision::F16) else { return Ok(None) };
+        let (choices, overflows) = (choose(self)?, Arc::new(self.queue.buffer(1)?));
+        Ok(Some(Arc::new(Self { choices, overflows, watches_overflows: true, ..self.clone() })))
     }
 
     fn add_int8_copy(&self, _: &mut Tensor, _: Form) -> Result<()> {
@@ -116,19 +133,21 @@ impl Backend for Gpu {
     }
 
     fn free_memory(&self) -> Option<u64> {
-        Some(self.memory.free()?.saturating_add(self.queue.bytes_to_free()))
+        Some(self.memory.as_ref()?.free()?.saturating_add(self.queue.bytes_to_free()))
     }
 
     fn loss_chunk(&self, tokens: usize, vocabulary: usize, budget: usize, _: Role) -> Shape {
         let (stride, tokens) = (vocabulary.next_multiple_of(64), tokens.max(1));
         let most = ((budget / 4).min(self.queue.limits.shard_words) / stride).max(1);
-        // Whole tiles of tokens, where there is room for one.
-        let most = if (64..tokens).contains(&most) { most / 64 * 64 } else { most };
-        (most.min(tokens), stride)
+        if !(64..tokens).contains(&most) {
+            return (most.min(tokens), stride);
+        }
+        // Whole tiles of tokens, and no more than equal chunks need.
+        (tokens.div_ceil(tokens.div_ceil(most / 64 * 64)).next_multiple_of(64), stride)
     }
 
-    fn attention_workspace(&self, _: usize, _: AttentionShape) -> Shape {
-        (0, 0)
+    fn attention_workspace(&self, rows: usize, shape: AttentionShape) -> Shape {
+        (rows, shape.heads)
     }
 
     fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()> {
@@ -147,6 +166,20 @@ impl Backend for Gpu {
         Box::pin(storage::read_encoded(&self.queue, to, from, first_row))
     }
 
+    fn read_totals<'a>(&'a self, to: &'a mut Totals, from: [&'a Tensor; 2]) -> Pending<'a> {
+        Box::pin(async move {
+            let [loss, squared_norm] =
+                from.map(|tensor| tensor.whole()).map(|view| (view.buffer, view.at..view.at + 1));
+            let (sources, count): ([(&Buffer, _); 3], _) =
+                ([loss, squared_norm, (&self.overflows, 0..1)], 2 + usize::from(self.watches_overflows));
+            let mut words = [0; 3];
+            self.queue.read_together(&mut words[..count], &sources[..count]).await?;
+            let ([loss, squared_norm, _], bits) = (words.map(f32::from_bits), words[2]);
+            *to = Totals { loss, squared_norm, gradient_overflowed: bits & 1 != 0, operand_overflowed: bits & 2 != 0 };
+            if bits == 0 { Ok(()) } else { self.queue.write(&self.overflows, 0, &[0]) }
+        })
+    }
+
     fn finish(&self) -> Pending<'_> {
         Box::pin(self.queue.finish())
     }
@@ -160,16 +193,14 @@ impl Backend for Gpu {
     }
 
     fn embedding(&self, out: Output, table: &Tensor, lookup: Lookup) -> Result<()> {
-        let (accumulate, out) = (out.accumulate, out.tensor.whole());
+        let (accumulate, out) = (out.accumulate, &*out.tensor);
         table.shards().try_for_each(|(first, table)| {
-            self.queue.dispatch(Dispatch {
-                shader: Shader::Embedding(table.number),
-                writes: &[out.buffer],
-                reads: &[table.buffer, lookup.ids.0.buffer()],
-                arguments: words![0u32, out.rows, out.cols, first, table.rows, table.at, lookup.scale, accumulate],
-                groups: out.len().div_ceil(256),
-                cost: VALUE_COST * out.len() as f64,
-            })
+            self.run_on_each(
+                Shader::Embedding(table.number),
+                [&[out.binding()], &[table.buffer.whole(), lookup.ids.0.binding()]],
+                words![0u32, out.rows(), out.cols(), first, table.rows, table.at, lookup.scale, accumulate],
+                [out.len(), 2 + usize::from(accumulate)],
+            )
         })
     }
 
@@ -179,125 +210,71 @@ impl Backend for Gpu {
                 self.clear(shard)?;
             }
             for tokens in pieces(0..d_out.rows(), EMBEDDING_TOKENS.min(self.queue.limits.depth)) {
-                let (arguments, values) = (
-                    words![
-                        tokens.start,
-                        tokens.len(),
-                        shard.cols,
-                        first,
-                        shard.rows,
-                        shard.at,
-                        lookup.scale,
-                        false,
-                        lookup.padding.unwrap_or(u32::MAX)
-                    ],
-                    tokens.len() * shard.cols,
-                );
-                self.run(
-                    ("embedding", "backward"),
-                    [&[shard.buffer], &[d_out.buffer(), lookup.ids.0.buffer()]],
-                    arguments,
-                    values.div_ceil(256),
-                    32 * values,
-                )?;
+                let (Lookup { ids, scale, padding }, values) = (lookup, tokens.len() * shard.cols);
+                let (padding, View { rows, cols, at, .. }) = (padding.unwrap_or(u32::MAX), shard);
+                self.queue.dispatch(Dispatch {
+                    shader: Shader::Plain("embedding", "backward"),
+                    writes: &[shard.buffer.whole()],
+                    reads: &[d_out.binding(), ids.0.binding()],
+                    arguments: words![tokens.start, tokens.len(), cols, first, rows, at, scale, false, padding],
+                    groups: values.div_ceil(THREADS),
+                    cost: 32.0 * VALUE_COST * values as f64,
+                    figures: &|| Figures::moving(values + 2 * values.min(shard.len())).in_turns(tokens.len()),
+                })?;
             }
         }
         Ok(())
     }
 
     fn norm(&self, out: &mut Tensor, stats: &mut Tensor, x: &Tensor, norm: Norm) -> Result<()> {
-        let (weight, bias) = (norm.weight.whole(), norm.bias.unwrap_or(norm.weight).whole());
-        let rows = x.len() / weight.cols;
-        let arguments = words![rows, weight.cols, norm.bias.is_some(), norm.epsilon, norm.offset, weight.at, bias.at];
-        self.run(
-            ("norm", "forward"),
-            [&[out.buffer(), stats.buffer()], &[bias.buffer, x.buffer(), weight.buffer]],
-            arguments,
-            rows,
-            2 * x.len(),
-        )
+        norm.forward(self, out, stats, x)
     }
 
-    fn norm_backward_input(&self, d_x: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor, norm: Norm) -> Result<()> {
-        let weight = norm.weight.whole();
-        let rows = x.len() / weight.cols;
-        let arguments =
-            words![rows, weight.cols, norm.bias.is_some(), norm.epsilon, norm.offset, weight.at, 0u32, d_x.accumulate];
-        self.run(
-            ("norm", "backward"),
-            [&[d_x.tensor.buffer()], &[stats.buffer(), d_out.buffer(), x.buffer(), weight.buffer]],
-            arguments,
-            rows,
-            4 * x.len(),
-        )
-    }
-
-    fn norm_backward_weight(&self, d_weight: Output, d_out: &Tensor, x: &Tensor, stats: &Tensor) -> Result<()> {
-        let out = d_weight.tensor.whole();
-        pieces(0..x.len() / out.cols, storage::MAX_ROWS).try_for_each(|rows| {
-            let arguments = words![rows.end, out.cols, out.at, d_weight.accumulate || rows.start > 0, rows.start];
-            self.run(
-                ("column_sums", "norm"),
-                [&[out.buffer], &[d_out.buffer(), x.buffer(), stats.buffer()]],
-                arguments,
-                out.cols.div_ceil(16),
-                2 * rows.len() * out.cols,
-            )
-        })
+    fn norm_backward(&self, to: NormGradients, d_out: &Tensor, x: &Tensor, stats: &Tensor, norm: Norm) -> Result<()> {
+        norm.backward(self, to, [d_out, x, stats])
     }
 
     fn matmul(&self, out: Output, product: Product) -> Result<()> {
-        let Product { form, a, b, scale, planned_rows, .. } = product;
-        let (then, activation, other) = match &product.then {
-            Then::Nothing => ("", None, None),
-            Then::Activate(activation, None) => ("activate", Some(*activation), None),
-            Then::Activate(activation, Some(kept)) => ("keep", Some(*activation), Some(kept.whole())),
-            Then::Slope(activation, input) => ("slope", Some(*activation), Some(input.whole())),
-            Then::AddTo(residual) => ("add", None, Some(residual.whole())),
-        };
-        let (mut low_rank, mut accumulate) = (product.low_rank, out.accumulate);
-        if let Some([a, b]) = low_rank.take_if(|[a, b]| a.cols() > MAX_RIDING_RANK || b.shards().count() > 1) {
-            let first = Multiply { planned_rows, ..Multiply::new(form, a.whole(), accumulate) };
-            first.run(self, out.tensor.shards(), b.shards())?;
-            accumulate = true;
-        }
-        let finish = Finish {
-            epilogue: Epilogue { low_rank: low_rank.is_some(), then, activation },
-            low_rank: low_rank.map(|operands| operands.map(Tensor::whole)),
-            bias: product.bias.map(Tensor::whole),
-            other,
-        };
-        Multiply { scale, finish, planned_rows, ..Multiply::new(form, a.whole(), accumulate) }.run(
-            self,
-            out.tensor.shards(),
-            b.shards(),
-        )
+        self.multiply(&[(out, product)])
+    }
+
+    fn matmuls(&self, products: &mut dyn Iterator<Item = (Output, Product)>) -> Result<()> {
+        self.multiply(&products.collect::<Vec<_>>())
+    }
+
+    fn matmul_sum(&self, out: Output, terms: &mut dyn Iterator<Item = Product>) -> Result<()> {
+        self.multiply_and_sum(out, &terms.collect::<Vec<_>>())
+    }
+
+    fn gated_matmuls(
+        &self,
+        out: &mut Tensor,
+        activation: Activation,
+        halves: [(&mut Tensor, Product); 2],
+    ) -> Result<()> {
+        let decoded = self.decode_gated(out, activation, halves.each_ref().map(|(_, product)| product));
+        decoded.unwrap_or_else(|| fused::gated_matmuls(self, out, activation, halves))
+    }
+
+    fn turned_matmuls(&self, qkv: &mut Tensor, parts: [(&mut Tensor, Product, Rotary); 3]) -> Result<()> {
+        let decoded = self.decode_turned(qkv, parts.each_ref().map(|(_, product, rotary)| (product, rotary)));
+        decoded.unwrap_or_else(|| fused::turned_matmuls(self, qkv, parts))
     }
 
     fn column_sums(&self, out: Output, matrix: &Tensor) -> Result<()> {
-        let sums = out.tensor.whole();
-        let arguments = words![matrix.rows(), matrix.cols(), sums.at, out.accumulate, 0u32];
-        self.run(
-            ("column_sums", ""),
-            [&[sums.buffer], &[matrix.buffer()]],
-            arguments,
-            matrix.cols().div_ceil(16),
-            matrix.len(),
-        )
+        let (sums, matrix) = (out.tensor.whole(), matrix.whole());
+        pieces(0..matrix.rows, self.queue.limits.depth).try_for_each(|rows| {
+            let accumulate = out.accumulate || rows.start > 0;
+            self.launch_together(&[Piece::adding(sums, matrix.block(rows, 0..matrix.cols), accumulate)])
+        })
     }
 
-    fn rotary(
-        &self,
-        out: &mut Tensor,
-        x: &Tensor,
-        Rotary { columns, angles, positions, rows, backward }: Rotary,
-    ) -> Result<()> {
-        let (narrow, wide) = if backward { (&*out, x) } else { (x, &*out) };
-        let head = angles.map_or(0, Tensor::cols);
-        // What the kernel does not use is bound all the same.
-        let reads = [x, angles.unwrap_or(x), &positions.0, &rows.unwrap_or(positions).0].map(Tensor::buffer);
-        let arguments = words![narrow.len(), narrow.cols(), head, backward, rows.is_some(), columns.start, wide.cols()];
-        self.run(("rotary", ""), [&[out.buffer()], &reads], arguments, narrow.len().div_ceil(256), 2 * narrow.len())
+    fn rotary(&self, qkv: &mut Tensor, parts: [(&Tensor, Rotary); 3]) -> Result<()> {
+        self.turn(qkv, &parts, false)
+    }
+
+    fn rotary_backward(&self, d_parts: [(&mut Tensor, Rotary); 3], d_qkv: &Tensor) -> Result<()> {
+        self.turn(d_qkv, &d_parts.map(|(d_part, rotary)| (&*d_part, rotary)), true)
     }
 
     fn attention(
@@ -314,16 +291,16 @@ impl Backend for Gpu {
     fn attention_backward(
         &self,
         d_qkv: &mut Tensor,
-        _: &mut Tensor,
+        workspace: &mut Tensor,
         d_out: &Tensor,
         attended: Attended,
         attention: Attention,
     ) -> Result<()> {
-        attention.backward(self, d_qkv, d_out, attended)
+        attention.backward(self, [d_qkv, workspace], d_out, attended)
     }
 
     fn gated(&self, out: &mut Tensor, activation: Activation, gate: &Tensor, up: &Tensor) -> Result<()> {
-        self.gate(activation, &[out.buffer()], [gate, up])
+        self.gate(activation, &[out.binding()], [gate, up])
     }
 
     fn gated_backward(
@@ -334,44 +311,49 @@ impl Backend for Gpu {
         gate: &Tensor,
         up: &Tensor,
     ) -> Result<()> {
-        self.gate(activation, &[d_gate.buffer(), d_out.buffer()], [gate, up])
+        self.gate(activation, &[d_gate.binding(), d_out.binding()], [gate, up])
     }
 
     fn copy(&self, out: &mut Tensor, x: &Tensor) -> Result<()> {
-        self.copy_block(out.whole(), x.whole())
+        let arguments = words![x.len(), x.cols(), 0u32, 0u32, x.cols()];
+        self.run_on_each(Shader::Plain("copy", ""), [&[out.binding()], &[x.binding()]], arguments, [x.len(), 2])
     }
 
     fn copy_rows(&self, tensor: &mut Tensor, to: usize, from: Range<usize>) -> Result<()> {
         let (cols, len) = (tensor.cols(), from.len() * tensor.cols());
         let arguments = words![len, cols, to * cols, from.start * cols, cols];
-        self.run(("copy", "within"), [&[tensor.buffer()], &[]], arguments, len.div_ceil(256), 2 * len)
+        self.run_on_each(Shader::Plain("copy", "within"), [&[tensor.binding()], &[]], arguments, [len, 2])
     }
 
     fn dropout(&self, values: &mut Tensor, mask: Dropout, mask_rows: &Ids, residual: Option<&Tensor>) -> Result<()> {
         let arguments = words![values.len(), values.cols(), residual.is_some(), mask.key, mask.threshold, mask.scale];
-        let reads = [&mask_rows.0, residual.unwrap_or(&mask_rows.0)].map(Tensor::buffer);
-        self.run(("dropout", ""), [&[values.buffer()], &reads], arguments, values.len().div_ceil(256), 3 * values.len())
+        let reads = [&mask_rows.0, residual.unwrap_or(&mask_rows.0)].map(Tensor::binding);
+        let sizes = [values.len(), 2 + usize::from(residual.is_some())];
+        self.run_on_each(Shader::Plain("dropout", ""), [&[values.binding()], &reads], arguments, sizes)
     }
 
     fn add_scaled(&self, out: &mut Tensor, x: &Tensor, factor: f32) -> Result<()> {
         let arguments = words![x.len(), x.cols(), 0u32, 0u32, x.cols(), factor];
-        self.run(("copy", "add"), [&[out.buffer()], &[x.buffer()]], arguments, x.len().div_ceil(256), 3 * x.len())
+        self.run_on_each(Shader::Plain("copy", "add"), [&[out.binding()], &[x.binding()]], arguments, [x.len(), 3])
     }
 
     fn head_loss(&self, loss: HeadLoss) -> Result<()> {
         let HeadLoss { total, d_hidden, d_head, workspace, hidden, head, targets, weights, cap } = loss;
-        let (losses, backward) = (workspace.losses.buffer(), d_hidden.is_some() || d_head.is_some());
+        let (losses, backward) = (workspace.losses.binding(), d_hidden.is_some() || d_head.is_some());
         for chunk in pieces(0..hidden.rows(), workspace.logits.rows()) {
             let logits = workspace.logits.whole().block(0..chunk.len(), 0..head.rows());
             let rows_of = |tensor| Tensor::whole(tensor).block(chunk.clone(), 0..hidden.cols());
             Multiply::new(Form::Forward, rows_of(hidden), false).run(self, once((0, logits)), head.shards())?;
             let arguments = words![logits.rows, logits.cols, logits.stride, chunk.start, backward, cap.unwrap_or(0.0)];
+            let (all_walks, written) = (1 + usize::from(backward), usize::from(backward));
+            let figures =
+                Figures::moving((all_walks.min(walks(logits.cols)) + written) * logits.len() + 3 * chunk.len());
             self.run(
-                ("loss", ""),
-                [&[logits.buffer, losses], &[targets.0.buffer(), weights.buffer()]],
+                Shader::Plain("loss", ""),
+                [&[logits.buffer.whole(), losses], &[targets.0.binding(), weights.binding()]],
                 arguments,
                 chunk.len(),
-                4 * logits.len(),
+                figures.in_turns(all_walks * logits.cols.div_ceil(THREADS)),
             )?;
             if let Some(d_hidden) = d_hidden.as_deref() {
                 Multiply::new(Form::InputGradient, logits, false).run(
@@ -395,20 +377,20 @@ impl Backend for Gpu {
     fn sum_of_squares(&self, out: &mut Tensor, tensors: &mut dyn Iterator<Item = &Tensor>) -> Result<()> {
         let runs = storage::runs(tensors.map(|tensor| ([tensor], false)));
         let all: u64 = runs.iter().map(|run| run.words as u64).sum();
-        ensure!(runs.len() <= PARTIAL_SUMS / 2, Device, "the model has too many tensors for this GPU's limits");
-        let (span, mut sums) = (all.div_ceil(PARTIAL_SUMS as u64 / 2).max(1 << 14) as usize, 0);
-        let partial_sums = lock(&self.partial_sums);
+        ensure!(runs.len() <= PARTIAL_SUMS, Device, "the model has too many tensors for this GPU's limits");
+        let (span, mut sums) = (all.div_ceil(PARTIAL_SUMS as u64).max(1 << 14) as usize, 0);
+        let scratch = lock(&self.scratch);
         for Run { starts: [start], words, .. } in runs {
             self.run(
-                ("sum", ""),
-                [&[&partial_sums], &[start.buffer]],
+                Shader::Plain("sum", ""),
+                [&[scratch.results.whole()], &[start.buffer.whole()]],
                 words![words, span, start.at, sums, true, false],
                 words.div_ceil(span),
-                words,
+                Figures::moving(words + words.div_ceil(span)).in_turns(span.min(words).div_ceil(THREADS)),
             )?;
             sums += words.div_ceil(span);
         }
-        self.total(Output::overwrite(out), &partial_sums, sums)
+        self.total(Output::overwrite(out), scratch.results.whole(), sums)
     }
 
     fn adamw(&self, parameters: &mut dyn Iterator<Item = Trained>, update: &AdamW) -> Result<()> {
@@ -434,13 +416,10 @@ impl Backend for Gpu {
                     epsilon,
                     gradient_scale,
                 ];
-                self.run(
-                    ("adamw", ""),
-                    [&[values.buffer, first.buffer, second.buffer], &[gradient.buffer]],
-                    arguments,
-                    words.div_ceil(1024),
-                    4 * words,
-                )
+                let [values, first, second, gradient] =
+                    [values, first, second, gradient].map(|view| view.buffer.whole());
+                let bindings = [&[values, first, second][..], &[gradient]];
+                self.run_on_each(Shader::Plain("adamw", ""), bindings, arguments, [words / 4, 4 * 7])
             },
         )
     }

@@ -1,6 +1,8 @@
 //! The WGSL of each kernel's variants.
 
+use super::attention::{Pass, SPAN, TILE_THREADS};
 use super::design::{Design, Epilogue};
+use super::queue::MAX_JOBS;
 use crate::Result;
 use crate::backend::{Activation, Form, Number};
 use crate::error::error;
@@ -18,10 +20,18 @@ pub(crate) enum Shader {
         activation: Activation,
         backward: bool,
     },
-    Attention {
+    Norm {
         pass: &'static str,
+        threads: usize,
+    },
+    Attention {
+        pass: Pass,
         head: usize,
-        tile: usize,
+    },
+    /// Attention in decoding: over spans of keys, or joining those.
+    Decoding {
+        joins: bool,
+        head: usize,
     },
     /// `aligned` operands start, and have rows that start, on multiples of four values.
     Matmul {
@@ -29,6 +39,7 @@ pub(crate) enum Shader {
         form: Form,
         number: Number,
         aligned: bool,
+        low_rank: bool,
         epilogue: Epilogue,
     },
 }
@@ -38,52 +49,108 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
         ($($name:literal)*) => { [$(($name, include_str!(concat!("../../../wgsl/", $name, ".wgsl")))),*] };
     }
     let files = files!(
-        "activation" "adamw" "attention" "bfs" "column_sums" "common" "copy" "counter" "dropout" "embedding" "gated" "loss" "matmul" "matmul_cooperative"
-        "matmul_naive" "matmul_tiled" "matmul_vector" "norm" "reduce" "rotary" "sequence" "sum" "weights"
+        "activation" "adamw" "attention" "attention_decoding" "bfs" "common" "copy" "counter" "dropout" "embedding" "gated"
+        "heads" "jobs" "loss" "matmul" "matmul_cooperative" "matmul_naive" "matmul_parts" "matmul_thin" "matmul_tiled"
+        "norm" "reduce" "rotary" "sequence" "sum" "weights"
     );
     let mut templates = Environment::new();
     templates.set_syntax(
         minijinja::syntax::SyntaxConfig::builder().line_statement_prefix("#").build().expect("the syntax is valid"),
     );
     templates.set_keep_trailing_newline(true);
+    templates.add_global("MAX_JOBS", MAX_JOBS);
     for (name, source) in files {
         templates.add_template(name, source).expect("the tests compile every kernel");
     }
     templates
 });
 
+fn lowercase(variant: impl std::fmt::Debug) -> String {
+    format!("{variant:?}").to_lowercase()
+}
+
 impl Shader {
+    /// The kernel's, in a tally.
+    pub fn name(self) -> String {
+        match self {
+            Self::Plain(file, pass) => format!("{file} {pass}").trim_end().to_owned(),
+            Self::Embedding(_) => "embedding".to_owned(),
+            Self::Gated { backward, .. } => if backward { "gated backward" } else { "gated" }.to_owned(),
+            Self::Norm { pass, .. } => if pass == "forward" { "norm" } else { "norm backward" }.to_owned(),
+            Self::Attention { pass, .. } => format!("attention {}", lowercase(pass)),
+            Self::Decoding { joins, .. } => if joins { "attention join" } else { "attention spans" }.to_owned(),
+            Self::Matmul { design: Design::Parts { .. }, .. } => "sum of parts".to_owned(),
+            Self::Matmul { design, form: Form::Forward, .. } => format!("{} forward", design.name()),
+            Self::Matmul { design, form: Form::InputGradient, .. } => format!("{} input gradient", design.name()),
+            Self::Matmul { design, form: Form::WeightGradient, .. } => format!("{} weight gradient", design.name()),
+        }
+    }
+
+    /// In a workgroup.
+    pub fn invocations(self) -> usize {
+        match self {
+            Self::Plain("counter", _) | Self::Plain("bfs", "plan") => 1,
+            Self::Plain(..) | Self::Embedding(_) | Self::Gated { .. } => 256,
+            Self::Norm { threads, .. } => threads,
+            Self::Attention { .. } => TILE_THREADS,
+            Self::Decoding { .. } => SPAN,
+            Self::Matmul { design, epilogue, .. } => design.invocations() << usize::from(epilogue.has_partners()),
+        }
+    }
+
+    /// Read by an invocation in its multiplying loops, from any memory.
+    pub fn bytes_per_fma(self) -> f64 {
+        match self {
+            Self::Matmul { design, .. } => design.bytes_per_fma(),
+            Self::Attention { .. } => 2.0,
+            _ => 8.0,
+        }
+    }
+
     pub fn source(self) -> Result<String> {
         let mut enables = String::new();
         let (file, variables) = match self {
             Self::Plain(file, pass) => (file, context!(PASS => pass)),
-            Self::Attention { pass, head, tile } => ("attention", context!(PASS => pass, HEAD => head, TILE => tile)),
+            Self::Norm { pass, threads } => ("norm", context!(PASS => pass, THREADS => threads)),
+            Self::Attention { pass, head } => {
+                ("attention", context!(PASS => lowercase(pass), HEAD => head, BLOCKS => pass.blocks(head)))
+            }
+            Self::Decoding { joins, head } => (
+                "attention_decoding",
+                context!(PASS => if joins { "join" } else { "spans" }, HEAD => head, SPAN => SPAN),
+            ),
             Self::Gated { activation, backward } => {
                 ("gated", context!(ACTIVATION => format!("{activation:?}"), BACKWARD => backward))
             }
             Self::Embedding(number) => ("embedding", context!(PASS => "forward", NUMBER => format!("{number:?}"))),
-            Self::Matmul { design, form, number, aligned, epilogue } => {
+            Self::Matmul { design, form, number, aligned, low_rank, epilogue } => {
                 let (file, sizes) = match design {
                     Design::Naive => ("matmul_naive", context!()),
-                    Design::Vector => ("matmul_vector", context!()),
+                    Design::Parts { lanes } => ("matmul_parts", context!(LANES => lanes)),
+                    Design::Thin { down, across, lanes } => (
+                        "matmul_thin",
+                        context!(DOWN => down, ACROSS => across, LANES => lanes, DECODES => design == Design::VECTOR),
+                    ),
                     Design::Tiled { side, blocks, depth, .. } => {
                         ("matmul_tiled", context!(SIDE => side, BLOCKS => blocks, DEPTH => depth))
                     }
-                    Design::Cooperative { side, threads, .. } => {
+                    Design::Cooperative { tile, side, .. } => {
                         enables += "enable wgpu_cooperative_matrix;\n";
-                        ("matmul_cooperative", context!(SIDE => side, THREADS => threads))
+                        ("matmul_cooperative", context!(TILE => tile, SIDE => side))
                     }
                 };
                 enables += if design.is_half() { "enable f16;\n" } else { "" };
+                let (then, activation) = epilogue.variables();
                 let variables = context!(
+                    THREADS => design.invocations(),
                     A_ALONG_K => form != Form::WeightGradient,
                     B_ALONG_K => form == Form::Forward,
                     NUMBER => format!("{number:?}"),
                     ALIGNED => aligned,
                     HALF => design.is_half(),
-                    LOW_RANK => epilogue.low_rank,
-                    THEN => epilogue.then,
-                    ACTIVATION => epilogue.activation.map(|activation| format!("{activation:?}")),
+                    LOW_RANK => low_rank,
+                    THEN => then,
+                    ACTIVATION => activation.map(|activation| format!("{activation:?}")),
                     ..sizes
                 );
                 (file, variables)
@@ -100,8 +167,6 @@ impl Shader {
         use crate::backend::Activation::{GeluErf, GeluTanh, Relu, Sigmoid, Silu};
         let plain = [
             ("adamw", ""),
-            ("column_sums", ""),
-            ("column_sums", "norm"),
             ("copy", ""),
             ("copy", "clear"),
             ("copy", "add"),
@@ -115,8 +180,6 @@ impl Shader {
             ("dropout", ""),
             ("rotary", ""),
             ("embedding", "backward"),
-            ("norm", "forward"),
-            ("norm", "backward"),
             ("loss", ""),
             ("sum", ""),
         ];
@@ -127,37 +190,39 @@ impl Shader {
         let numbers = [Number::F32, Number::F16, Number::Bf16].into_iter().chain(Number::BLOCKED);
         variants.extend(numbers.clone().map(Self::Embedding));
         let mut numbers = numbers.flat_map(|number| [Number::F32, number]).chain([Number::Q8]).cycle();
-        for (head, tile) in [(11, 16), (64, 12), (160, 4), (256, 2)] {
-            variants.extend(["forward", "queries", "keys"].map(|pass| Self::Attention { pass, head, tile }));
+        for threads in [64, 128] {
+            variants.extend(["forward", "backward", "parameters"].map(|pass| Self::Norm { pass, threads }));
         }
-        let cooperative = [(8, false), (8, true), (16, false), (16, true)].map(|(side, half)| Design::Cooperative {
-            side,
-            threads: 128,
-            half,
-        });
-        let epilogues = [
-            ("", None),
-            ("add", None),
-            ("activate", Some(Relu)),
-            ("keep", Some(GeluTanh)),
-            ("slope", Some(GeluErf)),
-            ("slope", Some(Sigmoid)),
-            ("", None),
-        ];
-        let epilogue = |((then, activation), low_rank)| Epilogue { low_rank, then, activation };
-        let mut epilogues = epilogues.into_iter().cycle().zip([false, true, false].into_iter().cycle()).map(epilogue);
-        for design in
-            [Design::Naive, Design::Vector, Design::TILED_F16].into_iter().chain(Design::TILED).chain(cooperative)
-        {
-            for form in Form::ALL.into_iter().filter(|&form| design != Design::Vector || form == Form::Forward) {
-                let layouts = [false, design != Design::Naive].into_iter().zip(&mut epilogues).zip(&mut numbers);
-                variants.extend(layouts.map(|((aligned, epilogue), number)| Self::Matmul {
-                    design,
-                    form,
-                    number,
-                    aligned,
-                    epilogue,
-                }));
+        for head in [11, 64, 250, 256] {
+            variants.extend([Pass::Forward, Pass::Queries, Pass::Keys].map(|pass| Self::Attention { pass, head }));
+            variants.extend([false, true].map(|joins| Self::Decoding { joins, head }));
+        }
+
+        let shapes = [(64, false), (64, true), (128, true)].into_iter().flat_map(|tile| [(tile, 8), (tile, 16)]);
+        let cooperative = shapes.map(|((tile, half), side)| Design::Cooperative { tile, side, threads: 128, half });
+        let general = [Design::Naive].into_iter().chain(Design::TILED).chain(Design::TILED_F16).chain(cooperative);
+        let thin =
+            Form::ALL.into_iter().flat_map(|form| [[1, 99], [99, 1]].map(|shape| (Design::thin(form, shape), form)));
+        let kernels = general
+            .flat_map(|design| Form::ALL.map(|form| (design, form)))
+            .chain(thin.filter_map(|(design, form)| Some((design?, form))))
+            .chain([(Design::VECTOR, Form::Forward)])
+            .chain([1, 99].map(|count| (Design::adding(count), Form::WeightGradient)));
+        use Epilogue::{Activate, Add, Gate, Keep, Slope, Store, SumColumns, Turn};
+        let epilogues = [Store, Add, Activate(Relu), Keep(GeluTanh), Slope(GeluErf), Slope(Sigmoid), Store];
+        let mut epilogues = epilogues.into_iter().cycle().zip([false, true, false].into_iter().cycle());
+        for (design, form) in kernels {
+            let own = match design {
+                Design::VECTOR => vec![(Gate(Silu), true), (Turn, true), (Gate(GeluTanh), false), (Turn, false)],
+                _ if design.stages() && form == Form::WeightGradient => vec![(SumColumns, false)],
+                _ => Vec::new(),
+            };
+            let epilogues = own.into_iter().chain(epilogues.by_ref().take(2));
+            for (((epilogue, low_rank), aligned), number) in
+                epilogues.zip([false, true].into_iter().cycle()).zip(&mut numbers)
+            {
+                let aligned = aligned && design != Design::Naive;
+                variants.push(Self::Matmul { design, form, number, aligned, low_rank, epilogue });
             }
         }
         variants

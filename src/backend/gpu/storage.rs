@@ -1,9 +1,9 @@
 //! Where tensors lie in buffers.
 //!
-//! An activation has a buffer to itself. Parameters lie end to end in shared buffers, so that the optimiser
-//! covers a model in a few dispatches, and one that exceeds a binding is cut into shards of whole rows.
+//! The tensors of a group lie end to end in shared buffers, so that one dispatch can cover several: the optimiser takes a
+//! model in a few. A parameter that exceeds a binding is cut into shards of whole rows; an activation never is.
 
-use super::queue::{Buffer, Queue};
+use super::queue::{BINDING_ALIGNMENT, Binding, Buffer, Queue};
 use crate::Result;
 use crate::backend::tensor::Storage;
 use crate::backend::{Number, Shape, Tensor};
@@ -14,7 +14,7 @@ use std::sync::Arc;
 use tilegrad_native::{Kernel, internal as native};
 
 /// These keep every kernel's loops short: a software GPU silently ends long ones.
-pub(super) const MAX_ROWS: usize = 1 << 18;
+const MAX_ROWS: usize = 1 << 18;
 const MAX_COLS: usize = 1 << 20;
 
 pub(crate) struct Shard {
@@ -36,7 +36,22 @@ pub(super) struct View<'a> {
     pub stride: usize,
 }
 
-impl View<'_> {
+impl<'a> View<'a> {
+    /// So many f32 values of a buffer, as one row.
+    pub fn of(buffer: &'a Buffer, cols: usize) -> Self {
+        Self { buffer, number: Number::F32, at: 0, rows: 1, cols, stride: cols }
+    }
+
+    /// The first values of one row, as a matrix.
+    pub fn reshaped(self, rows: usize, cols: usize) -> Self {
+        assert!(self.rows == 1 && rows * cols <= self.cols, "kernels are compiled without bounds checks");
+        Self { rows, cols, stride: cols, ..self }
+    }
+
+    pub fn bytes(self) -> u64 {
+        self.number.bytes_of(self.len() as u64)
+    }
+
     pub fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
         assert!(rows.end <= self.rows && cols.end <= self.cols, "kernels are compiled without bounds checks");
         Self { at: self.at + rows.start * self.stride + cols.start, rows: rows.len(), cols: cols.len(), ..self }
@@ -79,16 +94,22 @@ impl Tensor {
             .expect("only matrices of a group are cut")
     }
 
-    /// An activation's own buffer.
-    pub(super) fn buffer(&self) -> &Buffer {
-        Some(self.whole()).filter(|view| view.at == 0).expect("an activation starts its buffer").buffer
+    /// An activation's own part of its buffer.
+    pub(super) fn binding(&self) -> Binding {
+        let Storage::Gpu(shards) = &self.storage else { unreachable!("a tensor of another device") };
+        let [Shard { buffer, at, rows }] = &shards[..] else { unreachable!("an activation is never cut") };
+        buffer.part(*at..at + padded(rows.len() * self.cols()))
     }
 }
 
-pub(super) fn check(queue: &Queue, (rows, cols): Shape, grouped: bool) -> Result<()> {
+fn padded(values: usize) -> usize {
+    values.max(1).next_multiple_of(4)
+}
+
+pub(super) fn check(queue: &Queue, (rows, cols): Shape, is_parameter: bool) -> Result<()> {
     ensure!(cols <= MAX_COLS, Memory, "a row of {cols} values is more than the {MAX_COLS} that the GPU kernels take");
     let (bytes, limit) =
-        (4 * if grouped { 4 } else { rows as u64 } * cols as u64, 4 * queue.limits.binding_words as u64);
+        (4 * if is_parameter { 4 } else { rows as u64 } * cols as u64, 4 * queue.limits.binding_words as u64);
     ensure!(
         bytes <= limit,
         Memory,
@@ -97,28 +118,29 @@ pub(super) fn check(queue: &Queue, (rows, cols): Shape, grouped: bool) -> Result
         HumanBytes(limit)
     );
     ensure!(
-        grouped || rows <= MAX_ROWS,
+        is_parameter || rows <= MAX_ROWS,
         Memory,
         "a batch of {rows} tokens is more than the {MAX_ROWS} that the GPU kernels take"
     );
     Ok(())
 }
 
-pub(super) fn allocate(queue: &Queue, shapes: &[Shape], number: Number, grouped: bool) -> Result<Vec<Tensor>> {
-    let room = if grouped { queue.limits.shard_words } else { usize::MAX };
+pub(super) fn allocate(queue: &Queue, shapes: &[Shape], number: Number, are_parameters: bool) -> Result<Vec<Tensor>> {
+    let (room, alignment) = (queue.limits.shard_words, if are_parameters { 4 } else { BINDING_ALIGNMENT });
     // The values in each buffer, and the one that is being filled with matrices, and with vectors.
     let (mut sizes, mut open) = (Vec::<usize>::new(), [None; 2]);
     let mut place = |(rows, cols): Shape| {
         // Cuts fall on multiples of four rows, which keeps vec4 loads aligned on either side.
-        let step = if rows * cols <= room { rows.max(1) } else { (room / cols / 4).max(1) * 4 };
+        let step = if rows * cols <= room || !are_parameters { rows.max(1) } else { (room / cols / 4).max(1) * 4 };
         let shard = |first: usize| {
-            let (rows, open) = (first..rows.min(first + step), &mut open[usize::from(rows == 1)]);
-            let words = (rows.len() * cols).next_multiple_of(4);
-            let index = open.filter(|&index: &usize| sizes[index] + words <= room).unwrap_or_else(|| {
+            let (rows, open) = (first..rows.min(first + step), &mut open[usize::from(are_parameters && rows == 1)]);
+            let words = padded(rows.len() * cols);
+            let fits = |&index: &usize| sizes[index].next_multiple_of(alignment) + words <= room;
+            let index = open.filter(fits).unwrap_or_else(|| {
                 sizes.push(0);
                 *open.insert(sizes.len() - 1)
             });
-            sizes[index] += words;
+            sizes[index] = sizes[index].next_multiple_of(alignment) + words;
             (index, sizes[index] - words, rows)
         };
         (0..rows.max(1)).step_by(step).map(shard).collect::<Vec<_>>()

@@ -64,7 +64,8 @@ fn double_a_half(device: &Device) -> crate::Result<f32> {
 #[test]
 #[ignore = "needs a GPU; a software one will do"]
 fn a_lost_device_or_a_killed_submission_is_an_error() {
-    let failures: [fn(&super::Gpu); 2] = [|gpu| gpu.queue.device.destroy(), |gpu| gpu.queue.lose_a_submission()];
+    let failures: [fn(&super::Gpu); 2] =
+        [|gpu| gpu.queue.driver.as_ref().unwrap().device.destroy(), |gpu| gpu.queue.lose_a_submission()];
     for fail in failures {
         let device = gpu();
         assert_eq!(double_a_half(&device).unwrap(), 1.0);

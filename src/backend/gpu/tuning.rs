@@ -1,27 +1,34 @@
 //! Picks the fastest matmul design for each class of shape, on the user's own GPU, and remembers it.
 
 use super::Gpu;
-use super::design::Design;
+use super::design::{Choices, Design};
 use super::matmul::Multiply;
 use crate::backend::measurements::remembered;
 use crate::backend::{Backend, Form, Memory, Tensor};
 use crate::error::ensure;
 use crate::{Progress, Result};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 use tilegrad_native::plain;
 
-/// What stands for a small result and for a large one, as m × n × k.
-const CLASSES: [[usize; 3]; 2] = [[256, 768, 256], [512, 2048, 128]];
+/// What stands for each `Class`, as m × n × k: products of a model of width 768, at 256 tokens and at 2,048, and a piece
+/// of its head's.
+const CLASSES: [[usize; 3]; 3] = [[256, 768, 768], [2048, 1536, 768], [256, 768, 8192]];
+/// The same for a device that would take over `SLOW_SECONDS` for the large one, which keeps its tuning to seconds.
+const SLOW_CLASSES: [[usize; 3]; 3] = [[128, 96, 256], [256, 256, 128], [64, 64, 1024]];
+const SLOW_SECONDS: f64 = 0.1;
 /// Ragged in every direction, yet aligned, so that the very pipeline that is timed is the one checked.
 const CHECKED: [usize; 3] = [68, 132, 44];
-/// For the kernel of decoding: deep enough that every invocation sums a part.
-const CHECKED_VECTOR: [usize; 3] = [3, 132, 300];
+/// For the kernels whose invocations lie along k: deep enough that each sums a part, and that a thin product is split.
+const CHECKED_DEPTH: usize = 1100;
 
 #[derive(serde::Serialize, serde::Deserialize)]
 struct Tuning {
     /// By form, then class.
-    designs: [[String; 2]; 3],
-    has_vector_kernel: bool,
+    designs: [[String; 3]; 3],
+    has_vector: bool,
+    has_thin: bool,
+    /// Of the slowest form, in the small class.
     gflops: f64,
 }
 
@@ -65,8 +72,7 @@ impl Problem {
 }
 
 /// Whether `design` compiles, and gives what the naive kernel gives.
-async fn agrees(gpu: &Gpu, form: Form, design: Design) -> Result<bool> {
-    let sizes = if design == Design::Vector { CHECKED_VECTOR } else { CHECKED };
+async fn agrees(gpu: &Gpu, form: Form, design: Design, sizes: [usize; 3]) -> Result<bool> {
     let (ours, naive, backend) =
         (Problem::new(gpu, form, sizes)?, Problem::new(gpu, form, sizes)?, gpu as &dyn Backend);
     naive.multiply(gpu, Design::Naive)?;
@@ -79,7 +85,7 @@ async fn agrees(gpu: &Gpu, form: Form, design: Design) -> Result<bool> {
 pub(super) async fn verify(gpu: &Gpu, design: Design) -> Result<()> {
     for form in Form::ALL {
         ensure!(
-            agrees(gpu, form, design).await?,
+            agrees(gpu, form, design, CHECKED).await?,
             Device,
             "the {} kernel gives wrong results on this GPU; use --kernel tiled",
             design.name()
@@ -88,55 +94,96 @@ pub(super) async fn verify(gpu: &Gpu, design: Design) -> Result<()> {
     Ok(())
 }
 
-async fn measure(gpu: &Gpu, designs: &[Design], progress: &Progress) -> Result<Tuning> {
-    let passes = async |form, design: Design| -> Result<bool> {
-        let passes = agrees(gpu, form, design).await?;
-        if !passes {
-            progress.notice(&format!("The {} kernel fails on this GPU, and will not be used.", design.name()));
-        }
-        Ok(passes)
-    };
-    let has_vector_kernel = passes(Form::Forward, Design::Vector).await?;
-    let mut tuning = Tuning { designs: Default::default(), has_vector_kernel, gflops: f64::INFINITY };
-    let report = |done: usize| {
-        progress.task("Tuning the matmul for this GPU, once", done as u64, 3 * designs.len() as u64, false)
-    };
-    // On a very slow device, smaller products keep this to seconds.
-    let sample = Problem::new(gpu, Form::Forward, [256, 256, 64])?;
-    let is_slow = sample.seconds(gpu, Design::TILED[0]).await? > 1e-3;
-    let classes = CLASSES.map(|[m, n, k]| if is_slow { [m / 2, n / 8, k] } else { [m, n, k] });
-    for form in Form::ALL {
-        let problems = classes.iter().map(|&sizes| Problem::new(gpu, form, sizes)).collect::<Result<Vec<_>>>()?;
-        // If every design is wrong, the naive one remains.
-        let mut best = [(Design::Naive, f64::INFINITY); 2];
-        for (index, &design) in designs.iter().enumerate() {
-            report(form as usize * designs.len() + index);
-            if !passes(form, design).await? {
-                continue;
-            }
-            for (problem, best) in problems.iter().zip(&mut best) {
-                // A later design must win by more than the noise.
-                let seconds = problem.seconds(gpu, design).await?;
-                *best = if seconds < 0.97 * best.1 { (design, seconds) } else { *best };
-            }
-        }
-        tuning.designs[form as usize] = best.map(|(design, _)| design.name());
-        tuning.gflops = tuning.gflops.min(2e-9 * classes[0].iter().product::<usize>() as f64 / best[0].1);
-    }
-    report(usize::MAX);
-    Ok(tuning)
+#[derive(Clone)]
+pub(super) struct Tuner {
+    /// The adapter's name and driver.
+    pub identity: [String; 2],
+    pub designs: Vec<Design>,
+    pub progress: Progress,
 }
 
-/// Sets the GPU's choices from the cache or, if that is missing, stale or damaged, by measuring.
-pub(super) async fn tune(gpu: &mut Gpu, identity: [String; 2], designs: &[Design], progress: &Progress) -> Result<()> {
-    let find = |name: &String| designs.iter().copied().find(|design| design.name() == *name && !design.is_half());
-    let is_usable = |tuning: &Tuning| tuning.designs.as_flattened().iter().all(|name| find(name).is_some());
-    let candidates: Vec<_> =
-        designs.iter().copied().filter(|&design| design != Design::Naive && !design.is_half()).collect();
-    let tuning = remembered("tuning", identity, is_usable, measure(gpu, &candidates, progress), progress).await?;
-    gpu.has_vector_kernel = tuning.has_vector_kernel;
-    gpu.choices = tuning.designs.map(|names| names.map(|name| find(&name).unwrap_or(Design::Naive)));
-    // A thirtieth of a second at the slowest form's speed.
-    gpu.queue.limits.submission_cost = (tuning.gflops * 1e9 / 30.0).clamp(gpu.queue.limits.submission_cost, 1e12);
-    Ok(())
+impl Tuner {
+    /// Sets the GPU's choices, and leaves those for f16 to be found when they are first needed.
+    pub async fn tune(self, gpu: &mut Gpu) -> Result<()> {
+        let (choices, gflops) = self.choose(gpu, false).await?;
+        gpu.choices = choices;
+        // A thirtieth of a second at the slowest form's speed.
+        let limits = &mut Arc::get_mut(&mut gpu.queue).expect("nothing shares it yet").limits;
+        limits.submission_cost = (gflops * 1e9 / 30.0).clamp(limits.submission_cost, 1e12);
+        let found = OnceLock::new();
+        let in_f16 = move |gpu: &Gpu| {
+            let tune = || pollster::block_on(self.choose(gpu, true));
+            let (choices, in_f16) = found.get_or_init(tune).clone()?;
+            Ok(Choices { cost_of_f16: gflops / in_f16, ..choices })
+        };
+        if let Some(choices) = &mut gpu.f16_choices {
+            *choices = Arc::new(in_f16);
+        }
+        Ok(())
+    }
+
+    /// From the cache or, if that is missing, stale or damaged, by measuring. They come with their speed.
+    async fn choose(&self, gpu: &Gpu, half: bool) -> Result<(Choices, f64)> {
+        let designs: Vec<_> = self
+            .designs
+            .iter()
+            .copied()
+            .filter(|&design| design != Design::Naive && design.is_half() == half)
+            .collect();
+        let find = |name: &String| designs.iter().copied().chain([Design::Naive]).find(|design| design.name() == *name);
+        let is_usable = |tuning: &Tuning| {
+            tuning.gflops > 0.0 && tuning.designs.as_flattened().iter().all(|name| find(name).is_some())
+        };
+        let (kind, measure) = (if half { "f16-tuning" } else { "tuning" }, self.measure(gpu, &designs, half));
+        let Tuning { designs: names, has_vector, has_thin, gflops } =
+            remembered(kind, self.identity.clone(), is_usable, measure, &self.progress).await?;
+        let mut designs = names.map(|names| names.map(|name| find(&name).unwrap_or(Design::Naive)));
+        // Where no design for f16 is right, that for f32 stands in.
+        let pairs = designs.as_flattened_mut().iter_mut().zip(gpu.choices.designs.as_flattened());
+        pairs.filter(|(design, _)| half && **design == Design::Naive).for_each(|(design, in_f32)| *design = *in_f32);
+        Ok((Choices { designs, has_vector, has_thin, cost_of_f16: 1.0 }, gflops))
+    }
+
+    async fn passes(&self, gpu: &Gpu, form: Form, design: Design, sizes: [usize; 3]) -> Result<bool> {
+        let passes = agrees(gpu, form, design, sizes).await?;
+        if !passes {
+            self.progress.notice(&format!("The {} kernel fails on this GPU, and will not be used.", design.name()));
+        }
+        Ok(passes)
+    }
+
+    async fn measure(&self, gpu: &Gpu, designs: &[Design], half: bool) -> Result<Tuning> {
+        let has_vector = self.passes(gpu, Form::Forward, Design::VECTOR, [3, 132, CHECKED_DEPTH]).await?;
+        let mut tuning = Tuning { designs: Default::default(), has_vector, has_thin: true, gflops: f64::INFINITY };
+        for (form, [m, n]) in Form::ALL.into_iter().map(|form| (form, [68, 8])).chain([(Form::WeightGradient, [8, 68])])
+        {
+            let design = Design::thin(form, [m, n]).expect("these are thin");
+            tuning.has_thin = tuning.has_thin && self.passes(gpu, form, design, [m, n, CHECKED_DEPTH]).await?;
+        }
+        let name = if half { "Tuning f16 for this GPU, once" } else { "Tuning the matmul for this GPU, once" };
+        let report = |done: usize| self.progress.task(name, done as u64, 3 * designs.len() as u64, false);
+        let (flop, sample) = (|sizes: [usize; 3]| 2.0 * sizes.iter().product::<usize>() as f64, [512, 512, 256]);
+        let seconds = Problem::new(gpu, Form::Forward, sample)?.seconds(gpu, Design::TILED[0]).await?;
+        let classes = if seconds * flop(CLASSES[1]) / flop(sample) > SLOW_SECONDS { SLOW_CLASSES } else { CLASSES };
+        for form in Form::ALL {
+            let problems = classes.iter().map(|&sizes| Problem::new(gpu, form, sizes)).collect::<Result<Vec<_>>>()?;
+            // If every design is wrong, the naive one remains.
+            let mut best = [(Design::Naive, f64::INFINITY); 3];
+            for (index, &design) in designs.iter().enumerate() {
+                report(form as usize * designs.len() + index);
+                if !self.passes(gpu, form, design, CHECKED).await? {
+                    continue;
+                }
+                for (problem, best) in problems.iter().zip(&mut best) {
+                    // A later design must win by more than the noise.
+                    let seconds = problem.seconds(gpu, design).await?;
+                    *best = if seconds < 0.97 * best.1 { (design, seconds) } else { *best };
+                }
+            }
+            tuning.designs[form as usize] = best.map(|(design, _)| design.name());
+            tuning.gflops = tuning.gflops.min((1e-9 * flop(classes[0]) / best[0].1).max(1.0));
+        }
+        report(usize::MAX);
+        Ok(tuning)
+    }
 }

@@ -18,14 +18,15 @@ impl Suite<'_> {
     pub(super) async fn attention(&mut self) -> Result<()> {
         // Each sequence's shared positions and rows. The last case's scores are in the hundreds, far beyond what exp
         // takes unshifted.
-        let cases: [(&[(u32, u32)], _, _); 7] = [
+        let cases: [(&[(u32, u32)], _, _); 8] = [
             (&[(0, 1)], [1, 1, 1], 1.0),
             (&[(0, 13), (0, 2), (0, 20)], [3, 3, 11], 1.0),
             (&[(0, 135)], [2, 1, 8], 1.0),
             (&[(0, 33), (0, 24)], [4, 2, 64], 1.0),
             (&[(0, 40), (35, 3), (37, 20), (16, 17), (5, 1), (0, 4), (4, 2)], [2, 1, 8], 1.0),
             (&[(0, 18), (7, 3)], [1, 1, 250], 1.0),
-            (&[(0, 20)], [2, 2, 4], 12.0),
+            (&[(0, 70), (66, 35)], [6, 1, 64], 1.0),
+            (&[(0, 20)], [2, 2, 8], 12.0),
         ];
         // Some again, with a window.
         let windows = [(1, 5), (2, 1), (2, 40), (4, 9)].map(|(case, keys)| (case, Some(Window::new(keys, 0))));
@@ -63,12 +64,13 @@ impl Suite<'_> {
 
     /// Two texts with a common start, fed a part at a time, give what they give whole.
     pub(super) async fn cached_attention(&mut self) -> Result<()> {
-        self.cached_attention_with(None).await?;
-        self.cached_attention_with(Some(Window::new(25, 67))).await
+        self.cached_attention_with([2, 1, 8], None).await?;
+        self.cached_attention_with([4, 2, 11], None).await?;
+        self.cached_attention_with([2, 1, 8], Some(Window::new(25, 67))).await
     }
 
-    async fn cached_attention_with(&mut self, window: Option<Window>) -> Result<()> {
-        let (shape, (whole, _)) = (shape([2, 1, 8], window, None), plain::sequences(&[(0, 135), (20, 30)], |_| false));
+    async fn cached_attention_with(&mut self, heads: [usize; 3], window: Option<Window>) -> Result<()> {
+        let (shape, (whole, _)) = (shape(heads, window, None), plain::sequences(&[(0, 135), (20, 30)], |_| false));
         let (width, qkv_width) = (shape.query_width(), shape.query_width() + shape.kv_width());
         let (values, batch) = (self.noise(165 * qkv_width, 1.0), Ragged { sequences: &whole, target_rows: None });
         let [expected, _] = plain::attention(shape, batch, &plain::widen(&values), &vec![0.0; 165 * width]);
@@ -77,7 +79,7 @@ impl Suite<'_> {
             // As it is allocated. A GPU multiplies the values outside a window by zero.
             self.backend.write(&mut cache, 0, &vec![0.0; 170 * shape.kv_width()])?;
         }
-        for parts in [[0..67, 0..0], [67..134, 0..29], [134..135, 29..30]] {
+        for parts in [[0..67, 0..0], [67..133, 0..28], [133..134, 28..29], [134..135, 29..30]] {
             let (mut list, mut rows) = (Vec::new(), Vec::new());
             // The second text would find that a ring had lost the start.
             for ((text, part), (cache_row, ring_row)) in

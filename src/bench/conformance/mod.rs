@@ -4,9 +4,10 @@
 mod attention;
 mod products;
 mod rows;
+mod together;
 
-use crate::Result;
-use crate::backend::{Backend, Ids, Memory, Number, Output, Role, Sequence, Sequences, Tensor};
+use crate::backend::{Backend, Ids, Memory, Number, Output, Role, Rotary, Sequence, Sequences, Shape, Tensor};
+use crate::{Precision, Result};
 use tilegrad_native::plain;
 
 /// Relative to the largest expected value, or to 1.
@@ -26,18 +27,27 @@ impl Check {
     }
 }
 
+/// A kernel whose name ends in `f16` is examined in that precision, so that it takes all three forms of product.
 pub(crate) async fn run(device: &crate::Device) -> Result<Vec<Check>> {
-    let mut suite =
-        Suite { backend: &*device.backend, takes_f16: device.kernel().ends_with("f16"), seed: 0, checks: Vec::new() };
+    let takes_f16 = device.kernel().ends_with("f16");
+    let backend = &*device.backend_in(if takes_f16 { Precision::F16 } else { Precision::F32 })?;
+    let mut suite = Suite { backend, takes_f16, seed: 0, checks: Vec::new() };
+    // Compiling takes most of a GPU's time here. Its designs read weights through one function and end in another, so
+    // two kernels take every case of those, and the others the commonest.
+    let is_thorough = device.kind() == "cpu" || ["naive", "tiled"].contains(&device.kernel());
+    let every_number = [&[Number::F16, Number::Bf16][..], &Number::BLOCKED].concat();
     suite.matmul().await?;
     suite.frozen_weights_and_adapters().await?;
+    suite.products_together().await?;
+    suite.low_precision_weights(if is_thorough { &every_number } else { &[Number::Q4K] }).await?;
+    suite.overflows().await?;
+    suite.decoding_products().await?;
     suite.activations().await?;
     suite.attention().await?;
     suite.cached_attention().await?;
     suite.head_loss().await?;
     suite.embedding().await?;
     suite.norms().await?;
-    suite.low_precision_weights(&weight_numbers(device)).await?;
     suite.integer_products().await?;
     suite.rotary().await?;
     suite.gates().await?;
@@ -47,14 +57,10 @@ pub(crate) async fn run(device: &crate::Device) -> Result<Vec<Check>> {
     Ok(suite.checks)
 }
 
-/// A GPU compiles two kernels for each design and type, and all designs read weights through one function. So two
-/// kernels take every type, and the others the commonest four.
-fn weight_numbers(device: &crate::Device) -> Vec<Number> {
-    if device.kind() == "cpu" || ["naive", "tiled"].contains(&device.kernel()) {
-        [&[Number::F16, Number::Bf16][..], &Number::BLOCKED].concat()
-    } else {
-        vec![Number::Bf16, Number::Q8, Number::Q4, Number::Q4K]
-    }
+/// For three heads of queries, one of keys and one of values.
+fn rotaries<'a>(head: usize, angles: &'a Tensor, positions: &'a Ids, asking: Option<&'a Ids>) -> [Rotary<'a>; 3] {
+    [(0..3 * head, Some(angles), asking), (3 * head..4 * head, Some(angles), None), (4 * head..5 * head, None, None)]
+        .map(|(columns, angles, rows)| Rotary { columns, angles, positions, rows })
 }
 
 struct Suite<'a> {
@@ -134,6 +140,25 @@ impl Suite<'_> {
     fn gradient(&mut self, rows: usize, cols: usize, accumulate: bool) -> Result<Target> {
         let mut target = self.target(rows, cols, accumulate)?;
         self.as_parameter(&mut target.tensor, target.before.as_deref()).map(|()| target)
+    }
+
+    /// A group, as the tensors of layers that run together are.
+    fn randoms<const N: usize>(&mut self, shapes: [Shape; N], role: Role) -> Result<[Known; N]> {
+        let mut known = Vec::new();
+        for mut tensor in Memory::allocating(self.backend).group(&shapes, Number::F32, role)? {
+            let values = self.noise(tensor.len(), 1.0);
+            self.backend.write(&mut tensor, 0, &values)?;
+            known.push(Known { tensor, values: plain::widen(&values) });
+        }
+        Ok(known.try_into().unwrap_or_else(|_| unreachable!("there is one for each shape")))
+    }
+
+    fn targets<const N: usize>(&mut self, shapes: [Shape; N], accumulate: bool, role: Role) -> Result<[Target; N]> {
+        let mut known = self.randoms(shapes, role)?;
+        for Known { tensor, .. } in known.iter_mut().filter(|_| !accumulate) {
+            self.backend.write(tensor, 0, &vec![f32::NAN; tensor.len()])?;
+        }
+        Ok(known.map(|Known { tensor, values }| Target { tensor, before: accumulate.then_some(values) }))
     }
 
     fn blank(&mut self, rows: usize, cols: usize) -> Result<Tensor> {

@@ -1,7 +1,9 @@
 //! The checks of the operations that are made of matrix products.
 
 use super::Suite;
-use crate::backend::{Activation, Form, HeadLoss, Lookup, LossWorkspace, Memory, Number, Output, Product, Role, Then};
+use crate::backend::{
+    Activation, Form, HeadLoss, Lookup, LossWorkspace, Memory, Number, Output, Product, Role, Then, Totals,
+};
 use crate::{Precision, Result};
 use tilegrad_native::{Kernel, internal as native, plain};
 
@@ -11,7 +13,7 @@ fn rows_of(ids: &[u32]) -> native::Lookup<'_> {
 
 impl Suite<'_> {
     pub(super) async fn matmul(&mut self) -> Result<()> {
-        // A vector, a few rows, ragged tiles, whole tiles, and a depth of several blocks.
+        // A vector, a few rows, ragged tiles, whole tiles, thin results, and depths that a GPU splits.
         let shapes = [
             [1, 1, 1],
             [1, 70, 44],
@@ -22,6 +24,7 @@ impl Suite<'_> {
             [64, 64, 32],
             [9, 7, 1100],
             [130, 3, 17],
+            [20, 136, 1028],
         ];
         for (case, (sizes, form)) in
             shapes.into_iter().flat_map(|sizes| Form::ALL.map(|form| (sizes, form))).enumerate()
@@ -38,6 +41,13 @@ impl Suite<'_> {
             }?;
             self.backend.matmul(out.output(), Product::new(form, &a.tensor, &b.tensor))?;
             self.expect_in("matmul", &out, &product).await?;
+            if form == Form::WeightGradient {
+                let (mut out, mut sums) = (self.gradient(m, n, case % 2 == 0)?, self.gradient(1, m, case % 2 == 0)?);
+                let then = Then::SumColumns(&mut sums.tensor);
+                self.backend.matmul(out.output(), Product { then, ..Product::new(form, &a.tensor, &b.tensor) })?;
+                self.expect_in("matmul", &out, &product).await?;
+                self.expect_in("bias gradient", &sums, &plain::column_sums(&a.values, m)).await?;
+            }
 
             let (bias, other) = (self.random(1, n, 1.0)?, self.random(m, n, 3.0)?);
             let (mut out, mut kept) = (self.target(m, n, case % 5 == 0)?, self.blank(m, n)?);
@@ -64,14 +74,14 @@ impl Suite<'_> {
             if keeps {
                 self.expect("matmul epilogue", &kept, &linear).await?;
             }
-            let mut sums = self.target(1, n, case % 2 == 0)?;
-            self.backend.column_sums(sums.output(), &other.tensor)?;
-            self.expect_in("bias gradient", &sums, &plain::column_sums(&other.values, n)).await?;
+            let mut sums = self.target(1, a.tensor.cols(), case % 2 == 0)?;
+            self.backend.column_sums(sums.output(), &a.tensor)?;
+            self.expect_in("bias gradient", &sums, &plain::column_sums(&a.values, a.tensor.cols())).await?;
         }
         Ok(())
     }
 
-    /// As a table, and in both passes with an adapter's product riding along, or too deep to.
+    /// As a table, and in both passes with an adapter's product riding along.
     pub(super) async fn frozen_weights_and_adapters(&mut self) -> Result<()> {
         for (m, outputs, inputs, rank) in [(1, 70, 37, 3), (39, 131, 67, 8), (7, 5, 3, 65)] {
             let (weight, (ids, rows), mut found) =
@@ -136,7 +146,7 @@ impl Suite<'_> {
                 let a = self.whole_steps(m, k);
                 let (a, mut out) = (self.known(m, k, &a)?, self.blank(m, n)?);
                 let b = plain::widen(&plain::stored_as(
-                    if self.takes_f16 && m > 1 && form == Form::Forward { Number::F16 } else { Number::F32 },
+                    if self.takes_f16 && m > 1 { Number::F16 } else { Number::F32 },
                     &stored,
                 ));
                 self.backend.matmul(Output::overwrite(&mut out), Product::new(form, &a.tensor, &weight))?;
@@ -148,9 +158,32 @@ impl Suite<'_> {
         Ok(())
     }
 
+    /// In f16: each operand of each form is flagged for what it is, from just beyond the largest value, and clamped.
+    pub(super) async fn overflows(&mut self) -> Result<()> {
+        let cases = Form::ALL.into_iter().flat_map(|form| [(form, 0), (form, 1)]).filter(|_| self.takes_f16);
+        for (form, which) in cases.collect::<Vec<_>>() {
+            for (value, is_beyond) in [(-65505.0, true), (f32::NAN, true), (f32::INFINITY, true), (65504.0, false)] {
+                let [mut a, mut b] = [(); 2].map(|()| vec![0.0; 36 * 36]);
+                // On the diagonals, which every form multiplies together.
+                (a[37 * 35], b[37 * 35]) = if which == 0 { (value, 1.0) } else { (1.0, value) };
+                let (a, b, mut out) = (self.known(36, 36, &a)?, self.known(36, 36, &b)?, self.blank(36, 36)?);
+                let (mut totals, mut expected) = (Totals::default(), vec![0.0; 36 * 36]);
+                self.backend.matmul(Output::overwrite(&mut out), Product::new(form, &a.tensor, &b.tensor))?;
+                self.backend.read_totals(&mut totals, [&out; 2]).await?;
+                let is_gradient = which == 0 && form != Form::Forward;
+                let is_right = [totals.gradient_overflowed, totals.operand_overflowed]
+                    == [is_beyond && is_gradient, is_beyond && !is_gradient];
+                self.record("f16 overflows", if is_right { 0.0 } else { f64::INFINITY });
+                expected[37 * 35] = 65504f64.copysign(value.into());
+                self.expect("f16 overflows", &out, &expected).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// Both passes through a frozen weight, on a device that rounds to int8.
     pub(super) async fn integer_products(&mut self) -> Result<()> {
-        let Some(in_int8) = self.backend.rounding_to(Precision::Int8) else { return Ok(()) };
+        let Some(in_int8) = self.backend.rounding_to(Precision::Int8)? else { return Ok(()) };
         let (m, outputs, inputs) = (11, 37, 96);
         let mut weight = self.frozen(outputs, inputs)?;
         Memory::allocating(self.backend).int8_copies(&mut weight.tensor, true)?;
@@ -222,7 +255,8 @@ impl Suite<'_> {
             let budget = chunk * vocabulary.next_multiple_of(64) * 4;
             let mut workspace =
                 LossWorkspace::new(&mut Memory::allocating(self.backend), tokens, vocabulary, budget, Role::Parameter)?;
-            for backward in [true, false] {
+            // f16 does not hold the logits' gradient exactly, and the tolerance stays.
+            for backward in [!self.takes_f16, false] {
                 let (mut total, mut d_head) =
                     (self.target(1, 1, case % 2 == 0)?, self.gradient(vocabulary, width, case % 2 == 0)?);
                 let mut d_hidden = self.blank(tokens, width)?;

@@ -2,7 +2,7 @@
 
 use super::Suite;
 use crate::Result;
-use crate::backend::{Activation, AdamW, Dropout, Lookup, Memory, Norm, Number, Role, Rotary, Trained};
+use crate::backend::{Activation, AdamW, Dropout, Lookup, Memory, Norm, NormGradients, Number, Role, Rotary, Trained};
 use tilegrad_native::{internal as native, plain};
 
 impl Suite<'_> {
@@ -37,6 +37,7 @@ impl Suite<'_> {
             (39, [44, 1], 1.0, 0.0, true),
             (300, [17, 1], 1e4, 0.0, false),
             (3, [771, 1], 1.0, 30.0, true),
+            (1100, [5, 1], 1.0, 0.0, true),
             (7, [30, 3], 1.0, 0.0, false),
         ] {
             let values: Vec<_> = self.noise(rows * width, spread).iter().map(|value| value + mean).collect();
@@ -48,14 +49,26 @@ impl Suite<'_> {
                     plain::norm(&x.values, &gain, bias.map(|bias| &bias.values[..]), 1e-5, &d_out.values);
                 let norm = Norm { weight: &weight.tensor, bias: bias.map(|bias| &bias.tensor), epsilon: 1e-5, offset };
                 let (mut out, mut stats) = (self.blank(rows, width)?, self.blank(rows, 2 * heads)?);
-                let (mut d_x, mut d_weight) =
-                    (self.target(rows, width, accumulate)?, self.target(1, width / heads, accumulate)?);
                 self.backend.norm(&mut out, &mut stats, &x.tensor, norm)?;
-                self.backend.norm_backward_input(d_x.output(), &d_out.tensor, &x.tensor, &stats, norm)?;
-                self.backend.norm_backward_weight(d_weight.output(), &d_out.tensor, &x.tensor, &stats)?;
                 self.expect("norm", &out, &expected).await?;
-                self.expect_in("norm backward", &d_x, &expected_d_x).await?;
-                self.expect_in("norm backward", &d_weight, &expected_d_weight).await?;
+                for trains in [true, false] {
+                    let mut d_x = self.target(rows, width, accumulate)?;
+                    let [mut d_weight, mut d_bias] =
+                        self.targets([(1, width / heads); 2], accumulate, Role::Parameter)?;
+                    let to = NormGradients {
+                        d_x: d_x.output(),
+                        d_weight: trains.then(|| d_weight.output()),
+                        d_bias: bias.filter(|_| trains).map(|_| d_bias.output()),
+                    };
+                    self.backend.norm_backward(to, &d_out.tensor, &x.tensor, &stats, norm)?;
+                    self.expect_in("norm backward", &d_x, &expected_d_x).await?;
+                    if trains {
+                        self.expect_in("norm backward", &d_weight, &expected_d_weight).await?;
+                    }
+                    if trains && bias.is_some() {
+                        self.expect_in("norm backward", &d_bias, &plain::column_sums(&d_out.values, width / heads)).await?;
+                    }
+                }
             }
         }
         Ok(())
@@ -97,34 +110,32 @@ impl Suite<'_> {
     }
 
     pub(super) async fn rotary(&mut self) -> Result<()> {
-        // The wide tensor's rows, and how many of those lie between two of the narrow one's.
-        for (rows, apart, head_size, turns) in [(1, 1, 2, true), (39, 1, 10, true), (20, 3, 64, true), (5, 2, 6, false)]
-        {
-            let (width, angles, (positions, at)) =
-                (3 * head_size, self.random(13, head_size, 1.0)?, self.ids(rows, 13)?);
-            let chosen: Vec<_> = (0..rows as u32).step_by(apart).collect();
-            let (at, chosen_ids): (Vec<_>, _) = (at.into_iter().step_by(apart).collect(), self.ids_of(&chosen)?);
-            let (x, mut joined, mut back) =
-                (self.random(at.len(), width, 1.0)?, self.random(rows, width + 9, 1.0)?, self.blank(at.len(), width)?);
-            let (columns, rows) = (5..5 + width, (apart > 1).then_some(&chosen_ids));
-            let rotary = Rotary {
-                columns,
-                angles: turns.then_some(&angles.tensor),
-                positions: &positions,
-                rows,
-                backward: false,
-            };
-            self.backend.rotary(&mut joined.tensor, &x.tensor, rotary.clone())?;
-            self.backend.rotary(&mut back, &joined.tensor, Rotary { backward: true, ..rotary })?;
-            let turn = |x: &[f64], sign| {
-                if turns { plain::rotary(x, &at, &angles.values, head_size, sign) } else { x.to_vec() }
-            };
-            let turned = turn(&x.values, 1.0);
-            for (row, part) in joined.values.chunks_mut(width + 9).step_by(apart).zip(turned.chunks(width)) {
-                row[5..5 + width].copy_from_slice(part);
+        // The wide tensor's rows, and how many of those lie between two that have a query.
+        for (rows, apart, head_size) in [(1, 1, 2), (39, 1, 10), (20, 3, 64), (5, 2, 6)] {
+            let (angles, (positions, at)) = (self.random(13, head_size, 1.0)?, self.ids(rows, 13)?);
+            let asking = self.ids_of(&Vec::from_iter((0..rows as u32).step_by(apart)))?;
+            let shapes = [(asking.len(), 3 * head_size), (rows, head_size), (rows, head_size)];
+            let (parts, mut qkv) = (self.randoms(shapes, Role::Activation)?, self.random(rows, 5 * head_size, 1.0)?);
+            let mut backs = self.targets(shapes, false, Role::Activation)?;
+            let rotaries = super::rotaries(head_size, &angles.tensor, &positions, (apart > 1).then_some(&asking));
+            self.backend.rotary(&mut qkv.tensor, std::array::from_fn(|i| (&parts[i].tensor, rotaries[i].clone())))?;
+            let mut each = rotaries.iter().cloned();
+            let d_parts = backs.each_mut().map(|back| (&mut back.tensor, each.next().expect("there are three")));
+            self.backend.rotary_backward(d_parts, &qkv.tensor)?;
+            for ((part, back), Rotary { columns, angles: turns, rows, .. }) in parts.iter().zip(&backs).zip(rotaries) {
+                let apart = rows.map_or(1, |_| apart);
+                let at = Vec::from_iter(at.iter().copied().step_by(apart));
+                let turn = |x: &[f64], sign| {
+                    turns.map_or(x.to_vec(), |_| plain::rotary(x, &at, &angles.values, head_size, sign))
+                };
+                let turned = turn(&part.values, 1.0);
+                for (row, part) in qkv.values.chunks_mut(5 * head_size).step_by(apart).zip(turned.chunks(columns.len()))
+                {
+                    row[columns.clone()].copy_from_slice(part);
+                }
+                self.expect("rotary", &back.tensor, &turn(&turned, -1.0)).await?;
             }
-            self.expect("rotary", &joined.tensor, &joined.values).await?;
-            self.expect("rotary", &back, &turn(&turned, -1.0)).await?;
+            self.expect("rotary", &qkv.tensor, &qkv.values).await?;
         }
         Ok(())
     }

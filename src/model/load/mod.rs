@@ -368,10 +368,9 @@ impl FoundModel {
 
     /// The same, as an `architecture` that differs from its own only in how it is stored.
     pub fn build_as(&self, architecture: Architecture, device: &Device) -> Result<Model> {
-        let (backend, from_scratch) = (&*device.backend, self.is_from_scratch());
-        let mut weights = allocate_weights(&architecture, device)?;
-        let mut staging = Default::default();
-        for (index, (parameter, tensor)) in architecture.parameters.iter().zip(&mut weights.0).enumerate() {
+        let (backend, mut model, mut staging) =
+            (&*device.backend, self.allocate(architecture, device)?, Default::default());
+        for (index, (parameter, tensor)) in model.architecture.parameters.iter().zip(&mut model.weights.0).enumerate() {
             // The copies that new adapters have of the base's parameters start as those.
             let (adapters, base) = (self.adapters.as_ref().filter(|_| parameter.is_in_file(true)), self.base.as_ref());
             match adapters.or(base.filter(|_| !parameter.is_adapter())) {
@@ -379,8 +378,14 @@ impl FoundModel {
                 None => backend.write(tensor, 0, &parameter.initial_values(crate::mix(&[self.seed, index as u64])))?,
             }
         }
+        model.for_use()
+    }
+
+    /// With weights that are all zero.
+    pub fn allocate(&self, architecture: Architecture, device: &Device) -> Result<Model> {
+        let (weights, from_scratch) = (allocate_weights(&architecture, device)?, self.is_from_scratch());
         let (precision, backend, tokenizer) = (self.precision, device.backend.clone(), self.tokenizer.clone());
         let (device, origin) = (device.clone(), self.origin());
-        Model { device, precision, backend, architecture, weights, tokenizer, from_scratch, origin }.for_use()
+        Ok(Model { device, precision, backend, architecture, weights, tokenizer, from_scratch, origin })
     }
 }

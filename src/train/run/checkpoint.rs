@@ -20,8 +20,8 @@ pub(in crate::train) fn state_of(file: &TensorFile) -> Result<State> {
     checkpoint::verify(file)?.ok_or_else(|| error!(Input, "{} is not a tilegrad checkpoint", file.path.display()))
 }
 
-/// Loads the optimiser's state, and returns the number of updates that it has made.
-pub(in crate::train) fn restore(optimizer: &mut Optimizer, model: &Model, file: &TensorFile) -> Result<u64> {
+/// Loads the optimiser's state, and returns the rest of the trainer's.
+pub(in crate::train) fn restore(optimizer: &mut Optimizer, model: &Model, file: &TensorFile) -> Result<State> {
     let (state, mut staging) = (state_of(file)?, Default::default());
     for (moment, tensors) in MOMENTS.iter().zip(&mut optimizer.moments) {
         for (parameter, tensor) in model.parameters().iter().zip(tensors) {
@@ -29,7 +29,7 @@ pub(in crate::train) fn restore(optimizer: &mut Optimizer, model: &Model, file: 
             read_into(model.backend(), tensor, parameter, (file, &moment_name(moment, &parameter.name)), &mut staging)?;
         }
     }
-    Ok(state.step)
+    Ok(state)
 }
 
 /// Fills `tensors`, which are shaped as the parameters that train, with a checkpoint's weights.
