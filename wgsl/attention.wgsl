@@ -118,16 +118,19 @@ fn {{ name }}(tile: {{ side }}, nth: u32, wanted: u32) -> vec4f {
     }
 #endfor
 #endmacro
-// Stores `sums`, with each own row `nth` from `start` on.
-#macro store_sums(buffer, start, sums, divisors="")
-#for i in range(4)
-#for c in range(BLOCKS)
-    if local.y + {{ 8 * i }}u < mine.count && first_quad + {{ 8 * c }}u < QUADS {
-        let nth = local.y + {{ 8 * i }}u;
-        let quad = first_quad + {{ 8 * c }}u;
-        {{ store(buffer, start, sums ~ c ~ "[" ~ i ~ "]" ~ (" / " ~ divisors ~ "[" ~ i ~ "]" if divisors else "")) }}
+// Visits the own rows `nth` that exist, each with its sums first in every block, for `store_sums`.
+#macro each_row(all_sums)
+    for (var nth = local.y; nth < mine.count; nth += 8u) {
+{{ caller() }}
+        {% for sums in all_sums %}{% for c in range(BLOCKS) %}{{ sums }}{{ c }} = shifted({{ sums }}{{ c }}); {% endfor %}{% endfor %}
     }
-#endfor
+#endmacro
+#macro store_sums(buffer, start, sums, divisor="")
+#for c in range(BLOCKS)
+        if first_quad + {{ 8 * c }}u < QUADS {
+            let quad = first_quad + {{ 8 * c }}u;
+            {{ store(buffer, start, sums ~ c ~ "[0]" ~ (" / " ~ divisor if divisor else "")) }}
+        }
 #endfor
 #endmacro
 
@@ -253,8 +256,10 @@ fn main(
         }
     }
     let start = args.d_kv_at + owner % args.parts * args.part_stride + mine.first * args.d_kv_stride + mine.head * HEAD;
-    {{ store_sums("d_qkv", "start + nth * args.d_kv_stride", "sums") }}
-    {{ store_sums("d_qkv", "start + nth * args.d_kv_stride + args.kv_heads * HEAD", "value_sums") }}
+#call each_row(["sums", "value_sums"])
+        {{ store_sums("d_qkv", "start + nth * args.d_kv_stride", "sums") }}
+        {{ store_sums("d_qkv", "start + nth * args.d_kv_stride + args.kv_heads * HEAD", "value_sums") }}
+#endcall
 #else
     let mine = queries_from(index, owner, first_own);
     let queries = {{ of_four("query_position", "mine", "local.y") }};
@@ -314,16 +319,22 @@ fn main(
     }
 #if PASS == "forward"
     totals = along_rows(thread, totals, false);
-    {{ store_sums("out", "in_output(mine, nth) * HEAD", "sums", "totals") }}
-    let of_rows = peaks + log(totals);
+    var of_rows = peaks + log(totals);
 #else
-    {{ store_sums("d_qkv", "query_row(mine, nth) * args.q_stride + mine.head * HEAD", "sums") }}
-    let of_rows = mean;
+    var of_rows = mean;
 #endif
-#for i in range(4)
-    if first_quad == 0u && local.y + {{ 8 * i }}u < mine.count {
-        {{ OUTPUTS[1] }}[in_output(mine, local.y + {{ 8 * i }}u)] = of_rows[{{ i }}];
-    }
-#endfor
+#call each_row(["sums"])
+#if PASS == "forward"
+        {{ store_sums("out", "in_output(mine, nth) * HEAD", "sums", "totals.x") }}
+        totals = totals.yzww;
+#else
+        let start = query_row(mine, nth) * args.q_stride + mine.head * HEAD;
+        {{ store_sums("d_qkv", "start", "sums") }}
+#endif
+        if first_quad == 0u {
+            {{ OUTPUTS[1] }}[in_output(mine, nth)] = of_rows.x;
+        }
+        of_rows = of_rows.yzww;
+#endcall
 #endif
 }

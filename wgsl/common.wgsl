@@ -23,3 +23,9 @@ fn multiplied(sums: mat4x4f, left: mat4x4f, right: mat4x4f) -> mat4x4f {
 fn column_multiplied(sums: vec4f, left: mat4x4f, right: vec4f) -> vec4f {
     return fma(left[3], right.wwww, fma(left[2], right.zzzz, fma(left[1], right.yyyy, fma(left[0], right.xxxx, sums))));
 }
+
+// For a loop over the vectors of some sums. An index that is not constant would move them out of registers, and
+// unrolling all that stores them would double the time to compile.
+fn shifted(sums: mat4x4f) -> mat4x4f {
+    return mat4x4f(sums[1], sums[2], sums[3], sums[3]);
+}

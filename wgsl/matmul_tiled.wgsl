@@ -76,11 +76,14 @@ fn main(
 #endfor
 #endcall
 
-#for i in range(4 * BLOCKS)
+    for (var row = corner_a + 4u * local.y; row < min(job.m, corner_a + 4u * local.y + 4u); row++) {
+#for i in range(BLOCKS)
 #for j in range(BLOCKS)
-    finish(job, corner_a + 4u * (local.y + {{ i // 4 * SIDE }}u) + {{ i % 4 }}u, corner_b + 4u * (local.x + {{ j * SIDE }}u), sums{{ i // 4 }}_{{ j }}[{{ i % 4 }}]);
+        finish(job, row + {{ 4 * i * SIDE }}u, corner_b + 4u * (local.x + {{ j * SIDE }}u), sums{{ i }}_{{ j }}[0]);
+        sums{{ i }}_{{ j }} = shifted(sums{{ i }}_{{ j }});
 #endfor
 #endfor
+    }
 #if THEN == "sum_columns"
 {{ finish_column_sums("column_sums", QUADS, SIDE * SIDE) }}
 #endif

@@ -66,7 +66,8 @@ impl Suite<'_> {
                         self.expect_in("norm backward", &d_weight, &expected_d_weight).await?;
                     }
                     if trains && bias.is_some() {
-                        self.expect_in("norm backward", &d_bias, &plain::column_sums(&d_out.values, width / heads)).await?;
+                        self.expect_in("norm backward", &d_bias, &plain::column_sums(&d_out.values, width / heads))
+                            .await?;
                     }
                 }
             }
