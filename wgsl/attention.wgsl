@@ -3,18 +3,19 @@
 // Invocation (x, y) has 4 × 4 scores: vector i is own row y + 8i, and its lane j is the other side's row x + 8j.
 // Masked scores are given no weight, and are never set to an infinity.
 
-// Backward, `parts` workgroups may share the query heads of a key head. Each then writes sums of its own.
+// A head's columns take `slices` workgroups. Backward, `parts` workgroups may share the query heads of a key head.
+// Each then writes sums of its own.
 struct Arguments {
     first_group: u32, end_group: u32, sequences: u32, only_targets: u32, has_cache: u32, heads: u32, kv_heads: u32, scale: f32,
     q_stride: u32, kv_at: u32, kv_stride: u32, parts: u32, d_kv_at: u32, d_kv_stride: u32, part_stride: u32,
     mask_key: u32, mask_threshold: u32, mask_scale: f32, mask_len: u32, mask_first_sequence: u32,
-    window: u32, ring: u32,
+    window: u32, ring: u32, head: u32, quads: u32, slices: u32,
 }
 #include "sequence"
 #include "heads"
 
 @group(0) @binding(0) var<uniform> args: Arguments;
-// `out` and `d_out` are [queries, heads × HEAD], and `log_sums` and `means` [queries, heads]. `kv` is qkv again, or the cache.
+// `out` and `d_out` are [queries, heads × head], and `log_sums` and `means` [queries, heads]. `kv` is qkv again, or the cache.
 #set OUTPUTS = {"forward": ["out", "log_sums"], "queries": ["d_qkv", "means"], "keys": ["d_qkv"]}[PASS]
 #set INPUTS = {"forward": ["kv"], "queries": ["d_out", "log_sums", "out"], "keys": ["d_out", "log_sums", "means"]}[PASS]
 #set TYPES = {"sequences": "Sequence", "target_rows": "u32", "log_sums": "f32", "means": "f32"}
@@ -23,7 +24,6 @@ struct Arguments {
 #endfor
 
 const TILE = 32u;
-const SLICES = (QUADS + {{ 8 * BLOCKS - 1 }}u) / {{ 8 * BLOCKS }}u;
 const EIGHTS = vec4u(0u, 8u, 16u, 24u);
 // Below any score: a query may see no key of a tile.
 const LOWEST = vec4f(-3.4e38);
@@ -68,33 +68,33 @@ fn in_output(tile: Queries, nth: u32) -> u32 {
 vec4({% for i in range(4) %}{{ buffer ~ "[" if buffer else "" }}{{ function }}({{ tile }}, {{ first }} + {{ 8 * i }}u){{ "]" if buffer else "" }}, {% endfor %})
 #endmacro
 #set KV = "kv" if PASS == "forward" else "qkv"
-#set KEY_START = "args.kv_at + (tile.first + min(nth, tile.count - 1u)) * args.kv_stride + tile.head * HEAD"
+#set KEY_START = "args.kv_at + (tile.first + min(nth, tile.count - 1u)) * args.kv_stride + tile.head * args.head"
 #for name, side, buffer, start, is_used in [
-    ("query", "Queries", "qkv", "query_row(tile, nth) * args.q_stride + tile.head * HEAD", true),
+    ("query", "Queries", "qkv", "query_row(tile, nth) * args.q_stride + tile.head * args.head", true),
     ("key", "Keys", KV, KEY_START, true),
-    ("value", "Keys", KV, KEY_START ~ " + args.kv_heads * HEAD", true),
-    ("gradient", "Queries", "d_out", "in_output(tile, nth) * HEAD", PASS != "forward"),
-    ("output", "Queries", "out", "in_output(tile, nth) * HEAD", PASS == "queries"),
+    ("value", "Keys", KV, KEY_START ~ " + args.kv_heads * args.head", true),
+    ("gradient", "Queries", "d_out", "in_output(tile, nth) * args.head", PASS != "forward"),
+    ("output", "Queries", "out", "in_output(tile, nth) * args.head", PASS == "queries"),
 ] if is_used
 // Four values of a head, or zeros past the tile's end or the head's.
 fn {{ name }}(tile: {{ side }}, nth: u32, wanted: u32) -> vec4f {
     let start = {{ start }};
-    let quad = min(wanted, QUADS - 1u);
-    return select(vec4f(), {{ load(buffer, "start") }}, nth < tile.count && wanted < QUADS);
+    let quad = min(wanted, args.quads - 1u);
+    return select(vec4f(), {{ load(buffer, "start") }}, nth < tile.count && wanted < args.quads);
 }
 
 #endfor
 // Declares `result`, the products over the head of each own row with each of the other side's.
 #macro products(result, own, other)
     var {{ result }} = mat4x4f();
-    for (var first = 0u; first < QUADS; first += 4u) {
+    for (var first = 0u; first < args.quads; first += 4u) {
         workgroupBarrier();
 #for half in [0, 16]
         staged[({{ half }}u + thread / 4u) * 5u + thread % 4u] = {{ own }}(mine, {{ half }}u + thread / 4u, first + thread % 4u);
         staged[({{ 32 + half }}u + thread / 4u) * 5u + thread % 4u] = {{ other }}(theirs, {{ half }}u + thread / 4u, first + thread % 4u);
 #endfor
         workgroupBarrier();
-#for quad in range([4, QUADS] | min)
+#for quad in range(4)
         {{ result }} = multiplied(
             {{ result }},
             transpose(mat4x4f({% for j in range(4) %}staged[({{ 32 + 8 * j }}u + local.x) * 5u + {{ quad }}u], {% endfor %})),
@@ -127,7 +127,7 @@ fn {{ name }}(tile: {{ side }}, nth: u32, wanted: u32) -> vec4f {
 #endmacro
 #macro store_sums(buffer, start, sums, divisor="")
 #for c in range(BLOCKS)
-        if first_quad + {{ 8 * c }}u < QUADS {
+        if first_quad + {{ 8 * c }}u < args.quads {
             let quad = first_quad + {{ 8 * c }}u;
             {{ store(buffer, start, sums ~ c ~ "[0]" ~ (" / " ~ divisor if divisor else "")) }}
         }
@@ -209,14 +209,14 @@ fn main(
         return;
     }
     let owners = {{ "args.kv_heads * args.parts" if PASS == "keys" else "args.heads" }};
-    let owner = group / SLICES % owners;
-    let index = sequence_of(group / SLICES / owners);
+    let owner = group / args.slices % owners;
+    let index = sequence_of(group / args.slices / owners);
     let sequence = sequences[index];
-    let first_own = (group / SLICES / owners - first_tile(index)) * TILE;
+    let first_own = (group / args.slices / owners - first_tile(index)) * TILE;
     if first_own >= owned(sequence).y {
         return;
     }
-    let first_quad = group % SLICES * {{ 8 * BLOCKS }}u + local.x;
+    let first_quad = group % args.slices * {{ 8 * BLOCKS }}u + local.x;
     let sharing = args.heads / args.kv_heads;
     {% for c in range(BLOCKS) %}var sums{{ c }} = mat4x4f(); {% endfor %}
 
@@ -255,10 +255,10 @@ fn main(
             }
         }
     }
-    let start = args.d_kv_at + owner % args.parts * args.part_stride + mine.first * args.d_kv_stride + mine.head * HEAD;
+    let start = args.d_kv_at + owner % args.parts * args.part_stride + mine.first * args.d_kv_stride + mine.head * args.head;
 #call each_row(["sums", "value_sums"])
         {{ store_sums("d_qkv", "start + nth * args.d_kv_stride", "sums") }}
-        {{ store_sums("d_qkv", "start + nth * args.d_kv_stride + args.kv_heads * HEAD", "value_sums") }}
+        {{ store_sums("d_qkv", "start + nth * args.d_kv_stride + args.kv_heads * args.head", "value_sums") }}
 #endcall
 #else
     let mine = queries_from(index, owner, first_own);
@@ -270,7 +270,7 @@ fn main(
 #else
     let log_sum = {{ of_four("in_output", "mine", "local.y", "log_sums") }};
     var mean = vec4f();
-    for (var quad = local.x; quad < QUADS; quad += 8u) {
+    for (var quad = local.x; quad < args.quads; quad += 8u) {
         mean += vec4f({% for i in range(4) %}dot(gradient(mine, local.y + {{ 8 * i }}u, quad), output(mine, local.y + {{ 8 * i }}u, quad)), {% endfor %});
     }
     mean = along_rows(thread, mean, false);
@@ -325,10 +325,10 @@ fn main(
 #endif
 #call each_row(["sums"])
 #if PASS == "forward"
-        {{ store_sums("out", "in_output(mine, nth) * HEAD", "sums", "totals.x") }}
+        {{ store_sums("out", "in_output(mine, nth) * args.head", "sums", "totals.x") }}
         totals = totals.yzww;
 #else
-        let start = query_row(mine, nth) * args.q_stride + mine.head * HEAD;
+        let start = query_row(mine, nth) * args.q_stride + mine.head * args.head;
         {{ store_sums("d_qkv", "start", "sums") }}
 #endif
         if first_quad == 0u {

@@ -39,10 +39,10 @@ impl Pass {
     }
 
     /// How many times 32 columns of its result a workgroup takes. An invocation then has at most 64 sums, which still
-    /// fit in registers; more workgroups take the rest of a large head, and compute the scores again.
+    /// fit in registers. Heads that are not whole fours are rare, and get one kernel. More workgroups take the rest of a large head, and compute the scores again.
     pub(super) fn blocks(self, head: usize) -> usize {
-        let all = head.div_ceil(TILE);
-        all.div_ceil(all.div_ceil(4 / self.products()[1]))
+        let most = if head.is_multiple_of(4) { 4 / self.products()[1] } else { 1 };
+        head.div_ceil(TILE).next_power_of_two().min(most)
     }
 
     fn slices(self, head: usize) -> usize {
@@ -172,7 +172,7 @@ impl<'a> Attention<'a> {
                 }
             };
             gpu.queue.dispatch(Dispatch {
-                shader: Shader::Attention { pass, head: head_size },
+                shader: Shader::Attention { pass, blocks, aligned: head_size.is_multiple_of(4) },
                 writes,
                 reads,
                 arguments: words![
@@ -198,6 +198,9 @@ impl<'a> Attention<'a> {
                     first_sequence,
                     window,
                     ring,
+                    head_size,
+                    head_size.div_ceil(4),
+                    pass.slices(head_size),
                 ],
                 groups: groups.len(),
                 cost: cost * groups.len() as f64,
@@ -233,10 +236,21 @@ impl<'a> Attention<'a> {
             };
             for joins in [false, true].into_iter().take(spans) {
                 gpu.queue.dispatch(Dispatch {
-                    shader: Shader::Decoding { joins, head: head_size },
+                    shader: Shader::Decoding { joins, aligned: head_size.is_multiple_of(4) },
                     writes: &[out.binding(), log_sums.binding(), scratch.results.whole(), cache.binding()],
                     reads: &[self.sequences.table.binding(), qkv.binding()],
-                    arguments: words![queries.start, queries.len(), spans, heads, kv_heads, scale, window, ring],
+                    arguments: words![
+                        queries.start,
+                        queries.len(),
+                        spans,
+                        heads,
+                        kv_heads,
+                        scale,
+                        window,
+                        ring,
+                        head_size,
+                        quads
+                    ],
                     groups: queries.len() * if joins { 1 } else { spans },
                     cost: if joins { 0.0 } else { cost * queries.len() as f64 },
                     figures: &|| figures(joins),

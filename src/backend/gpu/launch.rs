@@ -226,7 +226,10 @@ impl Gpu {
                     if index < results {
                         let [first, all] = take(0, piece.out);
                         let adding = Piece::adding(piece.out, all, accumulate);
-                        to_add.push(Piece { multiply: Multiply { scale, finish, planned_rows, ..adding.multiply }, ..adding });
+                        to_add.push(Piece {
+                            multiply: Multiply { scale, finish, planned_rows, ..adding.multiply },
+                            ..adding
+                        });
                         part = first;
                     }
                     let multiply = Multiply { scale: 1.0, accumulate: false, finish: own, ..piece.multiply };

@@ -24,14 +24,16 @@ pub(crate) enum Shader {
         pass: &'static str,
         threads: usize,
     },
+    /// `aligned` heads are whole fours of values.
     Attention {
         pass: Pass,
-        head: usize,
+        blocks: usize,
+        aligned: bool,
     },
     /// Attention in decoding: over spans of keys, or joining those.
     Decoding {
         joins: bool,
-        head: usize,
+        aligned: bool,
     },
     /// `aligned` operands start, and have rows that start, on multiples of four values.
     Matmul {
@@ -89,7 +91,7 @@ impl Shader {
     /// In a workgroup.
     pub fn invocations(self) -> usize {
         match self {
-            Self::Plain("counter", _) | Self::Plain("bfs", "plan") => 1,
+            Self::Plain("counter", _) => 1,
             Self::Plain(..) | Self::Embedding(_) | Self::Gated { .. } => 256,
             Self::Norm { threads, .. } => threads,
             Self::Attention { .. } => TILE_THREADS,
@@ -112,12 +114,12 @@ impl Shader {
         let (file, variables) = match self {
             Self::Plain(file, pass) => (file, context!(PASS => pass)),
             Self::Norm { pass, threads } => ("norm", context!(PASS => pass, THREADS => threads)),
-            Self::Attention { pass, head } => {
-                ("attention", context!(PASS => lowercase(pass), HEAD => head, BLOCKS => pass.blocks(head)))
+            Self::Attention { pass, blocks, aligned } => {
+                ("attention", context!(PASS => lowercase(pass), BLOCKS => blocks, ALIGNED => aligned))
             }
-            Self::Decoding { joins, head } => (
+            Self::Decoding { joins, aligned } => (
                 "attention_decoding",
-                context!(PASS => if joins { "join" } else { "spans" }, HEAD => head, SPAN => SPAN),
+                context!(PASS => if joins { "join" } else { "spans" }, ALIGNED => aligned, SPAN => SPAN),
             ),
             Self::Gated { activation, backward } => {
                 ("gated", context!(ACTIVATION => format!("{activation:?}"), BACKWARD => backward))
@@ -193,9 +195,12 @@ impl Shader {
         for threads in [64, 128] {
             variants.extend(["forward", "backward", "parameters"].map(|pass| Self::Norm { pass, threads }));
         }
-        for head in [11, 64, 250, 256] {
-            variants.extend([Pass::Forward, Pass::Queries, Pass::Keys].map(|pass| Self::Attention { pass, head }));
-            variants.extend([false, true].map(|joins| Self::Decoding { joins, head }));
+        for pass in [Pass::Forward, Pass::Queries, Pass::Keys] {
+            let attention = |head: usize| Self::Attention { pass, blocks: pass.blocks(head), aligned: head > 1 };
+            variants.extend([1, 32, 64, 128].map(attention));
+        }
+        for aligned in [false, true] {
+            variants.extend([false, true].map(|joins| Self::Decoding { joins, aligned }));
         }
 
         let shapes = [(64, false), (64, true), (128, true)].into_iter().flat_map(|tile| [(tile, 8), (tile, 16)]);

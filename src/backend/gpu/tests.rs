@@ -1,5 +1,6 @@
 //! What cannot be reached from outside: the shaders' translations, and failures of the device.
 
+use super::design::Design;
 use super::shaders::Shader;
 use crate::backend::Memory;
 use crate::{Device, DeviceKind, DeviceOptions, ErrorKind, block_on};
@@ -38,7 +39,26 @@ fn every_variant_validates_and_translates_to_metal_spirv_and_hlsl() {
         assert!(!source.contains("workgroupUniformLoad"), "{shader:?}");
         // It has also lost a barrier's ordering among 32 invocations.
         let invocations: u32 = module.entry_points[0].workgroup_size.iter().product();
+        assert!(
+            invocations as usize == shader.invocations() || matches!(shader, Shader::Plain("bfs", _)),
+            "{shader:?}"
+        );
         assert!(invocations > 32 || !metal.contains("threadgroup_barrier"), "{shader:?}");
+        // WebGPU's default limits, and less where matrix units want several workgroups on a core.
+        let globals = |wanted: fn(&naga::AddressSpace) -> bool| {
+            module.global_variables.iter().filter(move |(_, it)| wanted(&it.space))
+        };
+        let sizes = globals(|space| *space == naga::AddressSpace::WorkGroup)
+            .map(|(_, it)| module.types[it.ty].inner.size(module.to_ctx()));
+        let is_lean = matches!(shader, Shader::Matmul { design: Design::Cooperative { tile: 64, .. }, .. });
+        assert!(
+            sizes.map(|bytes| bytes.next_multiple_of(16)).sum::<u32>() <= if is_lean { 10 << 10 } else { 16 << 10 },
+            "{shader:?}"
+        );
+        assert!(
+            globals(|space| matches!(space, naga::AddressSpace::Storage { .. })).count() <= 8 && invocations <= 256,
+            "{shader:?}"
+        );
         // DX12 gives an indirect dispatch a size of zero.
         let is_indirect = matches!(shader, Shader::Plain("bfs", "expand" | "gather"));
         assert!(!is_indirect || !source.contains("num_workgroups"), "{shader:?}");

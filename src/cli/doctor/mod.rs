@@ -34,9 +34,9 @@ pub(super) struct Doctor {
     /// Replace that file, even if it is not an earlier report
     #[arg(long, requires = "report")]
     overwrite: bool,
-    /// Seconds after which a kernel counts as hung
-    #[arg(long, value_name = "S", default_value_t = 120, value_parser = clap::value_parser!(u16).range(1..))]
-    time_limit: u16,
+    /// Seconds after which a kernel counts as hung (default: 120, or 600 on a software GPU, which is slow to compile)
+    #[arg(long, value_name = "S", value_parser = clap::value_parser!(u16).range(1..))]
+    time_limit: Option<u16>,
     #[arg(long, hide = true)]
     probe: Option<Probe>,
     #[command(flatten)]
@@ -51,6 +51,7 @@ struct Subject {
     flags: String,
     /// The one that is used by default comes first.
     kernels: Vec<String>,
+    is_software: bool,
 }
 
 struct Examination<'a> {
@@ -113,13 +114,19 @@ impl Examination<'_> {
             let kernels = Kernel::available().iter().map(|kernel| kernel.name().to_owned());
             let mut kernels: Vec<_> = kernels.collect();
             kernels.rotate_right(usize::from(self.doctor.report.is_some()));
-            subjects.push(Subject { kind: "cpu", name: "CPU".to_owned(), flags: "--device=cpu".to_owned(), kernels });
+            subjects.push(Subject {
+                kind: "cpu",
+                name: "CPU".to_owned(),
+                flags: "--device=cpu".to_owned(),
+                kernels,
+                is_software: false,
+            });
         }
         let is_cpu_kernel = kernel.as_deref().is_some_and(|kernel| Kernel::named(kernel).is_ok());
         if *device == DeviceKind::Gpu || (*device == DeviceKind::Auto && !is_cpu_kernel) {
             subjects.extend(self.list_gpus()?.into_iter().filter(|gpu| gpu.chosen).map(|gpu| {
                 let flags = format!("--device=gpu --adapter={}", gpu.adapter);
-                Subject { kind: "gpu", name: gpu.name, flags, kernels: gpu.kernels }
+                Subject { kind: "gpu", name: gpu.name, flags, kernels: gpu.kernels, is_software: gpu.software }
             }));
         }
         let Some(wanted) = kernel else { return Ok(subjects) };
@@ -136,7 +143,7 @@ impl Examination<'_> {
         let kind = if flags.device == DeviceKind::Gpu { "gpu" } else { "auto" };
         let adapter = flags.adapter.as_ref().map(|adapter| format!("--adapter={adapter}"));
         let child::Outcome { lines, failure, .. } =
-            self.run_child(&format!("doctor --probe=gpus --device={kind}"), adapter)?;
+            self.run_child(&format!("doctor --probe=gpus --device={kind}"), adapter, false)?;
         let gpus: Vec<Gpu> = lines.into_iter().filter_map(|line| serde_json::from_value(line).ok()).collect();
         self.out.text(match gpus.is_empty() && failure.is_none() {
             true if cfg!(feature = "gpu") => "\nNo GPU was found.",
@@ -168,7 +175,7 @@ impl Examination<'_> {
         let mut line =
             json!({ "device": subject.kind, "device_name": subject.name, "kernel": kernel, "passed": false });
         let command = format!("doctor --probe=kernel {} --kernel={kernel} {timing}", subject.flags);
-        let child::Outcome { mut lines, failure, .. } = self.run_child(&command, None)?;
+        let child::Outcome { mut lines, failure, .. } = self.run_child(&command, None, subject.is_software)?;
         line = lines.pop().unwrap_or(line);
         if let Some(failure) = failure {
             // One that was only cut short by the report's time has neither passed nor failed.
@@ -181,7 +188,8 @@ impl Examination<'_> {
     }
 
     fn benchmark(&mut self, subject: &Subject, section: &str, command: &str) -> Result<()> {
-        let child::Outcome { lines, failure, .. } = self.run_child(&format!("{command} {}", subject.flags), None)?;
+        let child::Outcome { lines, failure, .. } =
+            self.run_child(&format!("{command} {}", subject.flags), None, subject.is_software)?;
         let mut text = format!("\n{}: {command}", subject.name);
         for line in &lines {
             let step = || format!("{:.1} ms a step", line["step_ms"].as_f64().unwrap_or(f64::NAN));
@@ -201,8 +209,9 @@ impl Examination<'_> {
     }
 
     /// `command` is split at spaces, and `argument` is not.
-    fn run_child(&self, command: &str, argument: Option<String>) -> Result<child::Outcome> {
-        let limit = self.time_left().min(Duration::from_secs(self.doctor.time_limit.into()));
+    fn run_child(&self, command: &str, argument: Option<String>, is_software: bool) -> Result<child::Outcome> {
+        let seconds = self.doctor.time_limit.unwrap_or(if is_software { 600 } else { 120 });
+        let limit = self.time_left().min(Duration::from_secs(seconds.into()));
         if limit.is_zero() {
             let failure = Some("it was not tried, since the report's three minutes were up".to_owned());
             return Ok(child::Outcome { lines: Vec::new(), failure, is_misuse: false });
