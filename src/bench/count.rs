@@ -69,3 +69,20 @@ pub(crate) async fn decoded_token(found: &FoundModel, sequences: usize, position
     };
     count(&gpu, token).await
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::formats::config::Config;
+
+    /// Eight for each of the 30 blocks, and one fewer while its keys fit one span.
+    #[test]
+    fn smollm2_decodes_a_token_in_246_dispatches_however_many_sequences_there_are() {
+        let config = Config::from_json(include_str!("../../tests/peers/smollm2-135m.json")).unwrap();
+        let model = FoundModel::random(config).frozen();
+        for (sequences, positions, expected) in [(1, 1024, 246), (16, 1024, 246), (1, 128, 216)] {
+            let token = crate::block_on(decoded_token(&model, sequences, positions)).unwrap();
+            assert_eq!((token.total.dispatches, token.waits), (expected, 1));
+        }
+    }
+}

@@ -4,10 +4,12 @@ use super::limits::{peak_resident_mib, read_bandwidth};
 use super::observed::{Observed, computes_in};
 use super::profile::Profile;
 use super::{median, random_ids};
+use crate::files::read_small_text;
 use crate::formats::config::Config;
 use crate::model::Cost;
 use crate::model::load::FoundModel;
 use crate::{Dataset, Device, Event, Model, ModelOptions, Precision, Result, TrainOptions, Trainer};
+use std::path::Path;
 use std::sync::Arc;
 
 /// The first steps touch new pages and compile pipelines.
@@ -76,12 +78,24 @@ pub(crate) struct Workload {
 }
 
 impl Workload {
-    /// With no `model`, GPT-2 124M's shape with random weights.
-    pub fn find(model: Option<&str>, model_options: &ModelOptions, options: TrainOptions) -> Result<Self> {
+    /// With no `model`: random weights, in the `shape` of that config.json or else of GPT-2 124M.
+    pub fn find(
+        model: Option<&str>,
+        shape: Option<&Path>,
+        model_options: &ModelOptions,
+        options: TrainOptions,
+    ) -> Result<Self> {
         options.check()?;
-        let found = match model {
-            Some(name) => FoundModel::find(name, model_options)?,
-            None => FoundModel::random(Config::gpt2(50257, 1024, 12, 12, 768)).adjusted("d12", model_options)?,
+        let found = match (model, shape) {
+            (Some(name), _) => FoundModel::find(name, model_options)?,
+            (None, Some(path)) => {
+                let config =
+                    Config::from_json(&read_small_text(path)?).map_err(|error| error.within(path.display()))?;
+                FoundModel::random(config).adjusted(&path.to_string_lossy(), model_options)?
+            }
+            (None, None) => {
+                FoundModel::random(Config::gpt2(50257, 1024, 12, 12, 768)).adjusted("d12", model_options)?
+            }
         };
         Ok(Self { found, options })
     }

@@ -61,6 +61,9 @@ pub(super) struct Train {
     /// The model (default: GPT-2 124M's shape, with random weights)
     #[arg(long)]
     model: Option<String>,
+    /// Instead of a model: random weights in the shape that this config.json describes
+    #[arg(long, value_name = "FILE", conflicts_with = "model")]
+    shape: Option<std::path::PathBuf>,
     #[command(flatten)]
     stored: StoredFlags,
     /// Sequences in one batch
@@ -224,7 +227,7 @@ impl Train {
         };
         let model = self.model.as_deref().map(|model| self.stored.choose(model)).transpose()?;
         let model_options = ModelOptions { base: self.stored.base, ..self.lora.options() };
-        let workload = train::Workload::find(model.as_deref(), &model_options, options)?;
+        let workload = train::Workload::find(model.as_deref(), self.shape.as_deref(), &model_options, options)?;
         if only_counts {
             return out.result(&json!({ "counted": count(out, Counting::Step(&workload)).await? }), "");
         }

@@ -249,8 +249,11 @@ mod tests {
     #[test]
     #[ignore = "needs a GPU; a software one will do"]
     fn so_they_have_on_a_gpu() {
-        let (kind, gpu_limits) = (crate::DeviceKind::Gpu, Some("default".into()));
-        let device = block_on(Device::open(&crate::DeviceOptions { kind, gpu_limits, ..Default::default() })).unwrap();
-        check_same_bits(&device, Precision::F32, &[WeightType::F32]);
+        // Within the tiny limits, even these products are split along k.
+        for limits in ["default", "tiny"] {
+            let (kind, gpu_limits) = (crate::DeviceKind::Gpu, Some(limits.into()));
+            let device = block_on(Device::open(&crate::DeviceOptions { kind, gpu_limits, ..Default::default() }));
+            check_same_bits(&device.unwrap(), Precision::F32, &[WeightType::F32]);
+        }
     }
 }

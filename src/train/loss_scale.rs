@@ -67,4 +67,34 @@ mod tests {
         (0..21).for_each(|_| assert_eq!(scale.judge(&overflow), Verdict::Repeat));
         assert!(scale.factor() == 1.0 && matches!(scale.judge(&overflow), Verdict::RepeatInF32(_)) && scale.is_in_f32);
     }
+
+    /// Most tokens' rows of the head get only the gradient of an unlikely logit: here 1 / (512 × 50,257).
+    #[cfg(feature = "gpu")]
+    #[test]
+    #[ignore = "needs a GPU; a software one will do"]
+    fn without_the_scale_small_gradients_are_lost() {
+        use crate::{Dataset, Device, DeviceKind, DeviceOptions, Event, Precision, TrainOptions, Trainer, block_on};
+        let gradient = |kind, loss_scale| {
+            let options = DeviceOptions { kind, gpu_limits: Some("default".into()), ..DeviceOptions::default() };
+            let config = crate::formats::config::Config::gpt2(50257, 16, 1, 1, 32);
+            let model =
+                crate::model::load::FoundModel::random(config).build(&block_on(Device::open(&options)).unwrap());
+            let (batch_size, precision) = (Some(32), Precision::F16);
+            let options = TrainOptions { batch_size, precision, val_fraction: 0.0, ..TrainOptions::default() };
+            let data = Dataset::from_tokens(&Vec::from_iter(0..1000));
+            let mut trainer = Trainer::new(model.unwrap(), data, None, options).unwrap();
+            trainer.loss_scale = loss_scale;
+            trainer.find(|event| matches!(event, Ok(Event::Step { .. }))).unwrap().unwrap();
+            block_on(trainer.gradient("transformer.wte.weight")).unwrap().split_off(1000 * 32)
+        };
+        let exact = gradient(DeviceKind::Cpu, None);
+        let error = |loss_scale| {
+            let found = gradient(DeviceKind::Gpu, loss_scale);
+            let differences: f32 = found.iter().zip(&exact).map(|(found, exact)| (found - exact).abs()).sum();
+            differences / exact.iter().map(|exact| exact.abs()).sum::<f32>()
+        };
+        let (scaled, unscaled) =
+            (error(None), error(Some(LossScale { exponent: 0, clean_steps: 0, is_in_f32: false })));
+        assert!(scaled < 0.01 && unscaled > 0.1, "{scaled} and {unscaled}");
+    }
 }

@@ -20,15 +20,13 @@ fn small_on_gpu() -> String {
 #[ignore = "needs a GPU; a software one will do"]
 fn every_kernel_variant_conforms() {
     let folder = Folder::new();
-    let lines = folder.run("doctor --device gpu --no-timing --time-limit 3000 --json").succeeds().lines();
+    let lines = folder.run("doctor --device gpu --no-timing --json").succeeds().lines();
     let passed: Vec<_> =
         lines.iter().filter(|line| line["passed"] == true).map(|line| line["kernel"].as_str().unwrap()).collect();
     let required = std::env::var("TILEGRAD_TEST_GPU_KERNEL").unwrap_or("naive".to_owned());
     assert!(passed.len() >= 8 && passed.contains(&required.as_str()), "{passed:?}");
     for limits in ["default", "tiny"] {
-        folder
-            .run(&format!("doctor --device gpu --kernel tiled --no-timing --time-limit 3000 --gpu-limits {limits}"))
-            .succeeds();
+        folder.run(&format!("doctor --device gpu --kernel tiled --no-timing --gpu-limits {limits}")).succeeds();
     }
 }
 
@@ -108,6 +106,24 @@ fn a_steady_step_creates_nothing_and_reads_back_two_numbers() {
         .json();
     assert_eq!([&report["objects_created"], &report["bytes_read"]], [0, 8]);
     assert!(report["dispatches"].as_u64().unwrap() > 20 * report["submissions"].as_u64().unwrap(), "{report}");
+}
+
+#[test]
+#[ignore = "needs a GPU; a software one will do"]
+fn the_loss_takes_large_chunks_only_where_they_fit() {
+    let (folder, mib) = (Folder::new(), (1 << 20) as f64);
+    let plan = |limit: &str| {
+        let train = "train --layers 1 --heads 1 --width 8 --batch-size 6000 --seq-len 16 --data tales --tokenizer byte";
+        let run = folder.run(&format!("{train} --dry-run --json --device gpu --gpu-limits default {limit}"));
+        run.succeeds().series("plan", "memory_bytes")[0] / mib
+    };
+    // The logits are 96,000 × 320 values: one chunk, or two.
+    let roomy = plan("");
+    assert_within(
+        &[roomy - plan(&format!("--max-memory {}MiB", roomy as u64 - 1))],
+        &[48_000.0 * 320.0 * 4.0 / mib],
+        0.1,
+    );
 }
 
 #[test]

@@ -9,6 +9,8 @@ mod choosing;
 mod command_line;
 mod common;
 mod containers;
+#[cfg(feature = "gpu")]
+mod counts;
 mod crashes;
 mod damaged_files;
 mod data;
@@ -24,6 +26,8 @@ mod gguf_input;
 mod gpu;
 mod graph_files;
 mod graphs;
+#[cfg(feature = "gpu")]
+mod half_precision;
 #[cfg(feature = "hub")]
 mod hub;
 mod int8;

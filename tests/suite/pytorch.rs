@@ -61,6 +61,15 @@ fn largest_error(name: &str, device: &Device, recompute: bool, precision: Precis
     errors.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).unwrap()
 }
 
+/// f16 has 11 bits, so its results are near to PyTorch's f32, and not as near as f32's.
+#[cfg(feature = "gpu")]
+pub fn check_f16(device: &Device) {
+    for name in ["gpt2", "qwen2", "llama-lora"] {
+        let (error, place) = largest_error(name, device, false, Precision::F16);
+        assert!((1e-4..1e-2).contains(&error), "{place} of {name} is wrong by {error:e}");
+    }
+}
+
 /// A trainer that has taken one step on all of a fixture's ragged examples, and that step's loss.
 fn ragged_step(model: Model, expected: &Tensors, change: impl FnOnce(&mut TrainOptions)) -> (Trainer, f32) {
     let mut marked =

@@ -95,6 +95,20 @@ mod with_mpi {
     }
 
     #[test]
+    #[ignore = "needs a GPU; a software one will do"]
+    fn one_ranks_overflow_lowers_the_scale_of_all() {
+        use crate::half_precision::{ON_GPU, unbalanced};
+        let folder = Folder::new();
+        let train = format!("{} --steps 3 --precision f16", unbalanced(&folder, 1.0 / 1024.0));
+        let alone = folder.run(&format!("{train} --batch-size 2 --device cpu")).succeeds();
+        // The CPU cannot overflow, and would sum gradients of another scale unless it was told.
+        let ranks = [ON_GPU, "--device cpu"].map(|device| format!("{train} --batch-size 1 {device}"));
+        let both = Outcome::of(&mut mpirun(&folder, &[&ranks[0], &ranks[1]])).succeeds();
+        assert!(both.series("step", "loss_scale")[2] < 256.0 * 32.0);
+        assert_within(&both.series("step", "loss"), &alone.series("step", "loss"), 0.01);
+    }
+
+    #[test]
     fn ranks_that_disagree_stop_with_the_reason() {
         let (folder, usual) = (Folder::new(), train(1, "--steps 3"));
         folder.write("other", &tilegrad::TALES[1..]);
