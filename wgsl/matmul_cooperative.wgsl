@@ -6,28 +6,21 @@
 // Each operand is staged in the order that it has in memory. Rows are padded by 16 bytes, which spreads them over the banks.
 #set PADDING = 8 if HALF else 4
 #set STRIDES = {"a": (16 if A_ALONG_K else TILE) + PADDING, "b": (16 if B_ALONG_K else TILE) + PADDING}
-// Sums leave through 256 floats for each quarter, which are so many matrices in a row.
+// Sums leave in rounds, through 256 floats for each quarter: so many matrices side by side, WIDTH in all.
 #set STORED = "stored" if HALF else "staged_a"
 #set AT_ONCE = 256 // (SIDE * SIDE)
+#set ROUNDS_ACROSS = COUNT // AT_ONCE
 
 const THREADS = {{ THREADS }}u;
 const TILE = {{ TILE }}u;
 const DEPTH = 16u;
+const WIDTH = {{ AT_ONCE * SIDE }}u;
 alias Staged = {{ "f16" if HALF else "f32" }};
 var<workgroup> staged_a: array<Staged, {{ (TILE if A_ALONG_K else 16) * STRIDES.a }}>;
 var<workgroup> staged_b: array<Staged, {{ (TILE if B_ALONG_K else 16) * STRIDES.b }}>;
 #if HALF
 var<workgroup> stored: array<f32, 1024>;
 #endif
-
-// Finishes what quarters `first` to `end` have stored, which starts at `corner` in the first quarter.
-fn finish_stored(job: Job, thread: u32, first: u32, end: u32, corner: vec2u) {
-    workgroupBarrier();
-    for (var i = 256u * first + 4u * thread; i < 256u * end; i += 4u * THREADS) {
-        let at = corner + vec2u(i / 512u, i / 256u % 2u) * (TILE / 2u) + vec2u(i % 256u / {{ AT_ONCE * SIDE }}u, i % {{ AT_ONCE * SIDE }}u);
-        finish(job, at.x, at.y, vec4f({% for lane in range(4) %}{{ STORED }}[i + {{ lane }}u], {% endfor %}));
-    }
-}
 
 @compute @workgroup_size(THREADS)
 fn main(
@@ -85,15 +78,22 @@ fn main(
 #endfor
 #endfor
 #endcall
-#for i in range(COUNT)
-#for first in range(0, COUNT, AT_ONCE)
-        workgroupBarrier();
+        for (var round = 0u; round < {{ COUNT * ROUNDS_ACROSS }}u; round++) {
+            workgroupBarrier();
+#for round in range(COUNT * ROUNDS_ACROSS)
+            if round == {{ round }}u {
 #for j in range(AT_ONCE)
-        coopStoreT(sum{{ i }}_{{ first + j }}, &{{ STORED }}[256u * quarter + {{ j * SIDE }}u], {{ AT_ONCE * SIDE }}u);
+                coopStoreT(sum{{ round // ROUNDS_ACROSS }}_{{ round % ROUNDS_ACROSS * AT_ONCE + j }}, &{{ STORED }}[256u * quarter + {{ j * SIDE }}u], WIDTH);
 #endfor
-        finish_stored(job, thread, turn, min(4u, turn + subgroups), vec2u(corner_a + {{ i * SIDE }}u, corner_b + {{ first * SIDE }}u));
+            }
 #endfor
-#endfor
+            workgroupBarrier();
+            let corner = vec2u(corner_a + round / {{ ROUNDS_ACROSS }}u * {{ SIDE }}u, corner_b + round % {{ ROUNDS_ACROSS }}u * WIDTH);
+            for (var i = 256u * turn + 4u * thread; i < 256u * min(4u, turn + subgroups); i += 4u * THREADS) {
+                let at = corner + vec2u(i / 512u, i / 256u % 2u) * (TILE / 2u) + vec2u(i % 256u / WIDTH, i % WIDTH);
+                finish(job, at.x, at.y, vec4f({% for lane in range(4) %}{{ STORED }}[i + {{ lane }}u], {% endfor %}));
+            }
+        }
     }
 #if THEN == "sum_columns"
 {{ finish_column_sums(STORED, TILE // 4, THREADS) }}

@@ -111,7 +111,8 @@ impl Adapter {
             // Metal gives only a range of widths; where 32 is in it, that is the likeliest.
             let threads =
                 4 * 32.min(self.info.subgroup_max_size).max(self.info.subgroup_min_size).clamp(8, 64) as usize;
-            cooperates.then_some(Design::Cooperative { tile, side, threads, half })
+            // Of 8 × 8 matrices, the large tile would take more than a subgroup's registers hold.
+            (cooperates && tile <= 8 * side).then_some(Design::Cooperative { tile, side, threads, half })
         };
         let designs = [Design::Naive]
             .into_iter()

@@ -203,8 +203,8 @@ impl Shader {
             variants.extend([false, true].map(|joins| Self::Decoding { joins, aligned }));
         }
 
-        let shapes = [(64, false), (64, true), (128, true)].into_iter().flat_map(|tile| [(tile, 8), (tile, 16)]);
-        let cooperative = shapes.map(|((tile, half), side)| Design::Cooperative { tile, side, threads: 128, half });
+        let cooperative = [(64, 8, false), (64, 16, false), (64, 8, true), (64, 16, true), (128, 16, true)]
+            .map(|(tile, side, half)| Design::Cooperative { tile, side, threads: 128, half });
         let general = [Design::Naive].into_iter().chain(Design::TILED).chain(Design::TILED_F16).chain(cooperative);
         let thin =
             Form::ALL.into_iter().flat_map(|form| [[1, 99], [99, 1]].map(|shape| (Design::thin(form, shape), form)));

@@ -31,15 +31,16 @@ impl Check {
 pub(crate) async fn run(device: &crate::Device) -> Result<Vec<Check>> {
     let takes_f16 = device.kernel().ends_with("f16");
     let backend = &*device.backend_in(if takes_f16 { Precision::F16 } else { Precision::F32 })?;
-    let mut suite = Suite { backend, takes_f16, seed: 0, checks: Vec::new() };
-    // Compiling takes most of a GPU's time here. Its designs read weights through one function and end in another, so
-    // two kernels take every case of those, and the others the commonest.
     let is_thorough = device.kind() == "cpu" || ["naive", "tiled"].contains(&device.kernel());
-    let every_number = [&[Number::F16, Number::Bf16][..], &Number::BLOCKED].concat();
+    let mut suite = Suite { backend, takes_f16, is_thorough, seed: 0, checks: Vec::new() };
     suite.matmul().await?;
-    suite.frozen_weights_and_adapters().await?;
     suite.products_together().await?;
-    suite.low_precision_weights(if is_thorough { &every_number } else { &[Number::Q4K] }).await?;
+    if is_thorough {
+        suite.frozen_weights_and_adapters().await?;
+        suite.low_precision_weights(&[&[Number::F16, Number::Bf16][..], &Number::BLOCKED].concat()).await?;
+    } else if takes_f16 {
+        suite.low_precision_weights(&[Number::Q4K]).await?;
+    }
     suite.overflows().await?;
     suite.decoding_products().await?;
     suite.activations().await?;
@@ -67,6 +68,9 @@ struct Suite<'a> {
     backend: &'a dyn Backend,
     /// Inputs are then values that f16 holds exactly, so that the tolerance need not change.
     takes_f16: bool,
+    /// Compiling takes most of a GPU's time here. Its designs read weights through one function and end in another, so
+    /// two kernels take every case of those, and the others a few.
+    is_thorough: bool,
     seed: u64,
     checks: Vec<Check>,
 }

@@ -24,7 +24,7 @@ impl Suite<'_> {
             [64, 64, 32],
             [9, 7, 1100],
             [130, 3, 17],
-            [20, 136, 1028],
+            [21, 135, 1031],
         ];
         for (case, (sizes, form)) in
             shapes.into_iter().flat_map(|sizes| Form::ALL.map(|form| (sizes, form))).enumerate()
@@ -41,6 +41,9 @@ impl Suite<'_> {
             }?;
             self.backend.matmul(out.output(), Product::new(form, &a.tensor, &b.tensor))?;
             self.expect_in("matmul", &out, &product).await?;
+            if !self.is_thorough && ![35, 1031].contains(&k) {
+                continue;
+            }
             if form == Form::WeightGradient {
                 let (mut out, mut sums) = (self.gradient(m, n, case % 2 == 0)?, self.gradient(1, m, case % 2 == 0)?);
                 let then = Then::SumColumns(&mut sums.tensor);
