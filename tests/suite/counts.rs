@@ -51,7 +51,7 @@ fn any_batch_is_counted_and_a_bad_one_refused() {
     crate::common::assert_contains(&text, &["Nothing here is measured", "tiled-f16 weight gradient", "serial turns"]);
     folder.run("bench train --model tiny --steps 0").fails(2, &["--steps"]);
     folder.run("bench train --profile --steps 0 --batch-size 100000").fails(1, &["it would fit with"]);
-    folder.write("shape.json", "{}");
+    folder.write("shape.json", "{");
     folder.run("bench train --profile --steps 0 --shape shape.json").fails(1, &["shape.json"]);
     let token = folder.run("bench generate --model tiny --profile --batch-size 9 --json").json();
     assert_eq!(token["counted"]["waits"], 1);

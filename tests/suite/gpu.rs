@@ -112,8 +112,9 @@ fn a_steady_step_creates_nothing_and_reads_back_two_numbers() {
 #[ignore = "needs a GPU; a software one will do"]
 fn the_loss_takes_large_chunks_only_where_they_fit() {
     let (folder, mib) = (Folder::new(), (1 << 20) as f64);
+    folder.write("text", tilegrad::TALES.repeat(2));
     let plan = |limit: &str| {
-        let train = "train --layers 1 --heads 1 --width 8 --batch-size 6000 --seq-len 16 --data tales --tokenizer byte";
+        let train = "train --layers 1 --heads 1 --width 8 --batch-size 6000 --seq-len 16 --data text --tokenizer byte";
         let run = folder.run(&format!("{train} --dry-run --json --device gpu --gpu-limits default {limit}"));
         run.succeeds().series("plan", "memory_bytes")[0] / mib
     };
@@ -135,6 +136,8 @@ fn tuning_is_cached_and_survives_a_damaged_cache() {
     let cache = std::fs::read_dir(folder.path(".cache/tilegrad")).unwrap().next().unwrap().unwrap().path();
     std::fs::write(&cache, std::fs::read_to_string(&cache).unwrap().replace("tiled", "tilted")).unwrap();
     assert_eq!([tunes(), tunes()], [true, false]);
+    let in_f16 = || folder.run("bench matmul 8x8x8 --millis 1 --device gpu --precision f16").succeeds().stderr;
+    assert_eq!([in_f16(), in_f16()].map(|said| said.contains("Tuning f16")), [true, false]);
 }
 
 #[test]

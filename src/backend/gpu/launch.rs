@@ -1,97 +1,17 @@
 //! How pieces of products become dispatches: joined where they bind the same buffers, and split along k where they would
 //! not fill a GPU. A second dispatch adds the parts of a split in order, so results repeat.
 
-use super::count::Figures;
-use super::design::{Class, Design, Epilogue};
+use super::design::{Class, Design};
 use super::matmul::{Finish, Multiply};
-use super::queue::{Dispatch, Jobs, MAX_JOBS, lock, words};
-use super::shaders::Shader;
+use super::piece::{Joined, Piece};
+use super::queue::{Buffer, MAX_JOBS, lock};
 use super::storage::View;
 use super::{FILLING, Gpu, Scratch};
 use crate::Result;
 use crate::backend::Form;
-use ahash::AHashSet;
-use std::ops::Range;
 
 /// A part of a split sums at least so much of k.
 const LEAST_PART_DEPTH: usize = 64;
-/// An operand of more bytes is in no cache, so it is counted again for each run of so many workgroups that reads it.
-const CACHE_BYTES: u64 = 16 << 20;
-const GROUPS_AT_ONCE: usize = 512;
-
-/// A product, or a block of one, that fits one dispatch.
-#[derive(Clone, Copy)]
-pub(super) struct Piece<'a> {
-    pub multiply: Multiply<'a>,
-    pub out: View<'a>,
-    pub b: View<'a>,
-    /// The result's shape before it was cut for time, with any planned rows.
-    pub planned: [usize; 2],
-}
-
-/// What the pieces of a dispatch are to one another.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Joined {
-    /// Each has workgroups of its own.
-    Jobs,
-    /// They all go into the first one's result.
-    Terms,
-}
-
-impl Joined {
-    /// The pieces whose results are stored, and the k of each of those.
-    fn results<'p, 'a>(self, pieces: &'p [Piece<'a>]) -> (&'p [Piece<'a>], usize) {
-        let depths = pieces.iter().map(|piece| piece.multiply.depth());
-        if self == Self::Jobs { (pieces, depths.max().unwrap_or(0)) } else { (&pieces[..1], depths.sum()) }
-    }
-}
-
-impl<'a> Piece<'a> {
-    /// `out` is the sum of the rows of `matrices`, each of which holds as many values as it does.
-    pub fn adding(out: View<'a>, matrices: View<'a>, accumulate: bool) -> Self {
-        let design = Some(Design::adding(matrices.rows));
-        let multiply = Multiply { design, ..Multiply::new(Form::WeightGradient, matrices, accumulate) };
-        Self { multiply, out, b: matrices, planned: [out.rows, out.cols] }
-    }
-
-    /// Of a forward product that stores nothing but its result.
-    pub fn of_rows(mut self, rows: Range<usize>) -> Self {
-        let of_rows = |view: View<'a>| view.block(rows.clone(), 0..view.cols);
-        let Multiply { a, low_rank, finish: Finish { positions, .. }, .. } = &mut self.multiply;
-        (self.out, *a, *positions) = (of_rows(self.out), of_rows(*a), positions.map(of_rows));
-        *low_rank = low_rank.map(|[a, b]| [of_rows(a), b]);
-        self
-    }
-
-    fn rank(&self) -> usize {
-        self.multiply.low_rank.map_or(0, |[a, _]| a.cols)
-    }
-
-    /// In the order of matmul.wgsl's bindings.
-    fn views(&self) -> [Option<View<'a>>; 8] {
-        let Multiply { a, low_rank, finish: Finish { bias, other, positions, .. }, .. } = self.multiply;
-        let [low_a, low_b] = low_rank.map_or([None; 2], |operands| operands.map(Some));
-        [Some(self.out), other, bias, Some(a), Some(self.b), low_a, low_b, positions]
-    }
-
-    /// Whether one kernel, with one set of buffers, could compute both.
-    pub fn shares_bindings(&self, other: &Self) -> bool {
-        let kind = |Self { multiply, b, .. }: &Self| (multiply.form, multiply.finish.epilogue, b.number);
-        let mut views = self.views().into_iter().zip(other.views()).filter_map(|(one, other)| one.zip(other));
-        kind(self) == kind(other) && views.all(|(one, other)| one.buffer == other.buffer)
-    }
-
-    /// How much of k each of so many parts sums.
-    fn part_depth(&self, design: Design, parts: usize) -> usize {
-        self.multiply.depth().div_ceil(parts).next_multiple_of(design.tile()[2])
-    }
-
-    /// Down and across. To turn, a workgroup takes both halves of a head.
-    fn tiles(&self, design: Design) -> [usize; 2] {
-        let halves = if self.multiply.finish.epilogue == Epilogue::Turn { 2 } else { 1 };
-        design.tiles([self.out.rows, self.out.cols / halves])
-    }
-}
 
 impl Gpu {
     /// For a piece of this shape, in a dispatch that has so many `results` in all.
@@ -105,15 +25,15 @@ impl Gpu {
         multiply.design.or(decodes.then_some(Design::VECTOR)).or(thin).unwrap_or(tuned)
     }
 
-    /// As [`Dispatch::cost`].
+    /// In the units of a dispatch's cost.
     pub(super) fn cost_of_a_result(&self, design: Design, k: usize) -> f64 {
-        k as f64
-            * match design {
-                Design::Parts { .. } => super::operations::VALUE_COST,
-                Design::Naive | Design::Thin { .. } => 16.0,
-                _ if design.is_half() => 2.0 * self.choices.cost_of_f16,
-                _ => 2.0,
-            }
+        let each = match design {
+            Design::Parts { .. } => super::operations::VALUE_COST,
+            Design::Naive | Design::Thin { .. } => 16.0,
+            _ if design.is_half() => 2.0 * self.choices.cost_of_f16,
+            _ => 2.0,
+        };
+        each * k as f64
     }
 
     pub(super) fn cost(&self, piece: &Piece, design: Design) -> f64 {
@@ -137,7 +57,9 @@ impl Gpu {
             return (design, 1);
         }
         let (step, least) = (design.tile()[2], LEAST_PART_DEPTH.min(self.queue.limits.depth / 4));
-        let room = Scratch::RESULT_WORDS / if is_fixed { MAX_JOBS } else { 1 } / values;
+        let rows: usize = results.iter().map(|piece| piece.planned[0].next_multiple_of(4)).sum();
+        let room = (Scratch::RESULT_WORDS / values).min(Scratch::COLUMN_SUM_WORDS / rows);
+        let room = room / if is_fixed { MAX_JOBS } else { 1 };
         (design, k.div_ceil(((k / wanted).max(least) / step).max(1) * step).min(room).max(1))
     }
 
@@ -180,67 +102,27 @@ impl Gpu {
     }
 
     fn launch<'p, 'a: 'p>(&self, runs: impl Iterator<Item = &'p [Piece<'a>]>, joined: Joined) -> Result<()> {
-        let (scratch, mut to_add, mut used) = (lock(&self.scratch), Vec::new(), [0, 0]);
-        let buffers = [(&scratch.results, Scratch::RESULT_WORDS), (&scratch.column_sums, Scratch::COLUMN_SUM_WORDS)];
-        let mut apart = Vec::new();
+        let scratch = lock(&self.scratch);
+        let (mut splits, mut column_sums) = (Splits::new(&scratch), Vec::new());
         for run in runs {
             let ((design, parts), mut run) = (self.plan(run, joined), run.to_vec());
-            let results = joined.results(&run).0.len();
-            for Piece { multiply: Multiply { a, accumulate, finish, .. }, out, .. } in &mut run {
-                let Some(sums) = finish.other.filter(|_| finish.epilogue == Epilogue::SumColumns) else { continue };
+            for piece in &mut run {
                 // A browser lets no two writable bindings overlap.
-                if !design.stages() || sums.buffer == out.buffer {
-                    apart.push(Piece::adding(sums, *a, *accumulate));
-                    *finish = Finish::default();
+                let is_apart = |sums: &View| !design.stages() || sums.buffer == piece.out.buffer;
+                if let Some(sums) = piece.column_sums().filter(is_apart) {
+                    column_sums.push(Piece::adding(sums, piece.multiply.a, piece.multiply.accumulate));
+                    piece.multiply.finish = Finish::default();
                 }
             }
-            if parts == 1 {
-                self.dispatch_products(&run, joined, design, 1)?;
-            } else {
-                let column_sums = |piece: &Piece<'a>| {
-                    piece.multiply.finish.other.filter(|_| piece.multiply.finish.epilogue == Epilogue::SumColumns)
-                };
-                let room = |view: View| (parts * view.len()).next_multiple_of(4);
-                let needed = run[..results].iter().map(|piece| [room(piece.out), column_sums(piece).map_or(0, room)]);
-                let needed = needed.fold([0; 2], |sums, more| [sums[0] + more[0], sums[1] + more[1]]);
-                if (0..2).any(|which| used[which] + needed[which] > buffers[which].1) {
-                    self.add_up(&std::mem::take(&mut to_add))?;
-                    used = [0, 0];
-                }
-                // Where the first part of a result goes, and all its parts as the rows of a matrix.
-                let mut take = |which: usize, like: View| {
-                    let (buffer, words) = buffers[which];
-                    let all = View::of(buffer, words).block(0..1, used[which]..used[which] + room(like));
-                    used[which] += room(like);
-                    [all.reshaped(like.rows, like.cols), all.reshaped(parts, like.len())]
-                };
-                let mut split: Vec<Piece> = Vec::new();
-                for (index, piece) in run.iter().enumerate() {
-                    let Multiply { scale, accumulate, mut finish, planned_rows, .. } = piece.multiply;
-                    let (mut own, mut part) = (Finish::default(), split.first().map_or(piece.out, |first| first.out));
-                    if let Some(sums) = column_sums(piece) {
-                        let [first, all] = take(1, sums);
-                        own = Finish { other: Some(first), ..std::mem::take(&mut finish) };
-                        to_add.insert(0, Piece::adding(sums, all, accumulate));
-                    }
-                    if index < results {
-                        let [first, all] = take(0, piece.out);
-                        let adding = Piece::adding(piece.out, all, accumulate);
-                        to_add.push(Piece {
-                            multiply: Multiply { scale, finish, planned_rows, ..adding.multiply },
-                            ..adding
-                        });
-                        part = first;
-                    }
-                    let multiply = Multiply { scale: 1.0, accumulate: false, finish: own, ..piece.multiply };
-                    split.push(Piece { multiply, out: part, ..*piece });
-                }
-                self.dispatch_products(&split, joined, design, parts)?;
+            if parts > 1 && !splits.has_room(joined.results(&run).0, parts) {
+                self.add_up(&std::mem::replace(&mut splits, Splits::new(&scratch)).to_add)?;
             }
+            let run = if parts > 1 { splits.redirect(&run, joined, parts) } else { run };
+            self.dispatch_products(&run, joined, design, parts)?;
         }
-        self.add_up(&to_add)?;
+        self.add_up(&splits.to_add)?;
         drop(scratch);
-        if apart.is_empty() { Ok(()) } else { self.launch_together(&apart) }
+        if column_sums.is_empty() { Ok(()) } else { self.launch_together(&column_sums) }
     }
 
     /// Runs pieces from [`Piece::adding`], unsplit, which is safe with the scratch in use.
@@ -249,118 +131,72 @@ impl Gpu {
             self.dispatch_products(run, Joined::Jobs, Design::adding(Joined::Jobs.results(run).1), 1)
         })
     }
+}
 
-    pub(super) fn dispatch_products(
-        &self,
-        pieces: &[Piece],
-        joined: Joined,
-        design: Design,
-        parts: usize,
-    ) -> Result<()> {
-        let mut jobs = Jobs::new();
-        for (index, piece) in pieces.iter().enumerate() {
-            let (Multiply { scale, accumulate, finish, .. }, [down, across]) = (piece.multiply, piece.tiles(design));
-            let [out, other, bias, a, b, low_a, low_b, positions] = piece.views();
-            let sizes = words![
-                down,
-                across,
-                parts,
-                piece.part_depth(design, parts),
-                piece.out.rows,
-                piece.out.cols,
-                piece.multiply.depth(),
-                piece.rank(),
-                scale,
-                accumulate,
-                bias.is_some(),
-                self.watches_overflows,
-                finish.other.map_or(8, |angles| angles.cols),
-                bias.map_or(0, |bias| bias.at),
-                positions.map_or(0, |positions| positions.at),
-            ];
-            let places =
-                [out, other, a, b, low_a, low_b].map(|view| view.map_or([0; 2], |view| [view.at, view.stride]));
-            let fields: Vec<_> =
-                sizes.iter().copied().chain(places.as_flattened().iter().map(|&at| at as u32)).collect();
-            match joined {
-                Joined::Terms if index > 0 => jobs.push_term(&fields),
-                _ => jobs.push(down * across * parts, &fields),
-            }
-        }
-        let (Multiply { form, a, finish: Finish { epilogue, .. }, .. }, number) =
-            (pieces[0].multiply, pieces[0].b.number);
-        let bound = |slot| pieces.iter().find_map(|piece| piece.views()[slot]).map(|view: View| view.buffer.whole());
-        let [out, other, bias, a_or_any, b, low_a, low_b, positions] = std::array::from_fn(bound);
-        // What a kernel does not use is bound all the same.
-        let (overflows, any) = (design.is_half().then(|| self.overflows.whole()), Some(a.buffer.whole()));
-        let bindings = [out, overflows, other.or(any), bias.or(any), a_or_any, b, low_a, low_b, positions];
-        let bindings: Vec<_> = bindings.into_iter().flatten().collect();
-        let writes_other = matches!(epilogue, Epilogue::Keep(_) | Epilogue::SumColumns);
-        let (writes, reads) = bindings.split_at(1 + usize::from(design.is_half()) + usize::from(writes_other));
-        let is_aligned = |piece: &Piece| match design {
-            Design::Naive => false,
-            Design::Parts { .. } => piece.b.is_aligned() && piece.out.cols.is_multiple_of(4),
-            _ => piece.multiply.a.is_aligned() && piece.b.is_aligned(),
-        };
-        let (aligned, low_rank) = (pieces.iter().all(is_aligned), low_a.is_some());
-        self.queue.dispatch(Dispatch {
-            shader: Shader::Matmul { design, form, number, aligned, low_rank, epilogue },
-            writes,
-            reads,
-            arguments: &jobs.words,
-            groups: jobs.groups,
-            cost: pieces.iter().map(|piece| self.cost(piece, design)).sum(),
-            figures: &|| figures(pieces, joined, design, parts),
-        })
+/// Split products whose parts lie in the scratch, and the pieces that will add those up.
+struct Splits<'a> {
+    results: Room<'a>,
+    column_sums: Room<'a>,
+    to_add: Vec<Piece<'a>>,
+}
+
+/// What is left of a buffer, as one row.
+struct Room<'a>(View<'a>);
+
+impl<'a> Room<'a> {
+    fn new(buffer: &'a Buffer) -> Self {
+        Self(View::of(buffer))
+    }
+
+    fn words(result: View, parts: usize) -> usize {
+        (parts * result.len()).next_multiple_of(4)
+    }
+
+    /// Where the first part of a result goes, and the piece that adds all its parts into it.
+    fn take(&mut self, result: View<'a>, parts: usize, accumulate: bool) -> (View<'a>, Piece<'a>) {
+        let taken = self.0;
+        self.0 = taken.block(0..1, Self::words(result, parts)..taken.cols);
+        (
+            taken.reshaped(result.rows, result.cols),
+            Piece::adding(result, taken.reshaped(parts, result.len()), accumulate),
+        )
     }
 }
 
-fn figures(pieces: &[Piece], joined: Joined, design: Design, parts: usize) -> Figures {
-    let ([height, width, step], multiplies) = (design.tile(), !matches!(design, Design::Parts { .. }));
-    let (mut figures, mut counted, mut first_group) = (Figures::default(), AHashSet::new(), 0);
-    for piece in pieces {
-        let Piece { multiply: Multiply { a, accumulate, finish, .. }, out, b, .. } = *piece;
-        let ([down, across], k, depth) = (piece.tiles(design), piece.multiply.depth(), piece.part_depth(design, parts));
-        let turns = depth / step + piece.rank().div_ceil(step);
-        let is_in_turn = joined == Joined::Terms && !finish.epilogue.has_partners();
-        figures.turns = if is_in_turn { figures.turns + turns } else { figures.turns.max(turns) };
-        if multiplies {
-            let rows = if design == Design::VECTOR { out.rows } else { down * height };
-            let steps = k.div_ceil(step) + piece.rank().div_ceil(step);
-            figures.flop += 2.0 * out.len() as f64 * (k + piece.rank()) as f64;
-            figures.executed_flop += 2.0 * (rows * out.cols.next_multiple_of(width)) as f64 * (steps * step) as f64;
-        }
-
-        // Bytes count once for each `key`, which starts with what they belong to.
-        let mut count = |view: View, key: [usize; 3], bytes: u64| {
-            figures.bytes += u64::from(counted.insert((view.buffer.id, view.at, key))) * bytes
-        };
-        let [_, other, bias, _, _, low_a, low_b, positions] = piece.views();
-        let copies = |view: View| (parts as u64 + u64::from(accumulate)) * view.bytes();
-        count(out, [0; 3], copies(out));
-        other.into_iter().for_each(|other| match finish.epilogue {
-            Epilogue::SumColumns => count(other, [0; 3], copies(other)),
-            Epilogue::Turn => count(other, [0; 3], 4 * (out.rows * other.cols) as u64),
-            _ => count(other, [0; 3], other.bytes()),
-        });
-        [bias, low_a, low_b, positions].into_iter().flatten().for_each(|view| count(view, [0; 3], view.bytes()));
-        for (operand, side, len, tile) in [(a, 0, out.rows, height), (b, 1, out.cols, width)] {
-            if operand.bytes() <= CACHE_BYTES || !multiplies || finish.epilogue.has_partners() {
-                count(operand, [0; 3], operand.bytes());
-                continue;
-            }
-            for nth in 0..down * across * parts {
-                let (part, at) = (nth / (down * across), nth % (down * across));
-                let strip = if down < across { [at % down, at / down] } else { [at / across, at % across] }[side];
-                let values = tile.min(len - strip * tile) * depth.min(k.saturating_sub(part * depth));
-                count(
-                    operand,
-                    [1 + (first_group + nth) / GROUPS_AT_ONCE, part, strip],
-                    operand.number.bytes_of(values as u64),
-                );
-            }
-        }
-        first_group += if joined == Joined::Jobs { down * across * parts } else { 0 };
+impl<'a> Splits<'a> {
+    fn new(scratch: &'a Scratch) -> Self {
+        Self { results: Room::new(&scratch.results), column_sums: Room::new(&scratch.column_sums), to_add: Vec::new() }
     }
-    figures
+
+    fn has_room(&self, pieces: &[Piece], parts: usize) -> bool {
+        let words = |result| Room::words(result, parts);
+        pieces.iter().map(|piece| words(piece.out)).sum::<usize>() <= self.results.0.cols
+            && pieces.iter().filter_map(Piece::column_sums).map(words).sum::<usize>() <= self.column_sums.0.cols
+    }
+
+    /// The same pieces, storing their bare sums in the scratch. All else that they did waits until those are added up.
+    fn redirect(&mut self, run: &[Piece<'a>], joined: Joined, parts: usize) -> Vec<Piece<'a>> {
+        let mut redirected: Vec<Piece> = Vec::new();
+        for piece in run {
+            let Multiply { scale, accumulate, mut finish, planned_rows, .. } = piece.multiply;
+            let mut bare = Multiply { scale: 1.0, accumulate: false, finish: Finish::default(), ..piece.multiply };
+            if let Some(sums) = piece.column_sums() {
+                let (first, adding) = self.column_sums.take(sums, parts, accumulate);
+                bare.finish = Finish { other: Some(first), ..std::mem::take(&mut finish) };
+                // Beside the other column sums, with which it can share a dispatch.
+                self.to_add.insert(0, adding);
+            }
+            let out = match redirected.first() {
+                Some(first) if joined == Joined::Terms => first.out,
+                _ => {
+                    let (first, adding) = self.results.take(piece.out, parts, accumulate);
+                    let multiply = Multiply { scale, finish, planned_rows, ..adding.multiply };
+                    self.to_add.push(Piece { multiply, ..adding });
+                    first
+                }
+            };
+            redirected.push(Piece { multiply: bare, out, ..*piece });
+        }
+        redirected
+    }
 }

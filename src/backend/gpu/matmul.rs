@@ -2,7 +2,7 @@
 
 use super::Gpu;
 use super::design::{Design, Epilogue};
-use super::launch::{Joined, Piece};
+use super::piece::{Joined, Piece};
 use super::storage::View;
 use crate::Result;
 use crate::backend::{Activation, Form, Output, Product, Rotary, Tensor, Then};

@@ -1,9 +1,10 @@
 //! The GPU back end. `adapter` opens a device, `queue` submits to its `driver` and can `count` the work, and `storage`
-//! places tensors in its `memory`. `operations`, `norms`, `attention`, and `matmul` with its `launch`, dispatch the
-//! kernels that `shaders` makes; `tuning` picks among their `design`s.
+//! places tensors in its `memory`. `operations`, `norms`, `attention`, and `matmul` by way of `launch` and `piece`,
+//! dispatch the kernels that `shaders` makes; `tuning` picks among their `design`s.
 
 mod adapter;
 mod attention;
+mod attention_count;
 pub(crate) mod count;
 mod design;
 mod driver;
@@ -12,6 +13,7 @@ mod matmul;
 mod memory;
 mod norms;
 mod operations;
+mod piece;
 pub(crate) mod queue;
 pub(crate) mod shaders;
 mod storage;

@@ -1,8 +1,8 @@
 //! Norms, as dispatches of wgsl/norm.wgsl.
 
 use super::count::Figures;
-use super::launch::Piece;
 use super::matmul::pieces;
+use super::piece::Piece;
 use super::queue::{lock, words};
 use super::shaders::Shader;
 use super::storage::View;
@@ -62,7 +62,7 @@ impl Norm<'_> {
         if !trains || rows == 0 {
             return Ok(());
         }
-        let partial = View::of(&scratch.results, Scratch::RESULT_WORDS).reshaped(2 * groups, width);
+        let partial = View::of(&scratch.results).reshaped(2 * groups, width);
         let halves = [(&d_weight, 0..groups), (&d_bias, groups..2 * groups)].into_iter().filter_map(|(out, rows)| {
             out.as_ref().map(|out| Piece::adding(out.tensor.whole(), partial.block(rows, 0..width), out.accumulate))
         });

@@ -2,9 +2,9 @@
 
 use super::Gpu;
 use super::count::Figures;
-use super::launch::Piece;
 use super::matmul::{Multiply, pieces};
 use super::norms::walks;
+use super::piece::Piece;
 use super::queue::{Binding, Buffer, Dispatch, Jobs, lock, words};
 use super::shaders::Shader;
 use super::storage::{self, Run, View};

@@ -37,8 +37,9 @@ pub(super) struct View<'a> {
 }
 
 impl<'a> View<'a> {
-    /// So many f32 values of a buffer, as one row.
-    pub fn of(buffer: &'a Buffer, cols: usize) -> Self {
+    /// A buffer of f32 values, as one row.
+    pub fn of(buffer: &'a Buffer) -> Self {
+        let cols = buffer.whole().words;
         Self { buffer, number: Number::F32, at: 0, rows: 1, cols, stride: cols }
     }
 
