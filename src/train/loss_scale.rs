@@ -61,7 +61,7 @@ mod tests {
         assert_eq!(scale.factor(), 256.0 * 8192.0);
         (0..1999).for_each(|_| assert_eq!(scale.judge(&clean), Verdict::Keep));
         assert_eq!((scale.judge(&overflow), scale.factor()), (Verdict::Repeat, 128.0 * 8192.0));
-        (0..1999).for_each(|_| drop(scale.judge(&clean)));
+        (0..1999).for_each(|_| assert_eq!(scale.judge(&clean), Verdict::Keep));
         assert_eq!(scale.factor(), 128.0 * 8192.0);
         assert_eq!((scale.judge(&clean), scale.factor()), (Verdict::Keep, 256.0 * 8192.0));
         (0..21).for_each(|_| assert_eq!(scale.judge(&overflow), Verdict::Repeat));
