@@ -60,13 +60,13 @@ fn out_of_memory_on_the_gpu_it_goes_on_to_the_cpu() {
     assert_contains(&moving.stderr, &moved);
     assert_eq!(moving.json()["text"], on_cpu.json()["text"]);
 
-    // Passes that fill the heap of 128 MiB so nearly that the first sample does not fit.
+    // Passes that, with 17 MiB of partial sums, fill the heap of 128 MiB so nearly that the first sample does not fit.
     let train = format!("{} --batch-size 64 --steps 3 --sample-every 1", TINY.replace("--sample-every 0", ""));
     let bytes = |rows| {
         let plan = folder.run(&format!("{TINY} --batch-size 64 --dry-run --pass-tokens {rows} --gpu-limits default"));
         plan.json()["buffer_bytes"].as_u64().unwrap()
     };
-    let rows = 1000 + 1000 * ((128 << 20) - 300_000 - bytes(1000)) / (bytes(2000) - bytes(1000));
+    let rows = 1000 + 1000 * ((111 << 20) - 300_000 - bytes(1000)) / (bytes(2000) - bytes(1000));
     let midway = folder.run(&format!("{train} --pass-tokens {rows} --gpu-limits small-heap")).succeeds();
     assert_contains(&midway.stderr, &moved);
     assert_eq!((&midway.lines()[0]["device"], midway.series("sample", "step").len()), (&"gpu".into(), 3));

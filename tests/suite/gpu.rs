@@ -120,11 +120,7 @@ fn the_loss_takes_large_chunks_only_where_they_fit() {
     };
     // The logits are 96,000 × 320 values: one chunk, or two.
     let roomy = plan("");
-    assert_within(
-        &[roomy - plan(&format!("--max-memory {}MiB", roomy as u64 - 1))],
-        &[48_000.0 * 320.0 * 4.0 / mib],
-        0.1,
-    );
+    assert_within(&[roomy - plan(&format!("--max-memory {}", roomy as u64 - 1))], &[48_000.0 * 320.0 * 4.0 / mib], 0.1);
 }
 
 #[test]
