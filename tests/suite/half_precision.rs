@@ -1,6 +1,6 @@
 //! `--precision f16`, and its loss scale.
 
-use crate::common::{Folder, SMALL, assert_contains, assert_within, write_llama, write_tensors};
+use crate::common::{Folder, Outcome, SMALL, assert_contains, assert_within, write_llama, write_tensors};
 use serde_json::Value;
 
 pub const ON_GPU: &str = "--device gpu --gpu-limits default";
@@ -14,10 +14,18 @@ pub fn unbalanced(folder: &Folder, factor: f32) -> &'static str {
         values.iter_mut().for_each(|value| *value *= factor);
     }
     write_tensors(folder.path("model/model.safetensors"), &tensors, safetensors::Dtype::F32);
-    "train --model model --data tales --seq-len 16 --lr 1e-6 --dropout 0.1 --sample-every 0 --val-fraction 0 --json"
+    "train --model model --data tales --seq-len 16 --lr 1e-6 --sample-every 0 --val-fraction 0 --json"
 }
 
-fn stored_scale(folder: &Folder, run: &str) -> Value {
+/// Losses within 0.01, and the gradients' norms within 1%.
+pub fn assert_steps_agree(in_f16: &Outcome, in_f32: &Outcome) {
+    assert_within(&in_f16.series("step", "loss"), &in_f32.series("step", "loss"), 0.01);
+    let [norms, expected] =
+        [in_f16, in_f32].map(|run| Vec::from_iter(run.series("step", "grad_norm").into_iter().map(f64::ln)));
+    assert_within(&norms, &expected, 0.01);
+}
+
+pub fn stored_scale(folder: &Folder, run: &str) -> Value {
     let bytes = folder.read(&format!("{run}/latest.safetensors"));
     let (_, header) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
     serde_json::from_str::<Value>(&header.metadata().as_ref().unwrap()["state"]).unwrap()["loss_scale"].take()
@@ -66,14 +74,12 @@ fn two_hundred_steps_end_where_f32_does() {
 #[ignore = "needs a GPU; a software one will do"]
 fn an_overflow_lowers_the_scale_and_loses_no_batch_and_a_resumed_run_keeps_it() {
     let folder = Folder::new();
-    let train = format!("{} --batch-size 2", unbalanced(&folder, 1.0 / 1024.0));
+    let train = format!("{} --batch-size 2 --dropout 0.1", unbalanced(&folder, 1.0 / 1024.0));
     let in_f32 = folder.run(&format!("{train} --steps 4 --device cpu")).succeeds();
     let whole = folder.run(&format!("{train} --steps 4 {ON_GPU} --precision f16 --out whole")).succeeds();
     let scales = whole.series("step", "loss_scale");
     assert!(scales.len() == 4 && scales[0] < 256.0 * 32.0 && scales[3] >= 1.0, "{scales:?}");
-    assert_within(&whole.series("step", "loss"), &in_f32.series("step", "loss"), 0.01);
-    let [norms, expected] = [&whole, &in_f32].map(|run| run.series("step", "grad_norm"));
-    assert_within(&Vec::from_iter(norms.iter().zip(expected).map(|(norm, expected)| norm / expected)), &[1.0; 4], 0.01);
+    assert_steps_agree(&whole, &in_f32);
 
     folder.run(&format!("{train} --steps 2 {ON_GPU} --precision f16 --out parts")).succeeds();
     folder.run(&format!("train --resume parts --steps 4 {ON_GPU}")).succeeds();
@@ -86,7 +92,7 @@ fn an_overflow_lowers_the_scale_and_loses_no_batch_and_a_resumed_run_keeps_it() 
 #[ignore = "needs a GPU; a software one will do"]
 fn what_no_scale_cures_goes_on_in_f32_and_stays_there() {
     let folder = Folder::new();
-    let train = format!("{} --batch-size 2 {ON_GPU}", unbalanced(&folder, 1e6));
+    let train = format!("{} --batch-size 2 --dropout 0.1 {ON_GPU}", unbalanced(&folder, 1e6));
     let expected = folder.run(&format!("{train} --steps 3")).succeeds().series("step", "loss");
     let first = folder.run(&format!("{train} --steps 2 --precision f16 --out run")).succeeds();
     assert_contains(

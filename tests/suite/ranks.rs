@@ -97,7 +97,7 @@ mod with_mpi {
     #[test]
     #[ignore = "needs a GPU; a software one will do"]
     fn one_ranks_overflow_lowers_the_scale_of_all() {
-        use crate::half_precision::{ON_GPU, unbalanced};
+        use crate::half_precision::{ON_GPU, assert_steps_agree, unbalanced};
         let folder = Folder::new();
         let train = format!("{} --steps 3 --precision f16", unbalanced(&folder, 1.0 / 1024.0));
         let alone = folder.run(&format!("{train} --batch-size 2 --device cpu")).succeeds();
@@ -105,7 +105,7 @@ mod with_mpi {
         let ranks = [ON_GPU, "--device cpu"].map(|device| format!("{train} --batch-size 1 {device}"));
         let both = Outcome::of(&mut mpirun(&folder, &[&ranks[0], &ranks[1]])).succeeds();
         assert!(both.series("step", "loss_scale")[2] < 256.0 * 32.0);
-        assert_within(&both.series("step", "loss"), &alone.series("step", "loss"), 0.01);
+        assert_steps_agree(&both, &alone);
     }
 
     #[test]

@@ -58,6 +58,17 @@ fn a_run_of_version_3_resumes() {
     assert_within(&resumed.series("done", "loss_before"), &[2.971145], 1e-5);
 }
 
+/// It began on a GPU, whose rounding the losses have, and its scale has lasted three steps.
+#[test]
+fn a_run_in_f16_resumes_and_keeps_its_scale() {
+    let folder = Folder::new();
+    folder.copy_fixture("version-3", ".");
+    let resumed = folder.run("train --resume f16-run --steps 6 --device cpu --json").succeeds();
+    assert_within(&resumed.series("step", "loss"), &[3.940459, 3.951514, 3.95936], 1e-4);
+    let expected = serde_json::json!({ "exponent": 13, "clean_steps": 6, "is_in_f32": false });
+    assert_eq!(crate::half_precision::stored_scale(&folder, "f16-run"), expected);
+}
+
 /// Its dropout masks were laid over batches padded to their longest example, two batches to a step.
 pub fn resume_the_chat_run(flags: &str) {
     let resumed = stored().run(&format!("train --resume chat-run --steps 7 --json {flags}")).succeeds();
