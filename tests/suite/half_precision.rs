@@ -1,7 +1,7 @@
 //! `--precision f16`, and its loss scale.
 
 use crate::common::{Folder, Outcome, SMALL, assert_contains, assert_within, write_llama, write_tensors};
-use serde_json::Value;
+use crate::released::stored_scale;
 
 pub const ON_GPU: &str = "--device gpu --gpu-limits default";
 
@@ -25,12 +25,6 @@ pub fn assert_steps_agree(in_f16: &Outcome, in_f32: &Outcome) {
     assert_within(&norms, &expected, 0.01);
 }
 
-pub fn stored_scale(folder: &Folder, run: &str) -> Value {
-    let bytes = folder.read(&format!("{run}/latest.safetensors"));
-    let (_, header) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
-    serde_json::from_str::<Value>(&header.metadata().as_ref().unwrap()["state"]).unwrap()["loss_scale"].take()
-}
-
 #[test]
 fn the_cpu_says_that_it_stays_in_f32_and_so_does_generation() {
     let (folder, train) = (Folder::new(), format!("train {SMALL} --data tales --steps 3 --json"));
@@ -52,10 +46,15 @@ fn an_adapter_without_f16_says_so() {
     assert_contains(&(planned.stdout + &planned.stderr), &["has no f16 in its shaders, so this run is in f32"]);
 }
 
+/// f16 has 11 bits, so its results are near to PyTorch's f32, and not as near as f32's.
 #[test]
 #[ignore = "needs a GPU; a software one will do"]
 fn gradients_are_pytorchs_but_for_rounding() {
-    crate::pytorch::check_f16(&crate::gpu::gpu("default"));
+    let device = crate::gpu::gpu("default");
+    for name in ["gpt2", "qwen2", "llama-lora"] {
+        let (error, place) = crate::pytorch::largest_error(name, &device, false, tilegrad::Precision::F16);
+        assert!((1e-4..1e-2).contains(&error), "{place} of {name} is wrong by {error:e}");
+    }
 }
 
 #[test]

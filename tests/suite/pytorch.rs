@@ -28,7 +28,7 @@ fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {
 }
 
 /// Among the first step's gradients, and four steps' losses and norms; and where it is.
-fn largest_error(name: &str, device: &Device, recompute: bool, precision: Precision) -> (f32, String) {
+pub fn largest_error(name: &str, device: &Device, recompute: bool, precision: Precision) -> (f32, String) {
     let expected = read_tensors(fixture(name).join("expected.safetensors"));
     let model = Model::load(fixture(name).to_str().unwrap(), device).unwrap();
     let data = Dataset::from_tokens(&expected["tokens"].1.iter().map(|&token| token as u32).collect::<Vec<_>>());
@@ -59,15 +59,6 @@ fn largest_error(name: &str, device: &Device, recompute: bool, precision: Precis
             .map(|(actual, series)| (relative_error(&actual, &expected[series].1), series.to_owned())),
     );
     errors.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).unwrap()
-}
-
-/// f16 has 11 bits, so its results are near to PyTorch's f32, and not as near as f32's.
-#[cfg(feature = "gpu")]
-pub fn check_f16(device: &Device) {
-    for name in ["gpt2", "qwen2", "llama-lora"] {
-        let (error, place) = largest_error(name, device, false, Precision::F16);
-        assert!((1e-4..1e-2).contains(&error), "{place} of {name} is wrong by {error:e}");
-    }
 }
 
 /// A trainer that has taken one step on all of a fixture's ragged examples, and that step's loss.

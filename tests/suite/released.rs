@@ -3,11 +3,18 @@
 //! Never change either.
 
 use crate::common::{Folder, assert_within};
+use serde_json::{Value, json};
 
 fn stored() -> Folder {
     let folder = Folder::new();
     folder.copy_fixture("version-1", ".");
     folder
+}
+
+pub fn stored_scale(folder: &Folder, run: &str) -> Value {
+    let bytes = folder.read(&format!("{run}/latest.safetensors"));
+    let (_, header) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
+    serde_json::from_str::<Value>(&header.metadata().as_ref().unwrap()["state"]).unwrap()["loss_scale"].take()
 }
 
 #[test]
@@ -65,8 +72,8 @@ fn a_run_in_f16_resumes_and_keeps_its_scale() {
     folder.copy_fixture("version-3", ".");
     let resumed = folder.run("train --resume f16-run --steps 6 --device cpu --json").succeeds();
     assert_within(&resumed.series("step", "loss"), &[3.940459, 3.951514, 3.95936], 1e-4);
-    let expected = serde_json::json!({ "exponent": 13, "clean_steps": 6, "is_in_f32": false });
-    assert_eq!(crate::half_precision::stored_scale(&folder, "f16-run"), expected);
+    let expected = json!({ "exponent": 13, "clean_steps": 6, "is_in_f32": false });
+    assert_eq!(stored_scale(&folder, "f16-run"), expected);
 }
 
 /// Its dropout masks were laid over batches padded to their longest example, two batches to a step.
