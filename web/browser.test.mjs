@@ -9,6 +9,7 @@ import { after, test } from "node:test";
 import { fileURLToPath } from "node:url";
 import { gzipSync } from "node:zlib";
 import { chromium } from "playwright-core";
+import * as dawn from "webgpu";
 
 const here = (path) => fileURLToPath(new URL(path, import.meta.url));
 const site = new Map(readdirSync(here("dist")).map((name) => [name, readFileSync(here(`dist/${name}`))]));
@@ -196,22 +197,25 @@ test("it fine-tunes on integers as the command line does", async (context) => {
   }
 });
 
+/** Runs in the page or here. */
+async function compilerMessages({ sources, requiredFeatures, gpu = navigator.gpu }) {
+  const device = await (await gpu.requestAdapter()).requestDevice({ requiredFeatures });
+  const found = [];
+  for (const [name, code] of sources) {
+    const { messages } = await device.createShaderModule({ code }).getCompilationInfo();
+    found.push(...messages.map((message) => `${name}, line ${message.lineNum}: ${message.message}`));
+  }
+  device.destroy();
+  return found;
+}
+
+// SwiftShader has no f16, so those variants go to Dawn, which is Chromium's WebGPU, on its device that computes nothing.
 test("Chromium compiles every kernel variant", async (context) => {
   const { page } = await open(context, WEBGPU, "?device=cpu");
-  const [compiled, skipped, problems] = await page.evaluate(async () => {
-    const adapter = await navigator.gpu.requestAdapter();
-    const hasHalves = adapter.features.has("shader-f16");
-    const device = await adapter.requestDevice({ requiredFeatures: hasHalves ? ["shader-f16"] : [] });
-    const sources = JSON.parse((await import("./tilegrad_web.js")).shader_sources());
-    const usable = sources.filter(([, code]) => hasHalves || !code.includes("enable f16"));
-    const problems = [];
-    for (const [name, code] of usable) {
-      const { messages } = await device.createShaderModule({ code }).getCompilationInfo();
-      problems.push(...messages.map((message) => `${name}, line ${message.lineNum}: ${message.message}`));
-    }
-    return [usable.length, sources.length - usable.length, problems];
-  });
-  if (skipped > 0) context.diagnostic(`${skipped} f16 variants were skipped: this adapter lacks shader-f16`);
-  assert.deepEqual(problems, []);
-  assert.ok(compiled > 60);
+  const sources = JSON.parse(await page.evaluate(async () => (await import("./tilegrad_web.js")).shader_sources()));
+  const [inF32, inF16] = [false, true].map((has) => sources.filter(([, code]) => code.includes("enable f16") === has));
+  assert.ok(inF32.length > 60 && inF16.length > 0);
+  assert.deepEqual(await page.evaluate(compilerMessages, { sources: inF32, requiredFeatures: [] }), []);
+  const gpu = dawn.create(["backend=null"]);
+  assert.deepEqual(await compilerMessages({ sources: inF16, requiredFeatures: ["shader-f16"], gpu }), []);
 });
