@@ -51,9 +51,9 @@ pub use data::{DataFormat, DataOptions, Dataset, Message, TALES, Tokenizer};
 pub use error::{Error, ErrorKind, Result};
 pub use evaluate::Evaluation;
 pub use generate::{FinishReason, GenerateOptions, Generator};
-pub use model::{ExportFormat, Model, ModelOptions, WeightType};
+pub use model::{BlockKind, ExportFormat, Model, ModelOptions, WeightType};
 pub use progress::{Progress, Update};
-pub use train::{Event, Plan, ResumeOptions, Schedule, TrainOptions, Trainer};
+pub use train::{Event, OptimizerKind, Plan, ResumeOptions, Schedule, TrainOptions, Trainer};
 
 /// Waits for one of this crate's futures on the calling thread.
 #[cfg(not(target_arch = "wasm32"))]

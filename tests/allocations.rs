@@ -59,6 +59,9 @@ fn a_steady_step_allocates_no_buffers() {
     let gpt2 = Model::load("tiny", &device).unwrap();
     let data = tales(&gpt2);
     check(gpt2, data, 0.1);
+    let quick = Model::load("quick", &device).unwrap();
+    let data = tales(&quick);
+    check(quick, data, 0.0);
 
     llama::write_llama(folder.path());
     let (chat, line) = (folder.path().join("chat.jsonl"), |i: usize| {
@@ -76,4 +79,10 @@ fn a_steady_step_allocates_no_buffers() {
         let data = if is_chat { examples() } else { tales(&model) };
         check(model, data, dropout);
     }
+
+    let text = std::fs::read_to_string(&chat).unwrap();
+    std::fs::write(&chat, text.replace("\"completion\"", "\"rejected\":\"xy\",\"chosen\"")).unwrap();
+    let model = Model::load(folder.path().to_str().unwrap(), &device).unwrap();
+    let pairs = Dataset::load(&[&chat], model.tokenizer().ok(), &DataOptions::default()).unwrap();
+    check(model, pairs, 0.0);
 }

@@ -29,7 +29,7 @@ const WEBGPU = "--enable-unsafe-webgpu --enable-features=Vulkan --use-vulkan=swi
 const NO_WEBGPU = "--enable-unsafe-swiftshader";
 /** The app draws its own buttons, so they are found by where they are. */
 const BUTTONS = {
-  start: [133, 22], download: [273, 22], generate: [420, 22], webgpu: [194, 196], models: [130, 142], thirdModel: [130, 226],
+  start: [133, 22], download: [273, 22], generate: [420, 22], webgpu: [194, 196], models: [130, 142], distilgpt2: [130, 251],
   asChosen: [540, 66], write: [318, 245],
 };
 const SMALL = "?steps=30&batch_size=2&seq_len=16";
@@ -94,7 +94,7 @@ async function open(context, flags, query) {
 
 /** What the command line gives for the page's settings. */
 function nativeLosses(steps, data = "tales") {
-  const flags = `train --model tiny --steps ${steps} --batch-size 2 --seq-len 16 --lr 2e-3 --warmup 10 --device cpu --data`;
+  const flags = `train --model quick --steps ${steps} --batch-size 2 --seq-len 16 --lr 7.8e-3 --device cpu --data`;
   return tilegrad(flags, data).filter((line) => line.event === "step").map((line) => line.loss);
 }
 
@@ -162,7 +162,7 @@ test("a model of the hub is fetched once, and fine-tuned", async (context) => {
     return route.fulfill({ path, headers: { "access-control-allow-origin": "*" } });
   });
   await user.clicks("models");
-  await user.clicks("thirdModel");
+  await user.clicks("distilgpt2");
   assert.ok((await user.sees((r) => r.setup?.model === "distilgpt2")).result.Ok[1] > 1e9, "the real size is known beforehand");
   await user.clicks("start");
   await user.sees((r) => r.report === "stored");

@@ -23,7 +23,6 @@
 
 mod accelerate;
 mod activation;
-mod adamw;
 mod arch;
 mod attention;
 mod blocks;
@@ -40,6 +39,7 @@ mod loss;
 mod matmul;
 mod norm;
 mod numbers;
+mod optimizers;
 mod parallel;
 mod peak;
 mod quantize;
@@ -61,7 +61,6 @@ pub use view::{Element, MatMut, MatRef};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::accelerate::Accelerate;
-    pub use crate::adamw::{AdamW, adamw};
     pub use crate::arch::apple::{Amx, CoreLevel, Sysctl, Units};
     pub use crate::arch::prefetch_value;
     #[cfg(all(target_arch = "aarch64", any(target_os = "macos", target_os = "linux")))]
@@ -80,6 +79,7 @@ pub mod internal {
     pub use crate::loss::cap_logits;
     pub use crate::norm::{Gain, Normed, norm, norm_backward_input, norm_backward_weight};
     pub use crate::numbers::{BLOCK, Number, decode, decode_bytes, encode};
+    pub use crate::optimizers::{AdamW, Muon, MuonMatrix, PackedMoments, adamw, adamw8, muon};
     pub use crate::parallel::{Shared, record_sharing, with_threads_awake};
     pub use crate::peak::multiply_add_loop;
     pub use crate::reduce::{add_scaled, column_sums, sum_of_squares};

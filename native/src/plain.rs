@@ -2,7 +2,7 @@
 //! Tests and `tilegrad doctor` hold the fast kernels to these. Not public API.
 
 use crate::Activation;
-use crate::internal::{AdamW, AttentionShape, Lookup, Number, Ragged, Sequence, WeightDropout};
+use crate::internal::{AdamW, AttentionShape, Lookup, Muon, Number, PackedMoments, Ragged, Sequence, WeightDropout};
 
 pub fn widen(values: &[f32]) -> Vec<f64> {
     values.iter().copied().map(f64::from).collect()
@@ -316,4 +316,71 @@ pub fn adamw(update: &AdamW, values: &[f64], gradient: &[f64], first: &[f64], se
         results.iter_mut().zip([value, m, v]).for_each(|(result, x)| result.push(x));
     }
     results
+}
+
+/// The codes of packed moments with rows of `cols`, each with its block's scale. The first moment's count from 128.
+pub fn moment_codes(words: &[f32], cols: usize) -> [Vec<(f64, f64)>; 2] {
+    let mut moments = [vec![], vec![]];
+    for row in words.chunks(PackedMoments::row_words(cols)) {
+        for (index, block) in row.chunks(PackedMoments::block_words(PackedMoments::BLOCK)).enumerate() {
+            let bytes: Vec<u8> = block[2..].iter().flat_map(|word| word.to_le_bytes()).collect();
+            let len = PackedMoments::BLOCK.min(cols - index * PackedMoments::BLOCK);
+            for (moment, (codes, zero)) in bytes.chunks(bytes.len() / 2).zip([128.0, 0.0]).enumerate() {
+                moments[moment].extend(codes[..len].iter().map(|&code| (f64::from(code) - zero, block[moment].into())));
+            }
+        }
+    }
+    moments
+}
+
+/// The new values, and by how many codes at most the packed moments `after` miss the new moments, or their scales miss
+/// their blocks' largest. Up to 1 is right.
+pub fn adamw8(
+    update: &AdamW,
+    values: &[f64],
+    gradient: &[f64],
+    [before, after]: [&[f32]; 2],
+    cols: usize,
+) -> (Vec<f64>, f64) {
+    let [first, second] = moment_codes(before, cols).map(|codes| codes.into_iter().map(|(code, scale)| code * scale));
+    let (first, second): (Vec<_>, Vec<_>) = (first.map(|t| t * t.abs()).collect(), second.map(|t| t.powi(4)).collect());
+    let [values, first, second] = adamw(update, values, gradient, &first, &second);
+    let roots: [Vec<_>; 2] =
+        [first.iter().map(|m| m.abs().sqrt().copysign(*m)).collect(), second.iter().map(|v| v.powf(0.25)).collect()];
+    let (ranges, mut worst) = ([[-127.0, 127.0], [PackedMoments::LEAST_SECOND_CODE.into(), 255.0]], 0.0);
+    for ((roots, codes), [least, most]) in roots.iter().zip(moment_codes(after, cols)).zip(ranges) {
+        let rows = roots.chunks(cols).zip(codes.chunks(cols));
+        let blocks =
+            rows.flat_map(|(roots, codes)| roots.chunks(PackedMoments::BLOCK).zip(codes.chunks(PackedMoments::BLOCK)));
+        for (roots, codes) in blocks {
+            let step = roots.iter().fold(f64::MIN_POSITIVE, |largest, root| largest.max(root.abs())) / most;
+            for (root, (code, scale)) in roots.iter().zip(codes) {
+                let miss = (code * scale / step - (root / step).max(least)).abs();
+                worst = if miss.is_nan() { f64::INFINITY } else { miss.max(worst) };
+            }
+        }
+    }
+    (values, worst)
+}
+
+/// The new values and momentum of a matrix.
+pub fn muon(update: &Muon, values: &[f64], gradient: &[f64], momentum: &[f64], cols: usize) -> [Vec<f64>; 2] {
+    let (Muon { learning_rate, momentum: kept, weight_decay, gradient_scale }, rows) = (*update, values.len() / cols);
+    let towards_gradient = |from: &[f64]| -> Vec<_> {
+        from.iter().zip(gradient).map(|(old, g)| kept * old + (1.0 - kept) * g * gradient_scale).collect()
+    };
+    let momentum = towards_gradient(momentum);
+    let mut x = towards_gradient(&momentum);
+    let norm = x.iter().map(|x| x * x).sum::<f64>().sqrt().max(1e-7);
+    x.iter_mut().for_each(|x| *x /= norm);
+    // X Xᵀ X is the same from either side, so a tall matrix needs no turning.
+    for _ in 0..5 {
+        let gram = matmul(cols, cols, rows, |i, p| x[p * cols + i], |p, j| x[p * cols + j]);
+        let times_gram = |y: &[f64]| matmul(rows, cols, cols, |i, p| y[i * cols + p], |p, j| gram[p * cols + j]);
+        let cubic = times_gram(&x);
+        let quintic = times_gram(&cubic);
+        x = (0..x.len()).map(|i| 3.4445 * x[i] - 4.775 * cubic[i] + 2.0315 * quintic[i]).collect();
+    }
+    let stretch = 0.2 * (rows.max(cols) as f64).sqrt();
+    [values.iter().zip(x).map(|(w, x)| w - learning_rate * (weight_decay * w + stretch * x)).collect(), momentum]
 }

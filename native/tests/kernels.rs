@@ -4,7 +4,8 @@ mod common;
 
 use common::{Dice, assert_close, at_any_thread_count, kernels, nans};
 use tilegrad_native::internal::{
-    self as native, AdamW, AttentionShape, Dropout, Ragged, Rotation, Sequence, WeightDropout, Window,
+    self as native, AdamW, AttentionShape, Dropout, Muon, MuonMatrix, PackedMoments, Ragged, Rotation, Sequence,
+    WeightDropout, Window,
 };
 use tilegrad_native::plain::{self, widen};
 use tilegrad_native::{Activation, Error, HeadLoss, Kernel, MatMut, MatRef, Matmul};
@@ -171,27 +172,28 @@ fn gates_and_rotary() {
     });
 }
 
+const UPDATE: AdamW = AdamW {
+    step: 7,
+    learning_rate: 0.1,
+    beta1: 0.9,
+    beta2: 0.99,
+    epsilon: 1e-8,
+    weight_decay: 0.2,
+    gradient_scale: 0.5,
+};
+
 #[test]
 fn adamw() {
-    let update = AdamW {
-        step: 7,
-        learning_rate: 0.1,
-        beta1: 0.9,
-        beta2: 0.99,
-        epsilon: 1e-8,
-        weight_decay: 0.2,
-        gradient_scale: 0.5,
-    };
     each_shape(|kernel, rows, width, dice| {
         let [values, gradient, first, second] = [(); 4].map(|()| dice.noise(rows * width));
         let second: Vec<_> = second.iter().map(|v| v * v).collect();
         let results = at_any_thread_count(|| {
             let [mut values, mut first, mut second] = [&values, &first, &second].map(Vec::clone);
-            native::adamw(kernel, &update, &mut values, &gradient, &mut first, &mut second).unwrap();
+            native::adamw(kernel, &UPDATE, &mut values, &gradient, &mut first, &mut second).unwrap();
             [values, first, second]
         });
         for (actual, expected) in results.iter().zip(plain::adamw(
-            &update,
+            &UPDATE,
             &widen(&values),
             &widen(&gradient),
             &widen(&first),
@@ -200,6 +202,75 @@ fn adamw() {
             assert_close(actual, &expected, (kernel, rows, width));
         }
     });
+}
+
+#[test]
+fn adamw8() {
+    each_shape(|kernel, rows, width, dice| {
+        let (mut values, mut moments) = (dice.noise(rows * width), vec![0.0; rows * PackedMoments::row_words(width)]);
+        for step in 1..=3 {
+            let update = AdamW { step, ..UPDATE };
+            // Over many orders of magnitude.
+            let gradient: Vec<_> = dice.noise(rows * width).iter().map(|g| g.powi(7)).collect();
+            let [after, packed] = at_any_thread_count(|| {
+                let [mut values, mut moments] = [&values, &moments].map(Vec::clone);
+                native::adamw8(kernel, &update, &mut values, &gradient, &mut moments, width).unwrap();
+                [values, moments]
+            });
+            let (expected, codes_missed) =
+                plain::adamw8(&update, &widen(&values), &widen(&gradient), [&moments, &packed], width.max(1));
+            assert_close(&after, &expected, (kernel, rows, width));
+            assert!(codes_missed <= 1.0, "{codes_missed} codes off in {rows} × {width} on {kernel}");
+            (values, moments) = (after, packed);
+        }
+    });
+}
+
+/// Beside one value whose gradient stays large, the others have a single small one. A second moment that rounded to
+/// zero would throw them far, and a first moment that could not decay would push them on for ever.
+#[test]
+fn a_small_gradient_in_8_bits_moves_its_value_about_as_far_as_in_f32() {
+    for kernel in kernels() {
+        let (mut packed, mut exact) = (vec![0.0; 256], vec![0.0; 256]);
+        let (mut moments, [mut first, mut second]) = (vec![0.0; PackedMoments::row_words(256)], [[0.0; 256]; 2]);
+        for step in 1..=200 {
+            let update = AdamW { step, weight_decay: 0.0, ..UPDATE };
+            let gradient = Vec::from_iter((0..256).map(|i| if i == 0 || step == 20 { 0.95f32.powi(i) } else { 0.0 }));
+            native::adamw8(kernel, &update, &mut packed, &gradient, &mut moments, 256).unwrap();
+            native::adamw(kernel, &update, &mut exact, &gradient, &mut first, &mut second).unwrap();
+        }
+        let ratios = Vec::from_iter(packed.iter().zip(&exact).map(|(packed, exact)| packed / exact));
+        assert!(ratios[..60].iter().all(|ratio| (ratio - 1.0).abs() < 0.15), "{ratios:?}");
+        assert!(ratios.iter().all(|ratio| (0.0..3.0).contains(ratio)), "{ratios:?}");
+    }
+}
+
+/// Wide, tall and square, with strips that end anywhere; one matrix at a time on all threads, and each on its own.
+#[test]
+fn muon() {
+    let update = Muon { learning_rate: 0.3, momentum: 0.9, weight_decay: 0.2, gradient_scale: 0.5 };
+    let shapes = [(1, 1), (1, 9), (5, 1), (8, 70), (70, 8), (33, 33), (67, 130), (250, 70)];
+    let inputs = shapes.map(|(rows, cols)| [1, 2, 3].map(|seed| plain::noise(rows * cols, seed)));
+    let expected = shapes.iter().zip(&inputs).map(|(&(_, cols), input)| {
+        let [values, gradient, momentum] = input.each_ref().map(|values| widen(values));
+        plain::muon(&update, &values, &gradient, &momentum, cols)
+    });
+    let expected = [0, 1].map(|part| Vec::from_iter(expected.clone().flat_map(|results| results[part].clone())));
+    for kernel in kernels() {
+        let results = at_any_thread_count(|| {
+            let (lanes, len) = Muon::workspace(&shapes, rayon::current_num_threads());
+            let run = |lanes: usize| {
+                let (mut state, mut workspace) = (inputs.clone(), vec![f32::NAN; lanes * len]);
+                let matrices = state.iter_mut().zip(shapes).map(|([values, gradient, momentum], (rows, cols))| {
+                    Ok(MuonMatrix { values: MatMut::new(values, rows, cols)?, gradient, momentum })
+                });
+                native::muon(kernel, &update, matrices, MatMut::new(&mut workspace, lanes, len).unwrap()).unwrap();
+                [0, 2].map(|part| Vec::from_iter(state.iter().flat_map(|state| state[part].clone())))
+            };
+            run(if lanes == 2 { 1 } else { lanes })
+        });
+        results.iter().zip(&expected).for_each(|(actual, expected)| assert_close(actual, expected, kernel));
+    }
 }
 
 /// Holds both passes to the plain twin, on sequences of so many shared positions and rows.

@@ -7,7 +7,7 @@ use crate::files::Blob;
 use crate::formats::config::Config;
 use crate::formats::gguf::GgufFile;
 use crate::formats::tensor_file::TensorFile;
-use crate::model::load::{FoundModel, Place, is_preset};
+use crate::model::load::{FoundModel, Place, QUICK, is_preset};
 use crate::train::{Host, Planned, Request};
 use crate::{Dataset, ModelOptions, Progress, Result, Schedule, TrainOptions, Trainer};
 use std::collections::HashMap;
@@ -45,13 +45,18 @@ impl Library {
 
     pub fn request(&self, setup: &Setup) -> Request {
         let (is_new, every) = (is_preset(&setup.model), Some((setup.steps / 30).clamp(10, 500)));
+        let (schedule, warmup) = match is_new {
+            true if setup.model == QUICK => (None, None),
+            true => (Some(Schedule::Cosine), Some(10)),
+            false => (Some(Schedule::Constant), None),
+        };
         let options = TrainOptions {
             steps: Some(setup.steps),
             batch_size: Some(setup.batch_size),
             seq_len: Some(setup.seq_len),
             lr: Some(setup.lr),
-            schedule: Some(if is_new { Schedule::Cosine } else { Schedule::Constant }),
-            warmup: is_new.then_some(10),
+            schedule,
+            warmup,
             eval_every: every,
             eval_batches: Some(4),
             sample_every: every,
@@ -99,9 +104,10 @@ impl Library {
             None => request.find_sources(&host.progress)?,
         };
         let mut model = self.find_model(&request, &host.progress)?;
+        let recipe = model.recipe(); // as the run began
         checkpoint.map_or(Ok(()), |(name, bytes)| model.take_trained(in_memory(name, bytes)?))?;
         let data = request.read(&sources, model.tokenizer.as_ref(), model.architecture.config.context)?;
-        let planned = Planned::new(request, &model.architecture, model.is_from_scratch(), data, host)?;
+        let planned = Planned::new(request, &model.architecture, recipe, data, host)?;
         Trainer::start(&model, planned, checkpoint.and(model.trained_file()))
     }
 
@@ -126,7 +132,7 @@ impl Library {
         }
         request.options.val_fraction = 0.0;
         let stand_in = Dataset::from_tokens(&vec![0; setup.batch_size.saturating_mul(setup.seq_len).min(1 << 24) + 1]);
-        let plan = Planned::new(request, &model.architecture, model.is_from_scratch(), vec![stand_in], host)?.plan;
+        let plan = Planned::new(request, &model.architecture, model.recipe(), vec![stand_in], host)?.plan;
         Ok((format!("{}, {} kernel", plan.device_name, plan.kernel), plan.memory_bytes))
     }
 }

@@ -1,6 +1,9 @@
 //! What the interface and the engine say to each other: between threads, or between a page and its worker.
 
 use crate::bench::ladder::Rung;
+use crate::model::Recipe;
+use crate::model::load::QUICK;
+use crate::train::{QUICK_STEPS, quick_rate};
 use crate::{Event, Precision, WeightType};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
@@ -28,13 +31,13 @@ pub struct Setup {
 impl Default for Setup {
     fn default() -> Self {
         Self {
-            model: "tiny".to_owned(),
+            model: QUICK.to_owned(),
             data: "tales".to_owned(),
             device: Choice::Auto,
-            steps: 1500,
-            batch_size: 8,
+            steps: QUICK_STEPS,
+            batch_size: Recipe::Quick.batch_size(),
             seq_len: 64,
-            lr: 2e-3,
+            lr: quick_rate(QUICK_STEPS, 128, true),
             precision: Precision::F32,
             lora_rank: 0,
             weights: WeightType::F32,
@@ -128,6 +131,7 @@ pub enum Activity {
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "report", rename_all = "snake_case")]
+#[allow(clippy::large_enum_variant)] // most are events
 pub enum Report {
     Activity {
         activity: Activity,

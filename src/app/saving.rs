@@ -44,7 +44,9 @@ impl Engine {
             &mut bytes,
             state,
             files,
-            model.parameters_of(false).map(|(_, parameter)| (parameter.name.clone(), parameter.file_shape())),
+            model
+                .parameters_of(false)
+                .map(|(_, parameter)| (parameter.name.clone(), safetensors::Dtype::F32, parameter.file_shape())),
         )?;
         for (index, _) in model.parameters_of(false) {
             file.write(bytemuck::cast_slice(&model.read_merged_as_in_file(index).await?))?;

@@ -4,12 +4,13 @@ use super::library::IN_BROWSER;
 use super::protocol::{Activity, Choice, Command, Setup};
 use super::style::{caption, card, choose, primary};
 use super::{App, Errand, Picked};
-use crate::model::load::is_preset;
+use crate::model::load::{QUICK, is_preset};
 use crate::{Precision, WeightType};
 use eframe::egui::{self, DragValue, Ui};
 
 /// The name, what to call it, and whether a browser can have it.
-const MODELS: [(&str, &str, bool); 6] = [
+const MODELS: [(&str, &str, bool); 7] = [
+    (QUICK, "quick: 0.9M, from scratch", true),
     ("tiny", "tiny: 0.8M, from scratch", true),
     ("mini", "mini: 11M, from scratch", true),
     ("distilgpt2", "distilgpt2: 82M, pretrained", true),
@@ -27,10 +28,10 @@ impl Setup {
     /// With the settings that suit it.
     pub(super) fn choose_model(&mut self, name: &str) {
         let defaults = Self::default();
-        (self.steps, self.batch_size, self.lr) = if is_preset(name) {
-            (defaults.steps, defaults.batch_size, defaults.lr)
-        } else {
-            (60, 4, if self.lora_rank > 0 { 5e-4 } else { 1e-4 })
+        (self.steps, self.batch_size, self.lr) = match is_preset(name) {
+            true if name == QUICK => (defaults.steps, defaults.batch_size, defaults.lr),
+            true => (1500, 8, 2e-3),
+            false => (60, 4, if self.lora_rank > 0 { 5e-4 } else { 1e-4 }),
         };
         self.model = name.to_owned();
     }

@@ -3,15 +3,15 @@
 use super::tensor::Storage;
 use super::{Activation, Attended, Attention, Lookup, NormGradients, Number, Precision, Role, Rotary, Totals};
 use super::{
-    AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Product, Shape, Tensor, Then,
-    Trained,
+    AdamW, AttentionShape, Backend, Dropout, EachTrained, Form, HeadLoss, Ids, Muon, Norm, Output, Pending, Product,
+    Shape, Tensor, Then, Trained,
 };
 use crate::Result;
 use crate::error::error;
 use rayon::prelude::*;
 use std::ops::Range;
 use std::sync::Arc;
-use tilegrad_native::internal::{self as native, Buffer, Ragged, Rotation};
+use tilegrad_native::internal::{self as native, Buffer, MuonMatrix, Ragged, Rotation};
 use tilegrad_native::{Kernel, MatMut, MatRef, Matmul, Operand, PackedMatrix};
 
 type NativeResult<T> = std::result::Result<T, tilegrad_native::Error>;
@@ -194,6 +194,10 @@ impl Backend for Cpu {
 
     fn attention_workspace(&self, rows: usize, shape: AttentionShape) -> Shape {
         (rows, native::attention_workspace(shape))
+    }
+
+    fn muon_workspace(&self, matrices: &[Shape]) -> Vec<Shape> {
+        vec![Muon::workspace(matrices, self.pool.as_ref().map_or(1, |pool| pool.current_num_threads()))]
     }
 
     fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()> {
@@ -461,12 +465,26 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn adamw(&self, parameters: &mut dyn Iterator<Item = Trained>, update: &AdamW) -> Result<()> {
-        for Trained { values, gradient, first_moment, second_moment, decays } in parameters {
-            let update = AdamW { weight_decay: if decays { update.weight_decay } else { 0.0 }, ..*update };
-            let [values, first, second] = [values, first_moment, second_moment].map(Tensor::values_mut);
-            self.run(|kernel| native::adamw(kernel, &update, values, gradient.values(), first, second))?;
+    fn adamw(&self, parameters: EachTrained<2>, update: &AdamW) -> Result<()> {
+        for Trained { values, gradient, state, decays } in parameters {
+            let (update, [first, second]) = (update.decaying(decays), state.map(Tensor::values_mut));
+            self.run(|kernel| native::adamw(kernel, &update, values.values_mut(), gradient.values(), first, second))?;
         }
         Ok(())
+    }
+
+    fn adamw8(&self, parameters: EachTrained<1>, update: &AdamW) -> Result<()> {
+        for Trained { values, gradient, state: [moments], decays } in parameters {
+            let (update, [values, moments]) = (update.decaying(decays), [values, moments].map(Tensor::values_mut));
+            self.run(|kernel| native::adamw8(kernel, &update, values, gradient.values(), moments, gradient.cols()))?;
+        }
+        Ok(())
+    }
+
+    fn muon(&self, parameters: EachTrained<1>, workspace: &mut [Tensor], update: &Muon) -> Result<()> {
+        let matrices = parameters.map(|Trained { values, gradient, state: [momentum], .. }| {
+            Ok(MuonMatrix { values: values.view_mut()?, gradient: gradient.values(), momentum: momentum.values_mut() })
+        });
+        self.run(|kernel| native::muon(kernel, update, matrices, workspace[0].view_mut()?))
     }
 }

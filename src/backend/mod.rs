@@ -24,7 +24,7 @@ pub(crate) use system::{free_system_memory, resident_memory, return_freed_memory
 pub(crate) use tensor::{Ids, Memory, Output, Role, Sequences, Shape, Tensor};
 pub(crate) use tilegrad_native::Activation;
 pub(crate) use tilegrad_native::internal::{
-    AdamW, AttentionShape, BLOCK, Dropout, Number, Sequence, WeightDropout, Window,
+    AdamW, AttentionShape, BLOCK, Dropout, Muon, Number, PackedMoments, Sequence, WeightDropout, Window,
 };
 
 use crate::Result;
@@ -234,14 +234,15 @@ pub(crate) struct Totals {
     pub operand_overflowed: bool,
 }
 
-/// One trainable parameter, as the optimiser sees it.
-pub(crate) struct Trained<'a> {
+/// One trainable parameter, as an optimiser sees it that keeps N tensors for it.
+pub(crate) struct Trained<'a, const N: usize> {
     pub values: &'a mut Tensor,
     pub gradient: &'a Tensor,
-    pub first_moment: &'a mut Tensor,
-    pub second_moment: &'a mut Tensor,
+    pub state: [&'a mut Tensor; N],
     pub decays: bool,
 }
+
+pub(crate) type EachTrained<'i, 'a, const N: usize> = &'i mut (dyn Iterator<Item = Trained<'a, N>> + Send);
 
 pub(crate) trait Backend: Send + Sync {
     /// The same device, rounding the operands of its products. `None` for f32, and if it cannot.
@@ -265,6 +266,9 @@ pub(crate) trait Backend: Send + Sync {
 
     /// The shape of the workspace that [`Self::attention_backward`] needs for so many rows.
     fn attention_workspace(&self, rows: usize, shape: AttentionShape) -> Shape;
+
+    /// The shapes of the tensors that [`Self::muon`] works in, for matrices of these shapes.
+    fn muon_workspace(&self, matrices: &[Shape]) -> Vec<Shape>;
 
     /// Copies whole rows to the device, rounding them to the tensor's number type.
     fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()>;
@@ -386,7 +390,12 @@ pub(crate) trait Backend: Send + Sync {
     /// Writes the sum of the squares of all the values to `out` [1, 1].
     fn sum_of_squares(&self, out: &mut Tensor, tensors: &mut dyn Iterator<Item = &Tensor>) -> Result<()>;
 
-    fn adamw(&self, parameters: &mut dyn Iterator<Item = Trained>, update: &AdamW) -> Result<()>;
+    /// The state is the first and the second moment.
+    fn adamw(&self, parameters: EachTrained<2>, update: &AdamW) -> Result<()>;
+    /// The state has a row of [`PackedMoments`] for each of the parameter's.
+    fn adamw8(&self, parameters: EachTrained<1>, update: &AdamW) -> Result<()>;
+    /// The state is the momentum. Every parameter is a matrix, and decays.
+    fn muon(&self, parameters: EachTrained<1>, workspace: &mut [Tensor], update: &Muon) -> Result<()>;
 }
 
 impl dyn Backend + '_ {

@@ -2,8 +2,8 @@
 
 use crate::Result;
 use crate::backend::{
-    Activation, AdamW, Attended, Attention, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Lookup, Norm,
-    NormGradients, Number, Output, Pending, Precision, Product, Role, Rotary, Shape, Tensor, Totals, Trained,
+    Activation, AdamW, Attended, Attention, AttentionShape, Backend, Dropout, EachTrained, Form, HeadLoss, Ids, Lookup,
+    Muon, Norm, NormGradients, Number, Output, Pending, Precision, Product, Role, Rotary, Shape, Tensor, Totals,
 };
 use std::sync::Arc;
 
@@ -96,6 +96,9 @@ impl<O: Observer> Backend for Observed<O> {
     }
     fn attention_workspace(&self, rows: usize, shape: AttentionShape) -> Shape {
         self.inner.attention_workspace(rows, shape)
+    }
+    fn muon_workspace(&self, matrices: &[Shape]) -> Vec<Shape> {
+        self.inner.muon_workspace(matrices)
     }
     fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()> {
         self.report(UPLOAD, 0.0, size_of_val(values) as u64, |inner| inner.write(to, first_row, values))
@@ -223,10 +226,22 @@ impl<O: Observer> Backend for Observed<O> {
         let bytes = tensors.iter().map(|tensor| tensor.bytes()).sum();
         self.report(GRADIENT_NORM, 0.0, bytes, |inner| inner.sum_of_squares(out, &mut tensors.into_iter()))
     }
-    fn adamw(&self, parameters: &mut dyn Iterator<Item = Trained>, update: &AdamW) -> Result<()> {
+    fn adamw(&self, parameters: EachTrained<2>, update: &AdamW) -> Result<()> {
         // Four streams are read; three of them are written back in place, which costs little more.
         let parameters: Vec<_> = parameters.collect();
         let bytes = parameters.iter().map(|parameter| 4 * parameter.values.bytes()).sum();
         self.report("adamw", 0.0, bytes, |inner| inner.adamw(&mut parameters.into_iter(), update))
+    }
+    fn adamw8(&self, parameters: EachTrained<1>, update: &AdamW) -> Result<()> {
+        let parameters: Vec<_> = parameters.collect();
+        let bytes = parameters.iter().map(|parameter| 2 * parameter.values.bytes() + parameter.state[0].bytes()).sum();
+        self.report("adamw8", 0.0, bytes, |inner| inner.adamw8(&mut parameters.into_iter(), update))
+    }
+    fn muon(&self, parameters: EachTrained<1>, workspace: &mut [Tensor], update: &Muon) -> Result<()> {
+        let parameters: Vec<_> = parameters.collect();
+        let matrices = || parameters.iter().map(|parameter| &parameter.values);
+        let flop = matrices().map(|matrix| Muon::flop((matrix.rows(), matrix.cols()))).sum();
+        let bytes = matrices().map(|matrix| 3 * matrix.bytes()).sum();
+        self.report("matmul muon", flop, bytes, |inner| inner.muon(&mut parameters.into_iter(), workspace, update))
     }
 }

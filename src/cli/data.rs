@@ -26,6 +26,9 @@ pub(super) struct Data {
     /// Tokens in one sequence (default: as for train)
     #[arg(long, value_name = "T")]
     seq_len: Option<usize>,
+    /// As for train: read the rows as preferences, even where they have other replies too
+    #[arg(long, value_name = "BETA")]
+    dpo_beta: Option<f64>,
     /// How many examples to show
     #[arg(long, value_name = "N", default_value_t = 3)]
     show: usize,
@@ -39,8 +42,8 @@ pub(super) struct Data {
 impl Data {
     pub fn run(self, out: Out) -> Result<()> {
         limit_threads(self.threads)?;
-        let Self { model, stored, data, val_data, val_fraction, seq_len, show, text, .. } = self;
-        let options = TrainOptions { val_fraction, seq_len, ..TrainOptions::default() };
+        let Self { model, stored, data, val_data, val_fraction, seq_len, dpo_beta, show, text, .. } = self;
+        let options = TrainOptions { val_fraction, seq_len, dpo_beta, ..TrainOptions::default() };
         let (model, model_options) = (stored.choose(&model)?, stored.options());
         let request = Request {
             model,
@@ -55,8 +58,9 @@ impl Data {
         out.result(&survey, summary(&survey).join("\n"))?;
         let in_colour = std::io::stdout().is_terminal() && cfg!(unix) && std::env::var_os("NO_COLOR").is_none();
         survey.samples.iter().filter(|_| !out.json).enumerate().try_for_each(|(index, sample)| {
-            let text: String = sample.iter().map(|stretch| marked(stretch, in_colour)).collect();
-            out.write(format!("\nExample {}, with what is learned in ⟦ ⟧:\n{text}\n", index + 1))
+            let text = |sample: &[Stretch]| String::from_iter(sample.iter().map(|stretch| marked(stretch, in_colour)));
+            out.write(format!("\nExample {}, with what is learned in ⟦ ⟧:\n{}\n", index + 1, text(sample)))?;
+            survey.rejected.get(index).map_or(Ok(()), |side| out.write(format!("Its rejected side:\n{}\n", text(side))))
         })
     }
 }

@@ -15,7 +15,7 @@ use crate::{
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use std::path::{Component, PathBuf};
 
-pub(super) const MODEL_HELP: &str = "A hub id (gpt2 and distilgpt2 are aliases), a Hugging Face or PEFT folder, a run, a GGUF or llm.c file, or a preset: tiny, mini or d12";
+pub(super) const MODEL_HELP: &str = "A hub id (gpt2 and distilgpt2 are aliases), a Hugging Face or PEFT folder, a run, a GGUF or llm.c file, or a preset: quick, tiny, mini or d12";
 pub(super) const DATA_HELP: &str = "Text, JSON, CSV, Parquet or token files, folders of them, - for standard input, hf:OWNER/NAME, tales or tinyshakespeare";
 
 #[derive(clap::Args)]

@@ -7,6 +7,7 @@ use std::path::Path;
 pub(super) struct Outlook<'a> {
     pub folder: Option<&'a Path>,
     pub is_chat: bool,
+    pub has_pairs: bool,
     /// Whether it was tuned from another model, and whether it has held-out data in files.
     pub has_base: bool,
     pub has_held_out: bool,
@@ -65,7 +66,7 @@ fn commands(folder: &Path, outlook: &Outlook, takes_best: bool) -> [(&'static st
     let model = format!("--model {model}{}", only_if(takes_best, " --checkpoint best"));
     let judge = [
         only_if(!outlook.has_held_out, " --data TEST_FILE"),
-        only_if(outlook.is_chat, " --generate"),
+        only_if(outlook.is_chat && !outlook.has_pairs, " --generate"),
         only_if(outlook.has_base, " --against base"),
     ];
     let system = outlook.system.map_or(String::new(), |text| format!(" --system={}", quoted(text)));

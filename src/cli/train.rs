@@ -9,9 +9,9 @@ use crate::formats::run_folder::RunFolder;
 use crate::model::load::is_preset;
 use crate::progress::to_stderr;
 use crate::train::mpi::with_ranks;
-use crate::train::{Host, Planned, Ranks, Request, StoredRun};
-use crate::{ErrorKind, Event, ModelOptions, Progress, Result, TrainOptions, Trainer};
-use indicatif::{ProgressBar, ProgressStyle};
+use crate::train::{Host, Piece, Planned, Ranks, Request, StoredRun};
+use crate::{BlockKind, ErrorKind, Event, ModelOptions, Progress, Result, TrainOptions, Trainer};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
@@ -46,7 +46,7 @@ const ON_RESUME: [&str; 25] = [
 
 #[derive(clap::Args)]
 pub(super) struct Train {
-    #[arg(long, required_unless_present_any = ["resume", "layers", "heads", "width"], help = MODEL_HELP)]
+    #[arg(long, required_unless_present_any = ["resume", "block", "layers", "heads", "width"], help = MODEL_HELP)]
     model: Option<String>,
     #[command(flatten)]
     stored: StoredFlags,
@@ -88,6 +88,9 @@ pub(super) struct Train {
 #[derive(clap::Args)]
 #[command(next_help_heading = "From scratch (with a preset, or alone to change tiny)")]
 struct ScratchFlags {
+    /// The architecture (default: gpt2; for quick, qwen3)
+    #[arg(long, ignore_case = true)]
+    block: Option<BlockKind>,
     /// Blocks
     #[arg(long, value_name = "N")]
     layers: Option<usize>,
@@ -156,11 +159,12 @@ impl Train {
     }
 
     fn into_request(self) -> Result<Request> {
-        let ScratchFlags { layers, heads, width, context, tokenizer, vocab_size } = self.scratch;
+        let ScratchFlags { block, layers, heads, width, context, tokenizer, vocab_size } = self.scratch;
         let model = self.stored.choose(self.model.as_deref().unwrap_or("tiny"))?;
         Ok(Request {
             model,
             model_options: ModelOptions {
+                block,
                 layers,
                 heads,
                 width,
@@ -222,20 +226,30 @@ fn check_resume_flags(flags: &clap::ArgMatches) -> Result<()> {
 async fn follow(trainer: &mut Trainer, out: Out, folder: Option<&Path>, signals: &Signals) -> Result<()> {
     let style =
         ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left").expect("the template is valid");
-    let bar = ProgressBar::new(trainer.plan().steps).with_style(style).with_position(trainer.steps_done());
-    bar.reset_eta();
-    if out.muted {
-        bar.set_draw_target(indicatif::ProgressDrawTarget::hidden());
-    }
-    let bar_suffices = !bar.is_hidden() && !out.json && std::io::stdout().is_terminal();
+    // It appears with the first step, since what comes before may have a bar of its own.
+    let bar = ProgressBar::with_draw_target(None, ProgressDrawTarget::hidden()).with_style(style);
+    let bar_suffices = !ProgressDrawTarget::stderr().is_hidden() && !out.json && std::io::stdout().is_terminal();
     let (mut announced, mut unread, mut done) = (false, None, None);
-    while let Some(event) = trainer.next_event().await.inspect_err(|_| bar.finish_and_clear())? {
-        if let Event::Step { step, loss, tokens_per_second, .. } = event {
-            bar.set_message(format!("loss {loss:.4}  {tokens_per_second:.0} tokens/s"));
+    loop {
+        let event = match trainer.next_piece().await.inspect_err(|_| bar.finish_and_clear())? {
+            Piece::Event(event) => Some(event),
+            Piece::Silent => None,
+            Piece::Ended => break,
+        };
+        if let Some(Event::Step { step, loss, tokens_per_second, accuracy, .. }) = event {
+            let is_first = bar.length().is_none();
+            let ranked = accuracy.map_or(String::new(), |share| format!("  {:.0}% ranked rightly", 100.0 * share));
+            bar.set_message(format!("loss {loss:.4}{ranked}  {tokens_per_second:.0} tokens/s"));
+            bar.set_length(trainer.plan().steps);
             bar.set_position(step);
+            if is_first && !out.muted {
+                bar.reset_eta();
+                bar.set_draw_target(ProgressDrawTarget::stderr());
+            }
         }
-        if !(bar_suffices && matches!(event, Event::Step { .. })) && unread.is_none() {
-            unread = bar.suspend(|| out.result(&event, &event)).err();
+        let is_shown = |event: &&Event| !(bar_suffices && matches!(event, Event::Step { .. })) && unread.is_none();
+        if let Some(event) = event.as_ref().filter(is_shown) {
+            unread = bar.suspend(|| out.result(event, event)).err();
         }
         if (signals.ask_to_stop() || unread.is_some()) && !std::mem::replace(&mut announced, true) {
             trainer.stop();
@@ -243,7 +257,7 @@ async fn follow(trainer: &mut Trainer, out: Out, folder: Option<&Path>, signals:
                 .filter(|_| !out.muted)
                 .inspect(|_| bar.suspend(|| to_stderr("Saving, then stopping. Press Ctrl-C again to stop at once.")));
         }
-        done = Some(event);
+        done = event;
     }
     bar.finish_and_clear();
     if let Some(done @ Event::Done { interrupted: false, .. }) = done {
@@ -262,6 +276,7 @@ fn summarise(trainer: &Trainer, done: &Event, out: Out) -> Result<()> {
     let outlook = Outlook {
         folder: trainer.folder(),
         is_chat: plan.examples.is_some(),
+        has_pairs: plan.dpo_beta.is_some(),
         has_base: !is_preset(&request.model),
         has_held_out: plan.validation_tokens > 0 && request.has_data_in_files(),
         system: request.data_options.system.as_deref(),

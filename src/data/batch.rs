@@ -15,6 +15,8 @@ pub(crate) struct Batch {
     pub target_rows: Vec<u32>,
     pub targets: Vec<u32>,
     pub loss_weights: Vec<f32>,
+    /// Of preferences: the data's row for each two sequences, which are a chosen reply and its rejected one.
+    pub pairs: Vec<u32>,
     pub dropout: Option<Masks>,
     /// The layers' products sum as if there were so many rows, so that no row's bits depend on the others.
     pub planned_rows: Option<usize>,
@@ -38,7 +40,7 @@ impl Batch {
             list.clear();
             list.reserve(room);
         }
-        for list in [&mut self.tokens, &mut self.positions, &mut self.target_rows, &mut self.targets] {
+        for list in [&mut self.tokens, &mut self.positions, &mut self.target_rows, &mut self.targets, &mut self.pairs] {
             clear(list, rows);
         }
         clear(&mut self.loss_weights, rows);

@@ -17,6 +17,14 @@ fn mixed() -> crate::Error {
     error!(Input, "running text and chat examples cannot be mixed in one run; train on one kind, then the other")
 }
 
+fn unlike_the_others(is_pair: bool) -> crate::Error {
+    let (has, others) = if is_pair { ("has", "do not") } else { ("lacks", "have") };
+    error!(
+        Input,
+        "it {has} a chosen and a rejected reply, which the rows before it {others}; to learn one reply of each row, name it with --reply-field"
+    )
+}
+
 impl Dataset {
     /// The tokens of one document.
     pub fn from_text(text: &str, tokenizer: &Tokenizer) -> Result<Self> {
@@ -55,6 +63,7 @@ impl Dataset {
     /// files, it reads the former.
     ///
     /// Records of messages, or of a prompt and a reply, are examples, of which only the replies are learned.
+    /// Those with a chosen and a rejected reply are preferences, which a [`Trainer`](crate::Trainer) learns by DPO.
     /// Anything else is running text, with the end token between documents.
     pub fn load(paths: &[impl AsRef<Path>], tokenizer: Option<&Tokenizer>, options: &DataOptions) -> Result<Self> {
         let files = (paths.iter().map(|path| path.as_ref().to_owned()).collect(), options.clone());
@@ -102,6 +111,7 @@ fn settle(so_far: &Settled, tokenizer: Option<&Tokenizer>) -> Settled {
         longest_prompt: so_far.longest_prompt.into_iter().chain(context).min(),
         without_template: so_far.without_template
             || tokenizer.is_none_or(|tokenizer| tokenizer.chat_template.is_none()),
+        pairs: so_far.pairs,
         is_version_1: so_far.is_version_1,
     }
 }
@@ -131,6 +141,11 @@ pub(super) fn review(reading: &Reading, options: &DataOptions, has_conversations
         "no row has the field {}, which --prompt-field names",
         listed(missing)
     );
+    if reading.has_passed_over_pairs {
+        options
+            .progress
+            .notice("The rows have chosen and rejected replies too. To train on those, add --dpo-beta 0.1.");
+    }
     if let Some(flags) = &reading.flags_for_pair {
         options.progress.notice(&format!("Each row's `text` is learned whole. To learn only its reply, add {flags}."));
     }
@@ -154,12 +169,13 @@ fn add_conversations(
             Some(older) => {
                 older.mark(&conversation).map(|tokens| (vec![Example { tokens, is_cut: false }], Omissions::default()))
             }
-            None => template.mark(conversation),
+            None => template.mark_both(conversation),
         };
         marked.map(|(examples, omissions)| (examples, omissions, markers as u64))
     };
 
     let (mut all_markers, mut all_omissions, mut is_all_bare) = (0, Omissions::default(), true);
+    let mut has_pairs = None;
     builder.add_rows(|add| {
         let read = |push: &mut dyn FnMut((Conversation, _), usize) -> Result<()>| {
             sources.read(&sources.list, "Tokenising", &mut |piece| match piece {
@@ -175,7 +191,12 @@ fn add_conversations(
         map_in_rounds(
             read,
             |(conversation, _)| mark(conversation.clone()),
-            |(_, place), marked| match marked {
+            |(conversation, place), marked| match marked {
+                Ok(_)
+                    if *has_pairs.get_or_insert(conversation.rejected.is_some()) != conversation.rejected.is_some() =>
+                {
+                    sources.bad_row(place, unlike_the_others(conversation.rejected.is_some()))
+                }
                 Ok((examples, omissions, markers)) => {
                     all_omissions.add(omissions);
                     all_markers += markers;
@@ -185,6 +206,7 @@ fn add_conversations(
             },
         )
     })?;
+    builder.has_pairs = has_pairs == Some(true);
     all_omissions.notices().for_each(|notice| sources.options.progress.notice(&notice));
     origin.layout = (!is_version_1).then(|| template.layout(is_all_bare));
     Ok(all_markers)

@@ -2,6 +2,7 @@
 
 use super::chat::{Example, Layout};
 use super::options::Settled;
+use super::pairs::Rejected;
 use super::{DataOptions, Reading};
 use crate::Result;
 use crate::error::{IoContext, ensure, error};
@@ -25,6 +26,8 @@ pub struct Dataset {
     pub(super) range: Range<u64>,
     /// Unless it is running text. They lie within `range`, in order.
     pub(super) examples: Option<Arc<[Window]>>,
+    /// If each example is the chosen side of a pair.
+    pub(super) rejected: Option<Rejected>,
     /// Of all the shards, whatever the range.
     summary: Summary,
     /// The files that [`Dataset::load`] read, and how: a saved run reads them again.
@@ -148,6 +151,8 @@ pub(super) struct Builder {
     summary: Summary,
     /// The largest token in any example, and where each lies.
     examples: (u32, Vec<Window>),
+    /// Whether each row has given two: a chosen one, and a rejected one.
+    pub has_pairs: bool,
 }
 
 impl Builder {
@@ -238,12 +243,18 @@ impl Builder {
     }
 
     pub fn finish(self, origin: Origin) -> Dataset {
-        let (largest, examples) = self.examples;
+        let (largest, mut examples) = self.examples;
+        let rejected = self.has_pairs.then(|| {
+            let by_row = examples.iter().skip(1).step_by(2).cloned().collect();
+            examples.dedup_by_key(|example| example.row);
+            Rejected { by_row, most_rows: 0 }
+        });
         let summary = if examples.is_empty() { self.summary } else { Summary { largest, ..self.summary } };
         Dataset {
             shards: self.shards.into(),
             range: 0..summary.count,
             examples: (!examples.is_empty()).then(|| examples.into()),
+            rejected,
             summary,
             files: None,
             origin: origin.into(),

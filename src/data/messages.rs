@@ -62,6 +62,13 @@ pub(super) fn is_written_out(text: &str) -> bool {
         && ["content", "value", "tool_calls"].into_iter().any(has_field)
 }
 
+/// A message alone, as ShareGPT gives a reply, becomes a list of one. Anything else stays as it is.
+pub(super) fn as_list(side: &Value, in_cells: bool) -> Value {
+    let is_in_cell = |text: &str| in_cells && is_written_out(&format!("[{text}]"));
+    let is_message = side.as_str().map_or(side.kind() == ValueKind::Map, is_in_cell);
+    if is_message { Value::from(vec![side.clone()]) } else { side.clone() }
+}
+
 /// Says that the field `name` does not list `what`, and why if it seems to.
 pub(super) fn not_a_list(value: &Value, name: &str, what: &str) -> crate::Error {
     let is_python = value.as_str().is_some_and(|text| ["{'", "['", "('"].iter().any(|start| text.contains(start)));

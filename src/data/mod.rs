@@ -3,7 +3,7 @@
 //! `sources` finds the files, and `splits` tells training from test. `containers` makes records of them, and `shapes`
 //! makes a document or a conversation of each record. `documents` and `chat` turn those into tokens, through `encode`.
 //! A `dataset` holds the tokens, `windows` cuts them, `order` shuffles them, and `batches` packs them into each `batch`.
-//! `questions` and `choices` read the same files as things to answer.
+//! `pairs` gives an example a rejected side. `questions` and `choices` read the same files as things to answer.
 
 mod batch;
 mod batches;
@@ -19,6 +19,7 @@ mod gguf_vocabulary;
 mod messages;
 mod options;
 mod order;
+mod pairs;
 mod questions;
 mod reading;
 mod rounds;
@@ -40,6 +41,7 @@ pub(crate) use chat::{Outline, Prompt, Question, Template};
 pub(crate) use choices::MultipleChoice;
 pub use dataset::Dataset;
 pub(crate) use dataset::{Fingerprint, Window};
+pub(crate) use options::Pairs;
 #[cfg(feature = "gui")]
 pub(crate) use options::Settled;
 pub use options::{DataFormat, DataOptions};

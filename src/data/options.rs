@@ -57,9 +57,28 @@ pub(crate) struct Settled {
     pub longest_prompt: Option<usize>,
     /// The model began without a template. It has one once it has been tuned.
     pub without_template: bool,
+    #[serde(default = "Pairs::before_they_were_read")]
+    pub pairs: Pairs,
     /// The run is of version 1, and reads by that version's rules.
     #[serde(skip)]
     pub is_version_1: bool,
+}
+
+/// Whether a record with a chosen and a rejected reply is read as a pair.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Pairs {
+    Never,
+    /// Unless it is a line of JSON that the first release read otherwise.
+    #[default]
+    Usually,
+    Always,
+}
+
+impl Pairs {
+    fn before_they_were_read() -> Self {
+        Self::Never
+    }
 }
 
 impl Settled {

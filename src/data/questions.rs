@@ -21,7 +21,7 @@ impl Sources {
                     .map(|found| found.map_or(Asked::Nothing, Asked::This));
             }
             // Rows are counted as a dataset counts them, without any that the template refuses.
-            passed += u64::from(!self.options.skip_bad_rows || template.mark(conversation).is_ok());
+            passed += u64::from(!self.options.skip_bad_rows || template.mark_both(conversation).is_ok());
             Ok(Asked::Skipped)
         })
     }

@@ -33,6 +33,8 @@ pub(crate) struct Reading {
     pub unused_fields: BTreeSet<String>,
     /// The flags that would make examples of records that are read as text.
     pub flags_for_pair: Option<String>,
+    /// Whether some record could have been read as a pair of replies, and was not.
+    pub has_passed_over_pairs: bool,
     /// Those of `--prompt-field` that some record has.
     pub prompt_fields: BTreeSet<String>,
 }
@@ -248,6 +250,7 @@ impl Sources {
         if reading.shapes.insert(shape.name) && shape.is_text() {
             reading.flags_for_pair = shapes.flags_for_pair(&fields);
         }
+        reading.has_passed_over_pairs |= shapes.passes_over_pair(shape, &fields);
         for name in fields.names().filter(|name| !name.is_empty() && shape.passes_over(&fields, name)) {
             if reading.unused_fields.len() < NAMED && !reading.unused_fields.contains(name) {
                 reading.unused_fields.insert(name.to_owned());

@@ -1,13 +1,14 @@
 //! Shapes: what the fields of a record mean. Each makes a document, a conversation or a question with choices,
 //! from any container.
 
-use super::DataOptions;
-use super::chat::Conversation;
+use super::chat::{Conversation, has_role};
 use super::choices::{self, MultipleChoice};
 use super::containers::{Container, Fields, Wanted, is_same_name};
 use super::messages::{self, text_of};
+use super::pairs::split_transcripts;
+use super::{DataOptions, Pairs};
 use crate::Result;
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::progress::listed;
 use minijinja::Value;
 use minijinja::value::ValueKind;
@@ -31,6 +32,8 @@ enum Form {
     Messages,
     /// The first field makes a prompt, and any second is the reply.
     Pair,
+    /// As that, with a rejected reply third; or only the two replies, each after the prompt.
+    Preference,
     Text,
     /// A context, the answer, and then a list of choices, or a field for each.
     Choices,
@@ -55,6 +58,9 @@ const COMPLETION: &str = "prompt/completion";
 const SHAREGPT: &str = "ShareGPT";
 pub(super) const MULTIPLE_CHOICE: &str = "multiple choice";
 const LONE: &str = "prompt";
+const PREFERENCES: &str = "preferences";
+/// The fields that hold a list of messages.
+const LISTS: [&str; 2] = ["conversations", "messages"];
 
 pub(super) enum Row {
     Document(String),
@@ -72,8 +78,9 @@ pub(super) struct Shapes<'a> {
 impl Shape {
     fn new(name: &'static str, form: Form, needed: &[&str], optional: &[impl AsRef<str>]) -> Self {
         let optional = optional.iter().map(|name| name.as_ref().to_owned()).collect();
-        let beside = BESIDE.into_iter().filter(|_| matches!(form, Form::Messages | Form::Pair));
-        let beside = beside.chain((form == Form::Pair).then_some(HISTORY)).map(str::to_owned).collect();
+        let beside = BESIDE.into_iter().filter(|_| matches!(form, Form::Messages | Form::Pair | Form::Preference));
+        let beside =
+            beside.chain(matches!(form, Form::Pair | Form::Preference).then_some(HISTORY)).map(str::to_owned).collect();
         Self { name, form, needed: needed.iter().map(|&name| name.to_owned()).collect(), optional, beside }
     }
 
@@ -117,6 +124,7 @@ impl<'a> Shapes<'a> {
             Use::Learning => {}
             Use::Answers => list.retain(|shape| !shape.is_text() || options.text_field.is_some()),
             Use::Prompts => {
+                list.retain(|shape| shape.form != Form::Preference);
                 let with_prompt = list.iter().filter(|shape| shape.form != Form::Messages);
                 // Under its usual name, or as a document, a prompt alone is a text to continue.
                 let name = |shape: &Shape| if shape.is_text() || shape.name == COMPLETION { LONE } else { shape.name };
@@ -164,7 +172,30 @@ impl<'a> Shapes<'a> {
             let alone = options.reply_field.as_deref().filter(|_| options.prompt_fields.is_empty());
             list.extend(alone.map(|field| Shape::new(NAMED, Form::Messages, &[field], none)));
         }
-        list
+        let may_be_pairs =
+            options.text_field.is_none() && options.reply_field.is_none() && options.settled.pairs != Pairs::Never;
+        Self::for_preferences(options).filter(|_| may_be_pairs).chain(list).collect()
+    }
+
+    fn for_preferences(options: &DataOptions) -> impl Iterator<Item = Shape> {
+        let named = Vec::from_iter(options.prompt_fields.iter().map(String::as_str));
+        let usual: [&[&str]; 7] =
+            [&["prompt"], &["instruction", "input"], &["question"], &LISTS[..1], &LISTS[1..], &["input"], &[]];
+        let prompts = if named.is_empty() { usual.map(<[_]>::to_vec).to_vec() } else { vec![named] };
+        prompts.into_iter().flat_map(|prompt| {
+            [["chosen", "rejected"], ["preferred_output", "non_preferred_output"]].map(|replies| {
+                let (first, others) = prompt.split_at(prompt.len().min(1));
+                Shape::new(PREFERENCES, Form::Preference, &[first, &replies].concat(), others)
+            })
+        })
+    }
+
+    /// Whether a record has a chosen and a rejected reply, which its `shape` leaves unread though no flag says so.
+    pub fn passes_over_pair(&self, shape: &Shape, fields: &Fields) -> bool {
+        let is_there = |shape: &Shape| {
+            shape.form == Form::Preference && shape.needed.iter().all(|name| fields.get(name).is_some())
+        };
+        *self.purpose == Use::Learning && shape.form != Form::Preference && self.list.iter().any(is_there)
     }
 
     pub fn of(&self, fields: &Fields, container: Container) -> Result<&Shape> {
@@ -178,18 +209,28 @@ impl<'a> Shapes<'a> {
             (shape.form, shape.needed.len() + shape.optional.len()) == (Form::Choices, 3)
                 && fields.get(&shape.needed[2]).is_some_and(|choices| !choices::is_meant_as_list(choices))
         };
+        let is_answered = |name: &str| LISTS.contains(&name) && fields.get(name).is_some_and(ends_with_reply);
+        // Scripts depend on how the first release read JSON Lines.
+        let was_read_otherwise = || {
+            let has = |name| fields.get(name).is_some();
+            let is_open = self.options.settled.pairs == Pairs::Usually && self.options.prompt_fields.is_empty();
+            (container == Container::JsonLines && is_open)
+                && (is_answered("messages") || (has("prompt") && has("completion")) || has("text"))
+        };
+        let is_no_pair =
+            |shape: &Shape| shape.form == Form::Preference && (is_answered(&shape.needed[0]) || was_read_otherwise());
         let named = || {
-            self.list
-                .iter()
-                .filter(|shape| shape.is_among(fields.names()) && !lacks_prompt(shape) && !lacks_choices(shape))
+            let is_ruled_out = |shape| lacks_prompt(shape) || lacks_choices(shape) || is_no_pair(shape);
+            self.list.iter().filter(move |shape| shape.is_among(fields.names()) && !is_ruled_out(shape))
         };
         let must_be_filled = if *self.purpose == Use::Prompts { 1 } else { usize::MAX };
         let is_filled =
             |shape: &&Shape| shape.needed.iter().take(must_be_filled).all(|name| fields.get(name).is_some());
         let found = named().filter(|shape| !shape.is_text()).find(is_filled).or_else(|| named().next());
         // Scripts depend on JSON Lines with a `text` being documents, unless it has one of the first two shapes.
-        let is_outranked =
-            |shape: &Shape| container == Container::JsonLines && !["messages", COMPLETION].contains(&shape.name);
+        let is_outranked = |shape: &Shape| {
+            container == Container::JsonLines && !["messages", COMPLETION, PREFERENCES].contains(&shape.name)
+        };
         let found = found.ok_or_else(|| self.unknown(fields))?;
         Ok(named().filter(|shape| shape.is_text() && is_outranked(found)).find(is_filled).unwrap_or(found))
     }
@@ -237,54 +278,76 @@ impl<'a> Shapes<'a> {
             let name = &shape.needed[index];
             fields.get(name).ok_or_else(|| error!(Input, "`{name}` is empty")).map(|value| (name.as_str(), value))
         };
-        let mut conversation = Conversation::default();
-        match shape.form {
+        let (in_cells, finish) = (container.has_cells(), |conversation| self.finish(conversation, shape, fields));
+        let conversation = match shape.form {
             Form::Text => return needed(0).and_then(|(name, text)| text_of(text, name)).map(Row::Document),
             Form::Choices => {
                 let context = choices::context(fields, &shape.needed[0], &self.options.prompt_fields)?;
                 let choices = shape.needed[2..].iter().chain(&shape.optional);
                 let choices: Vec<_> = choices.map(|name| (name.as_str(), fields.get(name))).collect();
-                return MultipleChoice::new(context, &choices, needed(1)?, container.has_cells())
-                    .map(Row::MultipleChoice);
+                return MultipleChoice::new(context, &choices, needed(1)?, in_cells).map(Row::MultipleChoice);
             }
-            Form::Messages => {
-                needed(0).and_then(|(name, list)| messages::extend(&mut conversation, list, name, true))?
-            }
+            Form::Messages => finish(listed_in(needed(0)?)?)?,
             Form::Pair => {
-                if let Some(history) = fields.get(HISTORY).filter(|found| !shape.names(HISTORY) && lists_turns(found)) {
-                    add_history(&mut conversation, history)?;
-                }
-                let (prompt, in_cells) = (Self::prompt(shape, fields)?, container.has_cells());
-                let reply = (*self.purpose != Use::Prompts).then(|| needed(1)).transpose()?;
-                add_side(&mut conversation, (&shape.needed[0], &prompt), "user", in_cells)?;
-                if let Some(reply) = reply {
-                    let mut answer = Conversation::default();
-                    add_side(&mut answer, reply, "assistant", in_cells)?;
-                    conversation.go_on_with(answer);
-                }
-                let mut sides = [&prompt].into_iter().chain(reply.map(|(_, reply)| reply));
-                let is_plain = !sides.any(|side| lists_messages(side, in_cells));
-                (conversation.is_bare, conversation.is_lone_text) =
-                    (is_plain && shape.name == COMPLETION, is_plain && shape.name == LONE);
+                let (prompt, reply) =
+                    (Self::prompt(shape, fields)?, (*self.purpose != Use::Prompts).then(|| needed(1)));
+                finish(exchange(shape, fields, &prompt, reply.transpose()?, in_cells)?)?
             }
-        }
+            Form::Preference => {
+                let sides = [needed(shape.needed.len() - 2)?, needed(shape.needed.len() - 1)?];
+                let [chosen, rejected] = Self::sides(shape, fields, sides, in_cells)?;
+                finish(chosen)?.preferred_to(finish(rejected)?)?
+            }
+        };
+        Ok(Row::Conversation(conversation))
+    }
+
+    /// The whole conversation with the chosen reply, and with the rejected one.
+    fn sides(shape: &Shape, fields: &Fields, sides: [(&str, &Value); 2], in_cells: bool) -> Result<[Conversation; 2]> {
+        let sides = sides.map(|(name, side)| (name, messages::as_list(side, in_cells)));
+        let prompt = (shape.needed.len() == 3).then(|| Self::prompt(shape, fields)).transpose()?;
+        // OpenAI's has the messages inside it, beside the tools.
+        let inside =
+            prompt.as_ref().map(messages::decoded).as_ref().and_then(Fields::of).filter(|it| it.has("messages"));
+        let prompt = inside.as_ref().and_then(|inside| inside.get("messages").cloned()).or(prompt);
+        let has_own_prompt = |(name, side): &(&str, Value)| {
+            lists_messages(side, in_cells)
+                && listed_in((name, side)).is_ok_and(|own| !has_role(&own.messages[0], "assistant"))
+        };
+        let [chosen, rejected] = match prompt {
+            Some(prompt) if prompt.kind() == ValueKind::Seq || !sides.iter().all(has_own_prompt) => {
+                sides.each_ref().map(|(name, side)| exchange(shape, fields, &prompt, Some((name, side)), in_cells))
+            }
+            _ if sides.iter().any(|(_, side)| lists_messages(side, in_cells)) => {
+                sides.each_ref().map(|(name, side)| listed_in((name, side)))
+            }
+            _ => return transcripts(shape, fields, sides.each_ref().map(|(name, side)| text_of(side, name))),
+        };
+        let tools = inside.as_ref().and_then(|inside| inside.get("tools")).map(|tools| messages::tools(tools, false));
+        let tools = tools.transpose()?.flatten();
+        Ok([chosen?, rejected?].map(|side| Conversation { tools: tools.clone(), ..side }))
+    }
+
+    /// Adds what any conversation may have beside its messages.
+    fn finish(&self, mut conversation: Conversation, shape: &Shape, fields: &Fields) -> Result<Conversation> {
         let own = fields.get("system").map(|system| text_of(system, "system")).transpose()?;
         if let Some(system) = own.as_ref().filter(|own| !own.trim().is_empty()).or(self.options.system.as_ref()) {
             conversation.open_with(system);
         }
         conversation.is_bare &= conversation.messages.len() == if *self.purpose == Use::Prompts { 1 } else { 2 };
         conversation.is_lone_text &= conversation.messages.len() == 1;
-        conversation.tools = match fields.get("tools").map(|tools| messages::tools(tools, shape.name == SHAREGPT)) {
+        let is_sharegpt = shape.name == SHAREGPT || (shape.form == Form::Preference && shape.needed[0] == LISTS[0]);
+        conversation.tools = match fields.get("tools").map(|tools| messages::tools(tools, is_sharegpt)) {
             // Beside a question and its answer, a column of that name may be about hammers.
-            Some(Err(_)) if shape.form == Form::Pair => None,
-            tools => tools.transpose()?.flatten(),
+            Some(Err(_)) if shape.form != Form::Messages => None,
+            tools => tools.transpose()?.flatten().or(conversation.tools),
         };
         if let Some(variables) = fields.get("chat_template_kwargs") {
             let variables = Fields::of(&messages::decoded(variables));
             conversation.variables =
                 variables.ok_or_else(|| error!(Input, "`chat_template_kwargs` is not an object"))?.0;
         }
-        Ok(Row::Conversation(conversation))
+        Ok(conversation)
     }
 
     /// The prompt's one field as it is, or the texts of those that are not empty, a line each.
@@ -300,6 +363,70 @@ impl<'a> Shapes<'a> {
             }
         }
     }
+}
+
+/// The conversation in a field that lists its messages.
+fn listed_in((name, list): (&str, &Value)) -> Result<Conversation> {
+    let mut conversation = Conversation::default();
+    messages::extend(&mut conversation, list, name, true).map(|()| conversation)
+}
+
+fn ends_with_reply(list: &Value) -> bool {
+    listed_in(("", list)).is_ok_and(|all| all.messages.last().is_some_and(|last| has_role(last, "assistant")))
+}
+
+/// Any history, a prompt, and any reply.
+fn exchange(
+    shape: &Shape,
+    fields: &Fields,
+    prompt: &Value,
+    reply: Option<(&str, &Value)>,
+    in_cells: bool,
+) -> Result<Conversation> {
+    let mut conversation = Conversation::default();
+    if let Some(history) = fields.get(HISTORY).filter(|found| !shape.names(HISTORY) && lists_turns(found)) {
+        add_history(&mut conversation, history)?;
+    }
+    let is_listed = shape.form == Form::Preference && LISTS.contains(&&*shape.needed[0]);
+    add_side(&mut conversation, (&shape.needed[0], prompt), "user", in_cells || is_listed)?;
+    if let Some(reply) = reply {
+        let mut answer = Conversation::default();
+        add_side(&mut answer, reply, "assistant", in_cells)?;
+        conversation.go_on_with(answer);
+    }
+    let is_plain =
+        ![prompt].into_iter().chain(reply.map(|(_, reply)| reply)).any(|side| lists_messages(side, in_cells));
+    let is_completed = shape.name == COMPLETION || (shape.form == Form::Preference && shape.needed[0] == LONE);
+    (conversation.is_bare, conversation.is_lone_text) = (is_plain && is_completed, is_plain && shape.name == LONE);
+    Ok(conversation)
+}
+
+/// Two texts that each begin with the prompt.
+fn transcripts(shape: &Shape, fields: &Fields, [chosen, rejected]: [Result<String>; 2]) -> Result<[Conversation; 2]> {
+    let (chosen, rejected) = (chosen?, rejected?);
+    let [prompt, replies @ ..] = split_transcripts([&chosen, &rejected]);
+    // Two replies may begin alike too, and their prompt have a name that is not known here.
+    let is_other_text =
+        |name: &&str| !shape.may_use(name) && fields.get(name).is_some_and(|value| value.kind() != ValueKind::Number);
+    let others = Vec::from_iter(fields.names().filter(is_other_text).map(|name| format!("`{name}`")));
+    let remedy = if others.is_empty() {
+        "add a `prompt`".to_owned()
+    } else {
+        format!("if it is among {}, name it with --prompt-field", listed(&others))
+    };
+    ensure!(
+        !prompt.is_empty() && (others.is_empty() || prompt.contains('\n')),
+        Input,
+        "there is no prompt beside `{}` and `{}`, or at the start of both; {remedy}",
+        shape.needed[0],
+        shape.needed[1]
+    );
+    Ok(replies.map(|reply| {
+        let mut side = Conversation { is_bare: true, is_transcript: true, ..Conversation::default() };
+        side.say("user", prompt);
+        side.say("assistant", reply);
+        side
+    }))
 }
 
 /// Text counts only `in_cells`, which may have no other way to hold a list.

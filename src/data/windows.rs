@@ -1,5 +1,7 @@
 //! The sequences that a dataset is trained and evaluated on: windows into running text, or whole examples.
 
+use super::batches::rows_of_pair;
+use super::pairs::Rejected;
 use super::{Dataset, Window};
 use crate::Result;
 use crate::error::ensure;
@@ -16,6 +18,8 @@ pub(crate) struct Fitted {
     pub kept_rows: u64,
     pub cut_rows: u64,
     pub dropped_rows: u64,
+    /// Pairs whose two sides are the same within the length.
+    ties: u64,
     /// Whether a longer sequence would have kept more.
     has_later_replies: bool,
 }
@@ -37,7 +41,7 @@ impl Dataset {
     }
 
     pub(crate) fn longest_example(&self) -> Option<usize> {
-        self.examples.as_ref()?.iter().map(Window::inputs).max()
+        self.examples.as_ref()?.iter().flat_map(|example| self.sides(example)).map(Window::inputs).max()
     }
 
     /// Example number `at`, or the text from token `at` on, with at most `len` inputs.
@@ -54,31 +58,55 @@ impl Dataset {
         self.example_count().map_or((self.len().saturating_sub(1).div_ceil(len as u64), len as u64), |count| (count, 1))
     }
 
+    /// At most `most` of those windows, spread evenly.
+    pub(crate) fn spread(&self, len: usize, most: u64) -> impl ExactSizeIterator<Item = Window> {
+        let (windows, apart) = self.consecutive(len);
+        let taken = windows.min(most);
+        (0..taken as usize).map(move |index| {
+            self.window((index as u128 * u128::from(windows) / u128::from(taken)) as u64 * apart, len)
+        })
+    }
+
     /// Each token of the window, and whether it counts towards the loss.
     pub(crate) fn marked(&self, window: &Window) -> impl Iterator<Item = (u32, bool)> + use<'_> {
         window.tokens.clone().map(|index| self.marked_at(index))
     }
 
-    /// Cuts each example to `len` inputs, or at its last target if that comes first. Running text needs no fitting.
+    /// An example cut to `len` inputs, or at its last target if that comes first. It may be left with none.
+    fn cut(&self, example: &Window, len: usize) -> Window {
+        let Range { start, end } = example.tokens;
+        let targets = |range: Range<u64>| range.filter(|&index| self.marked_at(index).1);
+        let limit = end.min(start + len as u64 + 1);
+        Window {
+            tokens: start..targets(start + 1..limit).next_back().map_or(start, |last| last + 1),
+            targets: targets(start + 1..limit).count() as u64,
+            row: example.row,
+            is_cut: example.is_cut || targets(limit..end).next().is_some(),
+        }
+    }
+
+    /// Cuts each example so, and keeps those that have a target on every side. Running text needs no fitting.
     pub(crate) fn fit(&mut self, len: usize, report: &mut Fitted) {
         let Some(examples) = &self.examples else { return };
-        let mut kept = Vec::new();
+        let rejected = self.rejected.as_ref().map(|rejected| rejected.by_row.iter().map(|side| self.cut(side, len)));
+        let (mut kept, mut rejected) =
+            (Vec::new(), rejected.map(|sides| Rejected { by_row: sides.collect(), most_rows: 0 }));
         for row in examples.chunk_by(|a, b| a.row == b.row) {
             let (before, mut is_row_cut) = (kept.len(), false);
-            for example in row {
-                let Range { start, end } = example.tokens;
-                let targets = |range: Range<u64>| range.filter(|&index| self.marked_at(index).1);
-                let limit = end.min(start + len as u64 + 1);
-                let is_cut = example.is_cut || targets(limit..end).next().is_some();
-                match targets(start + 1..limit).next_back() {
-                    Some(last) => {
-                        let targets = targets(start + 1..limit).count() as u64;
-                        kept.push(Window { tokens: start..last + 1, targets, row: example.row, is_cut });
-                        report.truncated += u64::from(is_cut);
-                    }
-                    None => report.targetless += 1,
-                }
+            for example in row.iter().map(|example| self.cut(example, len)) {
+                let other = rejected.as_ref().map(|rejected| rejected.by_row[example.row as usize].clone());
+                let is_cut = example.is_cut || other.as_ref().is_some_and(|other| other.is_cut);
                 is_row_cut |= is_cut;
+                if example.targets == 0 || other.as_ref().is_some_and(|other| other.targets == 0) {
+                    report.targetless += 1;
+                    continue;
+                }
+                if let Some((rejected, other)) = rejected.as_mut().zip(other) {
+                    rejected.most_rows = rejected.most_rows.max(rows_of_pair(self, &example, &other));
+                    report.ties += u64::from(self.marked(&example).eq(self.marked(&other)));
+                }
+                report.truncated += u64::from(is_cut);
+                kept.push(example);
             }
             let is_kept = kept.len() > before;
             report.kept_rows += u64::from(is_kept);
@@ -87,7 +115,7 @@ impl Dataset {
             report.has_later_replies |= is_row_cut;
         }
         self.release(&self.range);
-        self.examples = Some(kept.into());
+        (self.examples, self.rejected) = (Some(kept.into()), rejected);
     }
 
     /// The nearest number of examples to `count` that does not part a row's, if any leaves some on both sides.
@@ -150,6 +178,8 @@ impl Fitted {
             .then(|| format!("examples truncated to {len} tokens, which lose the end of a reply: {}", self.truncated));
         let targetless = (self.targetless > 0)
             .then(|| format!("examples left out, with no reply within {len} tokens: {}", self.targetless));
-        truncated.into_iter().chain(targetless)
+        let ties = (self.ties > 0)
+            .then(|| format!("pairs whose replies are the same within {len} tokens, and teach nothing: {}", self.ties));
+        truncated.into_iter().chain(targetless).chain(ties)
     }
 }

@@ -1,7 +1,7 @@
 //! Data made ready to judge a model by, and what the model makes of it.
 
 use super::statistics::Share;
-use super::{Difference, Evaluation, Grader};
+use super::{Difference, Evaluation, Grader, TIE};
 use crate::data::{MultipleChoice, Question};
 use crate::generate::Reply;
 use crate::{Dataset, FinishReason, GenerateOptions, Model, Progress, Result};
@@ -26,6 +26,17 @@ pub(crate) struct Answering {
 #[serde(untagged)]
 pub(crate) enum Scores {
     Loss(Evaluation),
+    Preferences {
+        /// The share of pairs whose chosen reply is the likelier.
+        accuracy: f64,
+        correct: usize,
+        examples: usize,
+        interval: [f64; 2],
+        /// The mean log-probability of a chosen reply, less that of a rejected one.
+        lead: f64,
+        #[serde(flatten)]
+        of_chosen: Evaluation,
+    },
     Answers {
         exact_match: f64,
         correct: usize,
@@ -70,7 +81,7 @@ pub(crate) struct Marks {
     pub scores: Scores,
     /// For each example, unless it is only a loss.
     pub predictions: Vec<Prediction>,
-    /// Otherwise, the sum for each example or window.
+    /// Otherwise, the sum for each example or window; for a pair, minus its lead.
     pub losses: Vec<f64>,
 }
 
@@ -78,6 +89,15 @@ impl Exam<'_> {
     pub async fn sit(&self, model: &Model, progress: &Progress) -> Result<Marks> {
         let mut losses = Vec::new();
         let (scores, predictions) = match self {
+            Self::Loss(data, seq_len) if data.has_pairs() => {
+                let (of_chosen, leads) =
+                    (model.evaluate(data, *seq_len, progress).await?, model.leads(data, *seq_len, progress).await?);
+                let share @ Share { right: correct, of: examples } = Share::of(leads.iter().map(|&lead| lead > TIE));
+                let (accuracy, interval, lead) =
+                    (share.fraction(), share.interval(), leads.iter().sum::<f64>() / examples as f64);
+                losses.extend(leads.iter().map(|lead| if lead.abs() > TIE { -lead } else { 0.0 }));
+                (Scores::Preferences { accuracy, correct, examples, interval, lead, of_chosen }, Vec::new())
+            }
             Self::Loss(data, seq_len) => {
                 (Scores::Loss(model.evaluate_each(data, *seq_len, progress, Some(&mut losses)).await?), Vec::new())
             }

@@ -48,15 +48,14 @@ impl<'a> Writer<'a> {
         sink: &'a mut (dyn Sink + Send),
         state: State,
         files: Vec<(&str, String)>,
-        tensors: impl Iterator<Item = (String, Vec<usize>)>,
+        tensors: impl Iterator<Item = (String, Dtype, Vec<usize>)>,
     ) -> Result<Self> {
         let metadata = [
             ("format", "pt".to_owned()),
             (VERSION_KEY, VERSION.to_string()),
             ("state", serde_json::json!(state).to_string()),
         ];
-        let tensors =
-            tensors.map(|(name, shape)| (name, Dtype::F32, shape)).chain([(CHECKSUM.to_owned(), Dtype::U32, vec![1])]);
+        let tensors = tensors.chain([(CHECKSUM.to_owned(), Dtype::U32, vec![1])]);
         let mut writer = Self { sink, checksum: crc32fast::Hasher::new() };
         writer.write(&tensor_file::header(metadata.into_iter().chain(files), tensors)?).map(|()| writer)
     }

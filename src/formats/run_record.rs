@@ -120,9 +120,9 @@ impl StoredSettings {
     pub fn asked(&self) -> Flags {
         let mut flags =
             self.flags(Some(&self.0["asked"]).filter(|asked| asked.is_object()).unwrap_or(&self.0["options"]));
-        // The usual least rate follows the peak.
-        let usual =
-            flags.get("lr").and_then(Value::as_f64).map(|peak| peak / 10.0).filter(|_| flags.contains_key("schedule"));
+        // The usual least rate follows the peak, except in the recipe of `quick`.
+        let follows = flags.contains_key("schedule") && self.0["model"] != "quick";
+        let usual = flags.get("lr").and_then(Value::as_f64).map(|peak| peak / 10.0).filter(|_| follows);
         flags.retain(|name, rate| name != "min-lr" || rate.as_f64() != usual);
         // A folder's own validation files were found, not asked for.
         let is_data = |path: &Value| self.0["data"].as_array().is_some_and(|data| data.contains(path));

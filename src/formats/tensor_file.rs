@@ -90,6 +90,15 @@ impl TensorFile {
         .or_cannot("read", &self.path)
     }
 
+    /// Fills `to` with the words of a U32 tensor, which must have this `shape`, from index `first` on.
+    pub fn read_words(&self, name: &str, shape: &[usize], first: usize, to: &mut [u32]) -> Result<()> {
+        let info = self.header.info(name).filter(|info| info.dtype == Dtype::U32 && info.shape == shape);
+        let info =
+            info.ok_or_else(|| error!(Input, "{} has no U32 tensor `{name}` of shape {shape:?}", self.path.display()))?;
+        let offset = self.data_start + info.data_offsets.0 as u64 + 4 * first as u64;
+        self.blob.read(offset, bytemuck::cast_slice_mut(to)).or_cannot("read", &self.path)
+    }
+
     /// The CRC-32 of the whole file, which is read for it only once.
     pub fn checksum(&self) -> Result<u32> {
         if let Some(&known) = self.checksum.get() {

@@ -20,6 +20,8 @@ pub(crate) struct Head {
     /// [1, 1]: the sum of the weighted losses since it was last taken, if there are any.
     total: Tensor,
     has_total: bool,
+    /// Room on the host for the loss of each target.
+    losses: Vec<f32>,
 }
 
 impl Head {
@@ -35,6 +37,7 @@ impl Head {
             d_hidden: memory.tensor(capacity.backward_rows(), config.width)?,
             total: memory.tensor(1, 1)?,
             has_total: false,
+            losses: memory.on_host(capacity.rows),
         })
     }
 
@@ -62,10 +65,12 @@ impl Head {
         Ok(&self.d_hidden)
     }
 
-    /// The weighted loss of each of the last batch's targets.
-    pub async fn losses(&self, backend: &dyn Backend) -> Result<Vec<f32>> {
-        let mut losses = vec![0.0; self.targets.len()];
-        backend.read(&mut losses, &self.workspace.losses, 0).await.map(|()| losses)
+    /// The weighted loss of each of the last batch's targets. The next loss starts a new total.
+    pub async fn take_losses(&mut self, backend: &dyn Backend) -> Result<&[f32]> {
+        self.has_total = false;
+        self.losses.resize(self.targets.len(), 0.0);
+        backend.read(&mut self.losses, &self.workspace.losses, 0).await?;
+        Ok(&self.losses)
     }
 
     /// The total [1, 1]. The next loss starts a new one.

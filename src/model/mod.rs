@@ -25,7 +25,7 @@ pub(crate) use context::Compute;
 pub(crate) use cost::Cost;
 pub(crate) use head::Head;
 pub(crate) use load::Origin;
-pub use load::{ExportFormat, ModelOptions};
+pub use load::{BlockKind, ExportFormat, ModelOptions};
 pub(crate) use network::Network;
 pub use weight_types::WeightType;
 
@@ -45,9 +45,23 @@ pub struct Model {
     pub(crate) architecture: Architecture,
     pub(crate) weights: Weights,
     pub(crate) tokenizer: Option<Tokenizer>,
-    /// Whether the weights started from random values, which changes the defaults for training.
-    pub(crate) from_scratch: bool,
+    pub(crate) recipe: Recipe,
     pub(crate) origin: Origin,
+}
+
+/// The defaults for training that suit how a model's weights began.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Recipe {
+    FineTuning,
+    /// From scratch: nanoGPT's, and that of the preset `quick`.
+    Classic,
+    Quick,
+}
+
+impl Recipe {
+    pub fn is_from_scratch(self) -> bool {
+        self != Self::FineTuning
+    }
 }
 
 fn no_tokenizer() -> crate::Error {
@@ -101,10 +115,9 @@ impl Model {
         let mut weights = load::allocate_weights(&architecture, device)?;
         self.copy_tensors(&*device.backend, weights.0.iter_mut().zip(&self.weights.0).collect()).await?;
         let tokenizer = self.tokenizer.clone();
-        let (from_scratch, origin) = (self.from_scratch, self.origin.clone());
+        let (recipe, origin) = (self.recipe, self.origin.clone());
         let (precision, backend) = (self.precision, device.backend.clone());
-        Self { device: device.clone(), precision, backend, architecture, weights, tokenizer, from_scratch, origin }
-            .for_use()
+        Self { device: device.clone(), precision, backend, architecture, weights, tokenizer, recipe, origin }.for_use()
     }
 
     /// Makes it ready to compute in its own precision.

@@ -16,7 +16,7 @@ pub enum Event {
     Step {
         /// Counted from 1.
         step: u64,
-        /// The mean loss of the step's tokens, before the update.
+        /// The mean loss of the step's tokens or pairs, before the update.
         loss: f64,
         /// Before clipping.
         grad_norm: f64,
@@ -31,16 +31,32 @@ pub enum Event {
         /// In f16: what the loss was multiplied by, for the backward pass.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         loss_scale: Option<f64>,
+        /// Of preferences: the mean of β times how much more the chosen reply's log-probability has risen than the
+        /// rejected one's.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        margin: Option<f64>,
+        /// Of preferences: the share of pairs in which it has risen more.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        accuracy: Option<f64>,
+        /// Against the clock: the last step, as it is foreseen now.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        steps: Option<u64>,
     },
     /// A validation.
     #[non_exhaustive]
     Eval {
         /// Updates made before it.
         step: u64,
-        /// The mean loss on held-out tokens.
+        /// The mean loss on held-out tokens or pairs.
         loss: f64,
         /// Tokens predicted.
         tokens: u64,
+        /// Of preferences: as for a step.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        margin: Option<f64>,
+        /// Likewise.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        accuracy: Option<f64>,
     },
     /// Text from the model as it is now.
     #[non_exhaustive]
@@ -92,16 +108,24 @@ pub enum Event {
     },
 }
 
+fn ranked(margin: Option<f64>, accuracy: Option<f64>) -> String {
+    let line = |(margin, share): (f64, f64)| format!("  margin {margin:.3}  {:.0}% ranked rightly", 100.0 * share);
+    margin.zip(accuracy).map_or(String::new(), line)
+}
+
 impl std::fmt::Display for Event {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Plan(plan) => plan.fmt(f),
-            Self::Step { step, loss, grad_norm, lr, step_ms, tokens_per_second, gflops, .. } => write!(
-                f,
-                "step {step:>4}  loss {loss:.4}  norm {grad_norm:5.2}  lr {lr:.1e}  {step_ms:.0} ms  {tokens_per_second:.0} tokens/s  {gflops:.0} GFLOP/s"
-            ),
-            Self::Eval { step, loss, tokens } => {
-                write!(f, "step {step:>4}  validation loss {loss:.4} on {tokens} tokens")
+            Self::Step { step, loss, grad_norm, lr, step_ms, tokens_per_second, gflops, margin, accuracy, .. } => {
+                write!(
+                    f,
+                    "step {step:>4}  loss {loss:.4}{}  norm {grad_norm:5.2}  lr {lr:.1e}  {step_ms:.0} ms  {tokens_per_second:.0} tokens/s  {gflops:.0} GFLOP/s",
+                    ranked(*margin, *accuracy)
+                )
+            }
+            Self::Eval { step, loss, tokens, margin, accuracy } => {
+                write!(f, "step {step:>4}  validation loss {loss:.4} on {tokens} tokens{}", ranked(*margin, *accuracy))
             }
             Self::Sample { step, text, prompt, reference } => {
                 write!(f, "step {step:>4}  sample:")?;

@@ -28,7 +28,8 @@ impl HeldOut {
         );
         let data = settings.read_data(run, model, progress)?;
         let (Settings { mut request, ranks, .. }, context) = (settings, model.architecture.config.context);
-        let Selection { validation, seq_len, .. } = Selection::new(data, &mut request.options, context, false, ranks)?;
+        let Selection { validation, seq_len, .. } =
+            Selection::new(data, &mut request.options, context, model.recipe(), ranks)?;
         let data = validation.ok_or_else(|| error!(Usage, "the run {run} held no data out; name some with --data"))?;
         let rows_before = data.rows().next().map_or(0, |row| row[0].row());
         let sources = request.sources(&Progress::silent())?.pop().expect("there is training data");

@@ -1,7 +1,9 @@
 //! Training. A `request` is what was asked, and `planning` settles it into a `plan`, `placing` it on a device. The
 //! `trainer` follows that, one `step` at a time, emitting `event`s, and keeps `saving` itself in a `run`, from which it can
-//! `resume`. After an error, `recovery` saves what can be saved.
+//! `resume`. It may run against a `clock`, and learn `preferences`. After an error, `recovery` saves what can be saved.
 
+mod clock;
+mod defaults;
 mod event;
 mod footprint;
 mod held_out;
@@ -13,7 +15,9 @@ mod options;
 mod placing;
 mod plan;
 mod planning;
+mod preferences;
 mod ranks;
+mod rates;
 mod recovery;
 mod request;
 mod resume;
@@ -25,9 +29,11 @@ mod step;
 mod survey;
 mod trainer;
 
+#[cfg(feature = "gui")]
+pub(crate) use defaults::{QUICK_STEPS, quick_rate};
 pub use event::Event;
 pub(crate) use held_out::HeldOut;
-pub use options::{Schedule, TrainOptions};
+pub use options::{OptimizerKind, Schedule, TrainOptions};
 pub use plan::Plan;
 pub(crate) use planning::{Host, Planned};
 pub(crate) use ranks::Ranks;
@@ -35,4 +41,5 @@ pub(crate) use request::{Request, TOKENIZER_KINDS};
 pub use resume::ResumeOptions;
 pub(crate) use resume::StoredRun;
 pub(crate) use survey::{Counts, Lengths, Stretch, Survey};
+pub(crate) use trainer::Piece;
 pub use trainer::Trainer;

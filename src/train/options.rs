@@ -1,4 +1,4 @@
-//! What a user may set, and the learning rate's schedule.
+//! What a user may set.
 
 use crate::error::ensure;
 use crate::{Precision, Result};
@@ -15,6 +15,23 @@ pub enum Schedule {
     Linear,
     /// Along half a cosine.
     Cosine,
+    /// It stays at the peak for three tenths of the way, and then falls in a straight line.
+    Trapezoid,
+}
+
+/// What moves the weights by their gradient.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[value(rename_all = "lower")]
+#[non_exhaustive]
+pub enum OptimizerKind {
+    /// As PyTorch's.
+    #[default]
+    AdamW,
+    /// AdamW with the moments of matrices in 8 bits, and so a quarter of their memory.
+    AdamW8,
+    /// Muon for the blocks' matrices, and AdamW for the rest. It needs fewer steps, and each takes longer.
+    Muon,
 }
 
 /// How to train. Start from the default and set what you need: each field is the flag of the same name.
@@ -23,13 +40,17 @@ pub enum Schedule {
 #[serde(default)]
 #[non_exhaustive]
 pub struct TrainOptions {
-    /// Optimiser steps (default: one epoch, or up to three for 100 steps; from scratch, at least 1000)
+    /// Optimiser steps (default: one epoch, or up to three for 100 steps; from scratch, at least 1000, or 300 for quick)
     #[arg(long, value_name = "N", conflicts_with = "epochs")]
     pub steps: Option<u64>,
     /// Passes over the training data, instead of steps
     #[arg(long, value_name = "N")]
     pub epochs: Option<f64>,
-    /// Sequences in one batch (default: 4; from scratch, 12)
+    /// Train for about this long instead, with validations and saving: the steps and the schedule are fitted to it
+    #[arg(long, value_name = "M", conflicts_with_all = ["steps", "epochs"])]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub minutes: Option<f64>,
+    /// Sequences, or pairs of replies, in one batch (default: 4; from scratch, 12, or 16 for quick)
     #[arg(long, value_name = "B")]
     pub batch_size: Option<usize>,
     /// Tokens in one sequence (default: 64; from scratch, the context; for chat data, the longest example up to 1024)
@@ -41,18 +62,25 @@ pub struct TrainOptions {
     /// The most tokens that go through the model at once, which sets the memory; a step with more takes several passes (default: batch-size × seq-len; for chat data, what most batches need)
     #[arg(long, value_name = "N")]
     pub pass_tokens: Option<usize>,
-    /// Peak learning rate (default: 1e-4; with LoRA, 5e-4; from scratch, 1e-3, or 6e-4 from width 768)
+    /// Peak learning rate (default: 1e-4; with LoRA, 5e-4; for preferences, 2e-6 and 5e-5; from scratch, 1e-3, or 6e-4 from width 768; for quick, by the steps)
     #[arg(long, value_name = "RATE")]
     pub lr: Option<f64>,
-    /// Learning rate at the last step (default: a tenth of the peak)
+    /// Learning rate at the last step (default: a tenth of the peak; for quick, 0)
     #[arg(long, value_name = "RATE")]
     pub min_lr: Option<f64>,
-    /// Steps over which the rate rises to its peak (default: 0; from scratch with a falling rate, a tenth of the steps up to 100)
+    /// Steps over which the rate rises to its peak (default: 0; from scratch with a falling rate, a tenth of the steps up to 100, except for quick)
     #[arg(long, value_name = "N")]
     pub warmup: Option<u64>,
-    /// How the rate falls (default: constant; cosine from scratch or with a minimum rate)
+    /// How the rate falls (default: constant; cosine from scratch or with a minimum rate; trapezoid for quick)
     #[arg(long)]
     pub schedule: Option<Schedule>,
+    /// What moves the weights (default: adamw; for quick, muon)
+    #[arg(long, ignore_case = true)]
+    pub optimizer: Option<OptimizerKind>,
+    /// Muon's decay of the gradient's mean (default: 0.95; for quick, 0.8)
+    #[arg(long, value_name = "M")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub momentum: Option<f64>,
     /// AdamW's decay of the gradient's mean
     #[arg(long, value_name = "B1", default_value_t = Self::default().beta1)]
     pub beta1: f64,
@@ -68,6 +96,10 @@ pub struct TrainOptions {
     /// The share of embeddings, attention weights and branch outputs to drop
     #[arg(long, value_name = "P", default_value_t = Self::default().dropout)]
     pub dropout: f64,
+    /// For chosen and rejected replies: how closely DPO holds the model to its start (default: 0.1)
+    #[arg(long, value_name = "BETA")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dpo_beta: Option<f64>,
     /// The share of the data, from its end, held out for validation; 0 is none
     #[arg(long, value_name = "F", default_value_t = Self::default().val_fraction)]
     pub val_fraction: f64,
@@ -108,6 +140,7 @@ impl Default for TrainOptions {
         Self {
             steps: None,
             epochs: None,
+            minutes: None,
             batch_size: None,
             seq_len: None,
             grad_accum: 1,
@@ -116,11 +149,14 @@ impl Default for TrainOptions {
             min_lr: None,
             warmup: None,
             schedule: None,
+            optimizer: None,
+            momentum: None,
             beta1: 0.9,
             beta2: 0.95,
             weight_decay: 0.0,
             grad_clip: 1.0,
             dropout: 0.0,
+            dpo_beta: None,
             val_fraction: 0.1,
             eval_every: None,
             eval_examples: None,
@@ -138,7 +174,7 @@ impl Default for TrainOptions {
 
 /// The most sequences or batches that one setting may ask for. Their products then fit in 64 bits.
 const MAX_COUNT: usize = 1 << 20;
-const MAX_STEPS: u64 = 1 << 40;
+pub(super) const MAX_STEPS: u64 = 1 << 40;
 
 impl TrainOptions {
     /// Once the batch size is known. A later change to that then leaves the validation as it is.
@@ -161,6 +197,18 @@ impl TrainOptions {
             Usage,
             "--epochs must be above 0 and at most a million"
         );
+        ensure!(
+            self.minutes.is_none() || (self.steps.is_none() && self.epochs.is_none()),
+            Usage,
+            "give --minutes or else --steps or --epochs, not both"
+        );
+        for (flag, value) in [("minutes", self.minutes), ("dpo-beta", self.dpo_beta)] {
+            ensure!(
+                value.is_none_or(|value| value > 0.0 && value <= 1e6),
+                Usage,
+                "--{flag} must be above 0 and at most a million"
+            );
+        }
         for (flag, count) in [("eval-batches", self.eval_batches), ("eval-examples", self.eval_examples)] {
             ensure!(count != Some(0), Usage, "--{flag} must be at least 1; --val-fraction 0 turns validation off");
         }
@@ -188,6 +236,7 @@ impl TrainOptions {
             );
         }
         for (flag, value) in [
+            ("momentum", self.momentum.unwrap_or(0.0)),
             ("beta1", self.beta1),
             ("beta2", self.beta2),
             ("dropout", self.dropout),
@@ -196,30 +245,5 @@ impl TrainOptions {
             ensure!((0.0..1.0).contains(&value), Usage, "--{flag} must be at least 0 and below 1, not {value}");
         }
         Ok(())
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Rates {
-    pub schedule: Schedule,
-    pub peak: f64,
-    pub least: f64,
-    pub warmup: u64,
-    pub steps: u64,
-}
-
-impl Rates {
-    /// The rate of `step`, counted from 1. The step after the warm-up has the peak, and the last has the minimum.
-    pub fn at(&self, step: u64) -> f64 {
-        if step <= self.warmup {
-            return self.peak * step as f64 / self.warmup as f64;
-        }
-        let progress = (step - self.warmup - 1) as f64 / self.steps.saturating_sub(self.warmup + 1).max(1) as f64;
-        let share = match self.schedule {
-            Schedule::Constant => return self.peak,
-            Schedule::Linear => 1.0 - progress,
-            Schedule::Cosine => 0.5 * (1.0 + (std::f64::consts::PI * progress).cos()),
-        };
-        self.least + share * (self.peak - self.least)
     }
 }

@@ -1,6 +1,7 @@
 //! The part of a plan that depends on the device: its precision, the rows of a pass, and the memory.
 
 use super::footprint::Footprint;
+use super::optimizer::update_flop;
 use super::samples::SAMPLE_TOKENS;
 use super::step::Step;
 use super::{Plan, Planned, TrainOptions};
@@ -8,7 +9,7 @@ use crate::backend::{Backend, Job, LARGE_LOSS_BUDGET, Memory, loss_budget};
 use crate::data::Batches;
 use crate::error::{ensure, error};
 use crate::generate::{Decoder, Room};
-use crate::model::{Architecture, Capacity, Cost, Keep, Purpose};
+use crate::model::{Architecture, Capacity, Cost, Keep, Purpose, Recipe};
 use crate::{Dataset, Device, Model, Precision, Result};
 use indicatif::HumanBytes;
 use std::sync::Arc;
@@ -21,11 +22,13 @@ impl Planned {
     pub(super) fn job(&self, model: &Architecture) -> Job {
         let Plan { batch_size, seq_len, grad_accum, tokens, examples, .. } = self.plan;
         let len = examples.map_or(seq_len, |examples| (tokens / examples.max(1)) as usize);
-        Cost::of_step(model, (batch_size as u64 * grad_accum as u64).saturating_mul(len as u64), len, grad_accum)
+        let job =
+            Cost::of_step(model, (batch_size as u64 * grad_accum as u64).saturating_mul(len as u64), len, grad_accum);
+        Job { flop: job.flop + update_flop(self.plan.optimizer, &model.parameters), ..job }
     }
 
     /// Makes `device` the run's. It may be called again, for another.
-    pub(super) fn place_on(&mut self, device: &Device, model: &Architecture, from_scratch: bool) -> Result<()> {
+    pub(super) fn place_on(&mut self, device: &Device, model: &Architecture, recipe: Recipe) -> Result<()> {
         let [(_, old_note), (precision, note)] =
             [&self.host.device, device].map(|device| precision(device, model, self.options().precision));
         let plan = &mut self.plan;
@@ -35,7 +38,7 @@ impl Planned {
             (device.kind().to_owned(), device.name.clone(), device.kernel().to_owned(), precision);
         (self.host.device, self.has_large_loss_chunks) = (device.clone(), false);
         let model = self.stored(model);
-        self.settle_memory(&model, from_scratch)?;
+        self.settle_memory(&model, recipe)?;
         self.enlarge_loss_chunks(&model);
         Ok(())
     }
@@ -73,7 +76,11 @@ impl Planned {
     }
 
     pub(super) fn allocate_step(&self, model: &Architecture) -> Result<Step> {
-        Step::new(&mut Memory::allocating(&*self.host.device.backend), model, self.capacity(), self.loss_budget(model))
+        self.step_in(&mut Memory::allocating(&*self.host.device.backend), model, self.capacity())
+    }
+
+    fn step_in(&self, memory: &mut Memory, model: &Architecture, capacity: Capacity) -> Result<Step> {
+        Step::new(memory, model, capacity, self.loss_budget(model), self.plan.optimizer)
     }
 
     /// Most rows of examples have no target, so their logits get room for a little over a usual batch's.
@@ -83,7 +90,7 @@ impl Planned {
         let Some(count) = self.plan.examples else { return most };
         let sampled = count.min(256);
         let targets: u64 = (0..sampled).map(|index| self.data.window(index * count / sampled, 0).targets).sum();
-        let usual = 1.25 * self.plan.batch_size as f64 * targets as f64 / sampled as f64;
+        let usual = 1.25 * (self.plan.sides() * self.plan.batch_size as u64) as f64 * targets as f64 / sampled as f64;
         ((4.0 * usual * model.config.vocabulary as f64) as usize).clamp(small / 4, most)
     }
 
@@ -96,8 +103,9 @@ impl Planned {
         Capacity { rows, positions, purpose: Purpose::Train(keep) }
     }
 
+    /// Or pair.
     fn longest_window(&self) -> usize {
-        let longest = |data: &Dataset| data.longest_example().unwrap_or(self.plan.seq_len);
+        let longest = |data: &Dataset| data.most_rows().unwrap_or(self.plan.seq_len);
         self.validation.iter().map(longest).fold(longest(&self.data), usize::max)
     }
 
@@ -107,7 +115,7 @@ impl Planned {
         let ceiling = self.longest_window().max(if self.host.device.cpu.is_some() { 1024 } else { 2048 });
         let (mut batches, size) = (Batches::new(ceiling), self.plan.batch_size.min(ceiling + 1));
         let mut rows: [usize; 31] = std::array::from_fn(|updates| {
-            batches.start(&self.data, self.windows_of(0, updates as u64).take(size), 1.0);
+            batches.start_pairs(&self.data, self.windows_of(0, updates as u64).take(size), 1.0);
             batches.next(&self.data).filter(|&(_, is_last)| is_last).map_or(ceiling, |(batch, _)| batch.rows())
         });
         rows.sort_unstable();
@@ -119,7 +127,7 @@ impl Planned {
         Memory::measure(&*device.backend, |memory| {
             let weights = &mut model.parameters.allocate(memory)?;
             model.add_copies(memory, weights, plan.precision, true)?;
-            Step::new(memory, model, capacity, self.loss_budget(model))?;
+            self.step_in(memory, model, capacity)?;
             // Ranks sum a copy of the gradients.
             (plan.ranks > 1 && device.cpu.is_some())
                 .then(|| model.parameters.allocate_trainable(memory))
@@ -131,7 +139,7 @@ impl Planned {
     }
 
     /// Settles the rows of a pass, and the run's memory. If that does not fit, the error has settings that do.
-    fn settle_memory(&mut self, model: &Architecture, from_scratch: bool) -> Result<()> {
+    fn settle_memory(&mut self, model: &Architecture, recipe: Recipe) -> Result<()> {
         let (Plan { batch_size, seq_len, grad_accum, .. }, &TrainOptions { recompute, pass_tokens, .. }) =
             (self.plan.clone(), self.options());
         let (longest, device, process) = (self.longest_window(), &self.host.device, Footprint::of(self, model));
@@ -175,16 +183,17 @@ impl Planned {
             .map(|size| (size, seq_len, recompute));
         let shorter =
             std::iter::successors(Some(seq_len), |&len| (len > 1).then_some(len / 2)).map(|len| (1, len, true));
-        let fitting = smaller
-            .chain(shorter)
-            .find(|&(size, len, recompute)| fits(most(size, len.min(longest)), len.min(longest), recompute));
+        let fitting = smaller.chain(shorter).find(|&(size, len, recompute)| {
+            let rows = longest.min(len * self.plan.sides() as usize);
+            fits(most(size, rows), rows, recompute)
+        });
         let remedy = match fitting {
             Some((size, len, recompute)) => {
                 let (accumulate, recompute) =
                     (grad_accum * (batch_size / size), if recompute { " --recompute" } else { "" });
                 format!("it would fit with --batch-size {size} --grad-accum {accumulate} --seq-len {len}{recompute}")
             }
-            None if from_scratch => "no batch is small enough, so choose a smaller model".to_owned(),
+            None if recipe.is_from_scratch() => "no batch is small enough, so choose a smaller model".to_owned(),
             None => "no batch is small enough, so try --lora-rank 8 --weights q4k, or a smaller model".to_owned(),
         };
         Err(error!(Memory, "{problem}; {remedy}"))

@@ -1,6 +1,6 @@
 //! The summary of a planned run, for people and programs.
 
-use crate::Precision;
+use crate::{OptimizerKind, Precision};
 use indicatif::{HumanBytes, HumanCount};
 
 /// What a run is going to do.
@@ -23,16 +23,16 @@ pub struct Plan {
     pub tokens: u64,
     /// Tokens held out.
     pub validation_tokens: u64,
-    /// Examples to train on, if the data is not running text.
+    /// Examples or pairs to train on, if the data is not running text.
     pub examples: Option<u64>,
     /// How the data was read, in one line for people. It is empty for tokens that a program gave.
     #[serde(default)]
     pub reading: String,
-    /// The last step.
+    /// The last step. Against the clock it is a guess until [`Event::Plan`](crate::Event::Plan), and may move later.
     pub steps: u64,
     /// Passes over the training data that those make.
     pub epochs: f64,
-    /// Sequences in one rank's batch.
+    /// Sequences or pairs in one rank's batch.
     pub batch_size: usize,
     /// Tokens in a sequence; for examples, at most.
     pub seq_len: usize,
@@ -45,6 +45,12 @@ pub struct Plan {
     pub ranks: usize,
     /// The peak learning rate.
     pub lr: f64,
+    /// What moves the weights.
+    #[serde(default)]
+    pub optimizer: OptimizerKind,
+    /// DPO's β, if the data is preferences.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dpo_beta: Option<f64>,
     /// What the run takes on one rank's device: its buffers or, for `tilegrad train` on the CPU, at most what the whole
     /// process does.
     pub memory_bytes: u64,
@@ -64,9 +70,15 @@ pub struct Plan {
 impl Plan {
     /// Tokens that one step takes, over all ranks; for examples, at most.
     pub fn tokens_per_step(&self) -> u64 {
-        self.sequences_per_step().saturating_mul(self.seq_len as u64)
+        self.sequences_per_step().saturating_mul(self.seq_len as u64 * self.sides())
     }
 
+    /// The sequences of one example.
+    pub(super) fn sides(&self) -> u64 {
+        if self.dpo_beta.is_some() { 2 } else { 1 }
+    }
+
+    /// A pair counts as one.
     pub(super) fn sequences_per_step(&self) -> u64 {
         self.batch_size as u64 * self.grad_accum as u64 * self.ranks as u64
     }
@@ -84,7 +96,14 @@ impl std::fmt::Display for Plan {
             self.trainable_parameters < self.parameters,
             format!(", of which {} are trained", HumanCount(self.trainable_parameters)),
         );
-        let examples = self.examples.map_or(String::new(), |count| format!(" in {} examples", HumanCount(count)));
+        let (what, of_pairs) = if self.dpo_beta.is_some() { ("pairs", " pairs") } else { ("examples", "") };
+        let examples = self.examples.map_or(String::new(), |count| format!(" in {} {what}", HumanCount(count)));
+        let optimizer = match self.optimizer {
+            OptimizerKind::AdamW => "",
+            OptimizerKind::AdamW8 => ", AdamW in 8 bits",
+            OptimizerKind::Muon => ", Muon",
+        };
+        let by_dpo = self.dpo_beta.map_or(String::new(), |beta| format!(", by DPO with beta {beta}"));
         let accumulated = only_if(*grad_accum > 1, format!("{grad_accum} batches of "));
         writeln!(f, "device  {device_name}, {kernel} kernel{precision}{ranks}")?;
         writeln!(f, "model   {} parameters{trained}", HumanCount(self.parameters))?;
@@ -97,7 +116,7 @@ impl std::fmt::Display for Plan {
         )?;
         writeln!(
             f,
-            "steps   {steps} of {accumulated}{batch_size} × {seq_len} tokens ({epochs:.2} epochs), learning rate {lr:e}"
+            "steps   {steps} of {accumulated}{batch_size}{of_pairs} × {seq_len} tokens ({epochs:.2} epochs), learning rate {lr:e}{optimizer}{by_dpo}"
         )?;
         let passes = only_if(
             (1..batch_size.saturating_mul(*seq_len)).contains(&self.pass_tokens),

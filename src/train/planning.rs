@@ -1,6 +1,8 @@
 //! What was planned: a request with every open option settled, and checked against the data and the memory.
 
-use super::options::{Rates, Schedule, TrainOptions};
+use super::defaults::{settle_method, settle_steps, settle_validation};
+use super::options::TrainOptions;
+use super::rates::Rates;
 use super::run::{check_room, disk_bytes};
 use super::selection::Selection;
 use super::{Counts, Plan, Ranks, Request};
@@ -9,15 +11,16 @@ use crate::error::ensure;
 use crate::files::check_apart;
 use crate::formats::run_folder::RunFolder;
 use crate::model::load::FoundModel;
-use crate::model::{Architecture, Cost};
+use crate::model::{Architecture, Cost, Recipe};
 use crate::{Dataset, Device, Progress, Result, mix};
 use std::path::{Path, PathBuf};
 
-/// In a validation: examples; or tokens of running text, when fine-tuning and from scratch.
-const VALIDATION_EXAMPLES: u64 = 100;
-const VALIDATION_TOKENS: [u64; 2] = [4096, 16384];
 /// The most that one rank lists for a step.
 const MAX_SEQUENCES: u64 = 1 << 24;
+
+/// Until a run against the clock has timed itself, its steps are guessed from this many operations a second.
+const GUESSED_FLOP_PER_SECOND: f64 = 200e9;
+const GUESSED_STEPS: &str = "the steps are a guess; the run times itself first, and then fits them to --minutes";
 
 /// Where a run computes, and reports.
 #[derive(Clone)]
@@ -52,6 +55,9 @@ pub(crate) struct Planned {
     /// As [`Planned::place_on`] has found.
     pub(super) has_large_loss_chunks: bool,
     order: Order,
+    pub(super) steps_in_epoch: f64,
+    /// Of an example or a pair.
+    mean_inputs: Option<f64>,
     pub(super) data: Dataset,
     pub(super) validation: Option<Dataset>,
     /// The files and folders of the model and the data.
@@ -64,7 +70,7 @@ impl Planned {
     /// Finds the request's model and reads its files.
     pub fn of(mut request: Request, host: Host) -> Result<(FoundModel, Self)> {
         let (model, data, inputs) = request.open(&host.progress)?;
-        let planned = Self::new(request, &model.architecture, model.is_from_scratch(), data, host)?;
+        let planned = Self::new(request, &model.architecture, model.recipe(), data, host)?;
         Ok((model, Self { inputs, ..planned }))
     }
 
@@ -72,7 +78,7 @@ impl Planned {
     pub fn new(
         mut request: Request,
         model: &Architecture,
-        from_scratch: bool,
+        recipe: Recipe,
         data: Vec<Dataset>,
         host: Host,
     ) -> Result<Self> {
@@ -85,7 +91,7 @@ impl Planned {
         ensure!(trainable > 0, Usage, "only f32 weights can be trained; with other --weights, add --lora-rank");
         data.iter().try_for_each(|data| data.check_vocabulary(config.vocabulary))?;
         let fingerprints = data.iter().map(Dataset::fingerprint).collect();
-        let selection = Selection::new(data, options, config.context, from_scratch, ranks)?;
+        let selection = Selection::new(data, options, config.context, recipe, ranks)?;
         let batch_size = options.batch_size.expect("the selection has settled it");
         ensure!(
             batch_size as u64 * options.grad_accum as u64 <= MAX_SEQUENCES,
@@ -101,9 +107,16 @@ impl Planned {
             |count| Order::of_examples(count, options.seed),
         );
         let steps_in_epoch = order.windows as f64 / (batch_size as f64 * options.grad_accum as f64 * ranks as f64);
-        let rates = settle_steps(model, from_scratch, options, steps_in_epoch)?;
-        settle_validation(options, validation.as_ref(), seq_len, from_scratch)?;
-        let disk_bytes = disk_bytes(model, rates.steps, validation.is_some());
+        settle_method(recipe, options, &data, validation.as_ref())?;
+        let mut guessed = options.minutes.map(|minutes| {
+            let tokens = batch_size as f64 * options.grad_accum as f64 * data.len() as f64 / order.windows as f64;
+            let steps = 60.0 * minutes * GUESSED_FLOP_PER_SECOND / (tokens * Cost::of(model).of_token(seq_len));
+            TrainOptions { steps: Some((steps as u64).clamp(1, super::options::MAX_STEPS)), ..options.clone() }
+        });
+        let rates = settle_steps(model, recipe, guessed.as_mut().unwrap_or(options), steps_in_epoch)?;
+        let rates = Rates { earlier_ends: request.earlier_ends.clone(), ..rates };
+        settle_validation(options, validation.as_ref(), seq_len, recipe)?;
+        let disk_bytes = disk_bytes(model, options.optimizer.unwrap_or_default(), rates.steps, validation.is_some());
         let saves_again = rates.steps > 1 && options.save_every.is_none_or(|every| (1..rates.steps).contains(&every));
         let mut plan = Plan {
             device: String::new(),
@@ -124,11 +137,13 @@ impl Planned {
             pass_tokens: 0,
             ranks,
             lr: rates.peak,
+            optimizer: options.optimizer.unwrap_or_default(),
+            dpo_beta: options.dpo_beta,
             memory_bytes: 0,
             buffer_bytes: 0,
             disk_bytes: disk_bytes[usize::from(saves_again)],
             flop_per_step: 0.0,
-            notes: fitted.notes(seq_len).collect(),
+            notes: fitted.notes(seq_len).chain(guessed.map(|_| GUESSED_STEPS.to_owned())).collect(),
         };
         plan.flop_per_step = plan.tokens_per_step() as f64 * Cost::of(model).of_token(seq_len);
         let mut planned = Self {
@@ -138,6 +153,15 @@ impl Planned {
             host,
             rates,
             order,
+            steps_in_epoch,
+            mean_inputs: data.example_count().map(|count| {
+                data.rows()
+                    .flatten()
+                    .flat_map(|example| data.sides(example))
+                    .map(|side| side.inputs() as f64)
+                    .sum::<f64>()
+                    / count as f64
+            }),
             data,
             validation,
             inputs: Vec::new(),
@@ -145,7 +169,7 @@ impl Planned {
             has_large_loss_chunks: false,
         };
         let (device, job) = (planned.host.device.clone(), planned.job(model));
-        device.try_for(job, |device| planned.place_on(device, model, from_scratch))?;
+        device.try_for(job, |device| planned.place_on(device, model, recipe))?;
         Ok(planned)
     }
 
@@ -153,8 +177,26 @@ impl Planned {
         &self.request.options
     }
 
+    /// For a run against the clock, before its first step. From then on it is as if so many steps had been asked for.
+    pub(super) fn settle_on(&mut self, model: &Architecture, recipe: Recipe, steps: u64) -> Result<()> {
+        let options = &mut self.request.options;
+        (options.steps, options.minutes) = (Some(steps), None);
+        self.rates = settle_steps(model, recipe, options, self.steps_in_epoch)?;
+        self.plan.lr = self.rates.peak;
+        self.plan.notes.retain(|note| note != GUESSED_STEPS);
+        self.end_at(steps, 0);
+        Ok(())
+    }
+
+    /// Moves the last step of a run that has made `done`.
+    pub(super) fn end_at(&mut self, steps: u64, done: u64) {
+        self.rates.end_at(steps, done);
+        (self.request.options.steps, self.request.earlier_ends) = (Some(steps), self.rates.earlier_ends.clone());
+        (self.plan.steps, self.plan.epochs) = (steps, steps as f64 / self.steps_in_epoch);
+    }
+
     /// Window number `index` of the step after so many updates, counted over all ranks.
-    fn window(&self, updates: u64, index: u64) -> Window {
+    pub(super) fn window(&self, updates: u64, index: u64) -> Window {
         let (plan, (windows, apart)) = (&self.plan, self.data.consecutive(self.plan.seq_len));
         let at = match self.options().overfit_batch {
             true => index % (plan.batch_size as u64 * plan.ranks as u64) % windows * apart,
@@ -166,6 +208,21 @@ impl Planned {
     /// All the windows of that step.
     pub(super) fn windows(&self, updates: u64) -> impl Iterator<Item = Window> {
         (0..self.plan.sequences_per_step()).map(move |index| self.window(updates, index))
+    }
+
+    /// The tokens that go into the model in that step, with any that its examples share.
+    pub(super) fn inputs(&self, updates: u64) -> u64 {
+        self.windows(updates).map(|window| self.data.sides(&window).map(Window::inputs).sum::<usize>() as u64).sum()
+    }
+
+    /// Those over a mean step's.
+    pub(super) fn size_of_step(&self, updates: u64) -> f64 {
+        self.mean_inputs
+            .map_or(1.0, |mean| self.inputs(updates) as f64 / (mean * self.plan.sequences_per_step() as f64))
+    }
+
+    pub(super) fn validation_pairs(&self) -> impl Iterator<Item = Window> {
+        self.validation.iter().flat_map(|data| data.spread(self.plan.seq_len, self.validation_windows()))
     }
 
     /// How many windows or examples a validation takes.
@@ -206,59 +263,4 @@ impl Planned {
         (self.plan.disk_bytes, self.disk_bytes[0]) = (self.disk_bytes[1], self.disk_bytes[1]);
         self
     }
-}
-
-/// Fills in the number of steps, the rates, and how often things happen.
-fn settle_steps(model: &Architecture, scratch: bool, options: &mut TrainOptions, steps_in_epoch: f64) -> Result<Rates> {
-    let steps_in = |epochs: f64| (epochs * steps_in_epoch).ceil() as u64;
-    let usual =
-        if options.overfit_batch { 10 } else { steps_in(1.0).max(if scratch { 1000 } else { steps_in(3.0).min(100) }) };
-    let steps = options.steps.or(options.epochs.take().map(steps_in)).unwrap_or(usual).max(1);
-    options.steps = Some(steps);
-
-    let peak = *options.lr.get_or_insert(match scratch {
-        false if model.parameters.lora.is_some() => 5e-4,
-        false => 1e-4,
-        true if model.config.width >= 768 => 6e-4,
-        true => 1e-3,
-    });
-    let schedule = *options.schedule.get_or_insert(if scratch || options.min_lr.is_some() {
-        Schedule::Cosine
-    } else {
-        Schedule::Constant
-    });
-    let least = *options.min_lr.get_or_insert(peak / 10.0);
-    ensure!(least <= peak || schedule == Schedule::Constant, Usage, "--min-lr {least} is above --lr {peak}");
-    let warmup = *options.warmup.get_or_insert(if scratch && schedule != Schedule::Constant {
-        (steps / 10).min(100)
-    } else {
-        0
-    });
-    let usual_interval = (steps / 8).max(50);
-    let samples = options.eval_every.map_or(usual_interval, |every| if every == 0 { steps } else { every });
-    options.sample_every.get_or_insert(if options.overfit_batch { 0 } else { samples });
-    // A few examples can be learned by heart between two of the usual validations.
-    let is_patient = options.patience.is_some_and(|patience| patience > 0);
-    options.eval_every.get_or_insert(if is_patient {
-        usual_interval.min(steps_in(1.0).max(5))
-    } else {
-        usual_interval
-    });
-    Ok(Rates { schedule, peak, least, warmup, steps })
-}
-
-/// Fixes how many examples or windows a validation takes. Unless it is given in batches, the batch size has no part in it.
-fn settle_validation(options: &mut TrainOptions, data: Option<&Dataset>, seq_len: usize, scratch: bool) -> Result<()> {
-    ensure!(
-        options.patience.unwrap_or(0) == 0 || (data.is_some() && options.eval_every != Some(0)),
-        Usage,
-        "--patience counts validations, and this run has none between its ends; give it validation data, and an --eval-every above 0"
-    );
-    let usual = match data.and_then(Dataset::example_count) {
-        Some(_) => VALIDATION_EXAMPLES,
-        None => (VALIDATION_TOKENS[usize::from(scratch)] / seq_len as u64).max(8),
-    };
-    options.count_validation_in_examples();
-    options.eval_examples.get_or_insert(usual);
-    Ok(())
 }

@@ -5,6 +5,7 @@ use crate::Result;
 use crate::backend::{Backend, Tensor};
 use crate::error::{ensure, error};
 use crate::model::parameters::{GradientSink, Gradients};
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -43,14 +44,21 @@ impl Ranks {
         self.rank() == 0
     }
 
+    /// Every rank's value, in order of rank.
+    pub fn gather<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<Vec<T>> {
+        let Some(peers) = &self.0 else { return Ok(vec![own]) };
+        let read = |text: &String| serde_json::from_str(text).map_err(|_| error!(Device, "the ranks are out of step"));
+        peers.gather(serde_json::json!(own).to_string())?.iter().map(read).collect()
+    }
+
+    /// The leading rank's value, for all.
+    pub fn leaders<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<T> {
+        Ok(if self.0.is_none() { own } else { self.gather(own)?.swap_remove(0) })
+    }
+
     /// Fails, on every rank, unless all have the same value in each field.
     pub fn agree(&self, fields: Value) -> Result<()> {
-        let Some(peers) = &self.0 else { return Ok(()) };
-        let all = peers
-            .gather(fields.to_string())?
-            .iter()
-            .map(|text| serde_json::from_str(text).unwrap_or_default())
-            .collect::<Vec<Value>>();
+        let all = self.gather(fields)?;
         for (rank, other) in all.iter().enumerate() {
             let differing = all[0].as_object().into_iter().flatten().find(|(name, value)| other[name] != **value);
             if let Some((name, value)) = differing {

@@ -8,10 +8,10 @@ impl Trainer {
     /// Moves the run to the CPU, if `error` is that a GPU which `auto` chose has run out of memory.
     pub(super) async fn go_on_with_cpu(&mut self, error: Error) -> Result<()> {
         let (cpu, architecture) = (self.model.device.cpu_instead(error)?, &self.model.architecture);
-        self.planned.place_on(&cpu, architecture, self.model.from_scratch)?;
+        self.planned.place_on(&cpu, architecture, self.model.recipe)?;
         let (mut model, mut step) = (self.model.copied_to(&cpu).await?, self.planned.allocate_step(architecture)?);
         self.planned.prepare(&mut model)?;
-        let [to, from] = [&mut step, &mut self.step].map(|step| step.optimizer.moments.iter_mut().flatten().flatten());
+        let [to, from] = [&mut step, &mut self.step].map(|step| step.optimizer.state_mut().map(|(.., tensor)| tensor));
         self.model.copy_tensors(model.backend(), to.zip(from.map(|tensor| &*tensor)).collect()).await?;
         (self.model, self.step, self.backend) = (model, step, self.planned.backend()?);
         Ok(())

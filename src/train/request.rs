@@ -2,10 +2,12 @@
 //! and a run stores it.
 
 use super::TrainOptions;
+use super::rates::EarlierEnd;
 use super::selection::USUAL_EXAMPLE_LEN;
-use crate::data::{Sources, Split, check_length};
+use crate::data::{Pairs, Sources, Split, check_length};
 use crate::error::{ensure, error};
-use crate::model::load::{FoundModel, Place, is_preset, lasting_name, load_tokenizer, tokenizer_paths};
+use crate::model::Recipe;
+use crate::model::load::{FoundModel, PRESET_NAMES, Place, is_preset, lasting_name, load_tokenizer, tokenizer_paths};
 use crate::{DataOptions, Dataset, ModelOptions, Progress, Result, Tokenizer};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
@@ -33,6 +35,9 @@ pub(crate) struct Request {
     /// Whether a GPU has had no room for larger ones.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_small_loss_chunks: bool,
+    /// How a run against the clock has moved its end.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_ends: Vec<EarlierEnd>,
 }
 
 impl Request {
@@ -75,6 +80,9 @@ impl Request {
     pub fn find_sources(&mut self, progress: &Progress) -> Result<Vec<Sources>> {
         self.options.check()?;
         self.data_options.settled.fix_date();
+        if self.options.dpo_beta.is_some() {
+            self.data_options.settled.pairs = Pairs::Always;
+        }
         let training = Sources::find(&self.data, Split::Training, &self.reading_options(progress))?;
         if self.val_data.is_empty() && self.options.val_fraction > 0.0 && !self.options.overfit_batch {
             self.val_data = training.with_validation.clone();
@@ -98,17 +106,17 @@ impl Request {
         options
     }
 
-    /// The model's tokenizer, its context, and whether it starts from scratch. No weights are downloaded for these.
-    pub(super) fn outline_model(&self, sources: &[Sources], progress: &Progress) -> Result<(Tokenizer, usize, bool)> {
+    /// The model's tokenizer, its context, and its recipe. No weights are downloaded for these.
+    pub(super) fn outline_model(&self, sources: &[Sources], progress: &Progress) -> Result<(Tokenizer, usize, Recipe)> {
         let on_hub = if is_preset(&self.model) { None } else { Place::config_on_hub(&self.model, progress)? };
-        let from_scratch = is_preset(&self.model);
         let model = match on_hub {
             Some(config) => FoundModel::random(config).with_tokenizer(Some(load_tokenizer(&self.model, progress)?))?,
             None => self.find_model(self.choose_tokenizer(sources, progress)?, progress)?,
         };
+        let recipe = if is_preset(&self.model) { model.recipe() } else { Recipe::FineTuning };
         let tokenizer =
             model.tokenizer.ok_or_else(|| error!(Input, "{} has no tokenizer; add its tokenizer.json", self.model))?;
-        Ok((tokenizer, model.architecture.config.context, from_scratch))
+        Ok((tokenizer, model.architecture.config.context, recipe))
     }
 
     pub fn find_model(&self, tokenizer: Option<Tokenizer>, progress: &Progress) -> Result<FoundModel> {
@@ -141,7 +149,7 @@ impl Request {
         ensure!(
             is_preset(&self.model),
             Usage,
-            "{} has its own tokenizer; --tokenizer and --vocab-size apply to the presets tiny, mini and d12",
+            "{} has its own tokenizer; --tokenizer and --vocab-size apply to the presets {PRESET_NAMES}",
             self.model
         );
         ensure!(kind == "bpe" || self.vocab_size.is_none(), Usage, "--vocab-size applies to --tokenizer bpe");

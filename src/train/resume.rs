@@ -93,7 +93,8 @@ impl StoredRun {
     /// Sets another end, if one is given. Both count from the run's start.
     pub fn end_at(&mut self, steps: Option<u64>, epochs: Option<f64>) {
         if steps.is_some() || epochs.is_some() {
-            self.change_options(|options| (options.steps, options.epochs) = (steps, epochs));
+            self.change_options(|options| (options.steps, options.epochs, options.minutes) = (steps, epochs, None));
+            self.request().earlier_ends.clear();
         }
     }
 
@@ -134,8 +135,7 @@ impl StoredRun {
             Some(data) => settings.check_data(folder, &data).map(|()| data)?,
             None => settings.read_data(folder, &model, &host.progress)?,
         };
-        let planned =
-            Planned::new(settings.request.clone(), &model.architecture, model.is_from_scratch(), data, host.clone())?;
+        let planned = Planned::new(settings.request.clone(), &model.architecture, model.recipe(), data, host.clone())?;
         let (steps, done) = (planned.plan.steps, state_in(&folder.latest()).map_or(0, |state| state.step));
         let end = settings
             .request
@@ -159,6 +159,11 @@ impl StoredRun {
             // By way of `.`, so that a run called `tiny` or `gpt2` is not taken for that model.
             return FoundModel::find(&lasting_name(&Path::new(".").join(&folder.path).to_string_lossy()), &options);
         }
+        self.model_at_start()
+    }
+
+    fn model_at_start(&self) -> Result<FoundModel> {
+        let (Self { folder, settings: Settings { request, .. }, .. }, progress) = (self, self.host.progress.clone());
         // The run's own tokenizer has the template that it began with.
         let own = Place::Folder(folder.path.clone()).tokenizer()?;
         let mut request = request.clone();
@@ -173,6 +178,18 @@ impl StoredRun {
     pub fn resume(self, model: &FoundModel, planned: Planned) -> Result<Trainer> {
         let checkpoint = model.trained_file().filter(|_| self.folder.latest().exists());
         let mut trainer = Trainer::start(model, planned, checkpoint)?;
+        if trainer.steps_done() > 0 && trainer.lacks_references() {
+            let Request { model: name, model_checksum, .. } = &self.settings.request;
+            let scored = self.model_at_start().and_then(|start| {
+                ensure!(start.base_checksum()? == *model_checksum, Input, "it has changed since the run began");
+                trainer.score_references_by(&start)
+            });
+            scored.map_err(|error| {
+                error.within(format_args!(
+                    "going on to pairs that the run has not met needs the model that it began with, {name}"
+                ))
+            })?;
+        }
         self.run.map_or(Ok(()), |run| trainer.keep_in(run))?;
         Ok(trainer)
     }

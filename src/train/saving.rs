@@ -1,6 +1,7 @@
 //! How a trainer takes a run, and writes its checkpoints.
 
-use super::run::{Run, Settings, checkpoint};
+use super::run::checkpoint::{self, Resumable};
+use super::run::{Run, Settings};
 use super::{Event, Trainer};
 use crate::Result;
 use crate::files::Sink;
@@ -10,7 +11,9 @@ use crate::formats::run_record::History;
 use crate::formats::tensor_file::TensorFile;
 use serde_json::json;
 use std::path::Path;
-use web_time::Instant;
+use web_time::{Duration, Instant};
+
+pub(super) const SAVE_INTERVAL: Duration = Duration::from_secs(300);
 
 impl Trainer {
     /// Writes a checkpoint into `folder`, from which [`Trainer::resume`] goes on, and which is a model too.
@@ -63,15 +66,26 @@ impl Trainer {
 
     /// Of a checkpoint's weights, before the first step. They borrow the gradients' memory.
     fn validation_loss_of(&mut self, file: &TensorFile) -> Result<f64> {
+        checkpoint::read_weights(&mut self.step.gradients.tensors, &self.model, file)?;
+        self.with_gradients_as_weights(async |trainer| Ok(trainer.evaluate().await?.0.loss))
+    }
+
+    /// Does `work` with what the gradients' memory holds in place of the weights that train.
+    pub(super) fn with_gradients_as_weights<T>(&mut self, work: impl AsyncFnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let exchange = |Self { model, step, .. }: &mut Self| {
             let pairs = model.weights.0.iter_mut().zip(&mut step.gradients.tensors);
             pairs.for_each(|(own, other)| other.iter_mut().for_each(|other| std::mem::swap(own, other)));
         };
-        checkpoint::read_weights(&mut self.step.gradients.tensors, &self.model, file)?;
         exchange(self);
-        let result = pollster::block_on(self.evaluate());
+        let result = pollster::block_on(work(self));
         exchange(self);
-        Ok(result?.loss)
+        result
+    }
+
+    /// After they have changed.
+    pub(super) fn store_settings(&mut self) -> Result<()> {
+        let settings = self.settings();
+        self.run.as_mut().map_or(Ok(()), |run| run.store_settings(&settings))
     }
 
     /// Where its run is now.
@@ -100,7 +114,8 @@ impl Trainer {
         sink: &mut (dyn Sink + Send),
         files: Vec<(&str, String)>,
     ) -> Result<()> {
-        checkpoint::write(sink, &self.model, Some(&self.step.optimizer), self.state(), files).await
+        let resumable = Resumable { optimizer: &self.step.optimizer, preferences: self.preferences.as_ref() };
+        checkpoint::write(sink, &self.model, Some(resumable), self.state(), files).await
     }
 
     /// Saves the best weights, given their validation loss, or else the latest state.
@@ -109,7 +124,8 @@ impl Trainer {
         let (run, best) = (self.run.as_mut().expect("queued only with a run"), validation_loss.is_some());
         let validation_windows = best.then(|| self.planned.validation_windows());
         let state = State { validation_loss, validation_windows, ..state };
-        let path = run.save(&self.model, (!best).then_some(&self.step.optimizer), state).await?;
+        let resumable = Resumable { optimizer: &self.step.optimizer, preferences: self.preferences.as_ref() };
+        let path = run.save(&self.model, (!best).then_some(resumable), state).await?;
         if !best {
             self.saved = (step, Instant::now());
         }

@@ -3,6 +3,7 @@
 use super::TrainOptions;
 use crate::data::{Fitted, Reading, check_length};
 use crate::error::ensure;
+use crate::model::Recipe;
 use crate::{Dataset, Result};
 
 /// The most tokens in an example, unless more are asked for.
@@ -33,13 +34,14 @@ impl Selection {
         mut data: Vec<Dataset>,
         options: &mut TrainOptions,
         context: usize,
-        from_scratch: bool,
+        recipe: Recipe,
         ranks: usize,
     ) -> Result<Self> {
-        let sequences = *options.batch_size.get_or_insert(if from_scratch { 12 } else { 4 }) as u64 * ranks as u64;
+        let sequences = *options.batch_size.get_or_insert(recipe.batch_size()) as u64 * ranks as u64;
         let longest = data.iter().filter_map(Dataset::longest_example).max();
-        let usual_len =
-            longest.map_or(if from_scratch { usize::MAX } else { 64 }, |longest| longest.clamp(1, USUAL_EXAMPLE_LEN));
+        let usual_len = longest.map_or(if recipe.is_from_scratch() { usize::MAX } else { 64 }, |longest| {
+            longest.clamp(1, USUAL_EXAMPLE_LEN)
+        });
         let seq_len = *options.seq_len.get_or_insert(context.min(usual_len));
         check_length(seq_len, context)?;
         let (readings, mut fitted) = (data.iter().map(|data| data.origin.reading.clone()).collect(), Fitted::default());

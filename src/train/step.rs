@@ -1,12 +1,13 @@
 //! One step of training, and all that it keeps on the device besides the weights.
 
-use super::optimizer::Optimizer;
+use super::optimizer::{Optimizer, Update};
+use super::preferences::{Preferences, Ranking};
 use super::ranks::Exchange;
-use crate::backend::{AdamW, Backend, Memory, Totals};
+use crate::backend::{Backend, Memory, Totals};
 use crate::data::Batches;
 use crate::model::parameters::{GradientSink, Gradients};
 use crate::model::{Architecture, Capacity, Compute, Cost, Head, Network};
-use crate::{Dataset, Model, Result};
+use crate::{Dataset, Model, OptimizerKind, Result, TrainOptions};
 
 pub(super) struct Step {
     pub batches: Batches,
@@ -26,6 +27,8 @@ pub(super) struct Outcome {
     /// Before clipping.
     pub norm: f64,
     pub flop: f64,
+    /// Of preferences. Its loss is then the step's.
+    pub ranking: Option<Ranking>,
     /// As in [`Totals`]. The gradient is then wrong.
     pub gradient_overflowed: bool,
     pub operand_overflowed: bool,
@@ -37,68 +40,99 @@ impl Step {
         architecture: &Architecture,
         capacity: Capacity,
         loss_budget: usize,
+        optimizer: OptimizerKind,
     ) -> Result<Self> {
         Ok(Self {
             batches: Batches::new(capacity.rows),
             network: architecture.network(memory, capacity)?,
             head: Head::new(memory, architecture, capacity, loss_budget)?,
             gradients: Gradients::new(memory, &architecture.parameters)?,
-            optimizer: Optimizer::new(memory, &architecture.parameters)?,
+            optimizer: Optimizer::new(memory, optimizer, &architecture.parameters)?,
             gradient_factor: 1.0,
             cost: Cost::of(architecture),
         })
     }
 
     /// Sums the gradients of the windows that `batches` has been started on. It changes no weight, so it may be
-    /// begun again.
+    /// begun again. With `preferences` comes the number of pairs in the step, over all ranks.
     pub async fn find_gradient(
         &mut self,
         backend: &dyn Backend,
         model: &Model,
         data: &Dataset,
+        preferences: Option<(&Preferences, u64)>,
         mut exchange: Option<&mut Exchange>,
     ) -> Result<Outcome> {
         let Self { batches, network, head, gradients, optimizer, gradient_factor, cost } = self;
-        let (on, mut flop) = (Compute { backend, weights: &model.weights }, 0.0);
+        let (on, mut flop, mut ranking) = (Compute { backend, weights: &model.weights }, 0.0, Ranking::default());
         gradients.start_step();
-        backend.enqueue(&mut || {
-            while let Some((batch, is_last)) = batches.next(data) {
-                let other_ranks =
-                    exchange.as_deref_mut().filter(|_| is_last).map(|ranks| ranks as &mut dyn GradientSink);
-                let hidden = network.forward(on, batch)?; // [targets, C]
-                let d_hidden = head.loss(on, hidden, batch, Some(gradients))?; // logits in chunks, never whole
-                network.backward(on, d_hidden, gradients, other_ranks)?; // down to the lowest tensor that trains
-                flop += cost.of_batch(batch);
+        while let Some((batch, is_last)) = batches.next(data) {
+            let other_ranks =
+                exchange.as_deref_mut().filter(|_| is_last).map(|ranks| ranks as &mut (dyn GradientSink + Send));
+            let hidden = backend.run(|| network.forward(on, batch))?; // [targets, C]
+            if let Some((preferences, pairs)) = preferences {
+                backend.run(|| head.loss(on, hidden, batch, None))?;
+                preferences.weigh(
+                    batch,
+                    head.take_losses(backend).await?,
+                    *gradient_factor / pairs as f64,
+                    &mut ranking,
+                );
             }
-            Ok(())
-        })?;
+            let d_hidden = backend.run(|| head.loss(on, hidden, batch, Some(gradients)))?; // logits in chunks, never whole
+            // Down to the lowest tensor that trains.
+            backend.run(|| network.backward(on, d_hidden, gradients, other_ranks.map(|ranks| ranks as _)))?;
+            flop += cost.of_batch(batch);
+        }
         let (loss, mut totals) = (head.take_total(), Totals::default());
         if let Some(exchange) = exchange {
             backend.read_totals(&mut totals, [loss; 2]).await?;
+            let overflows = [totals.gradient_overflowed, totals.operand_overflowed].map(f64::from);
             let mut sums =
-                [totals.loss, flop as f32, totals.gradient_overflowed.into(), totals.operand_overflowed.into()];
+                [totals.loss.into(), flop, overflows[0], overflows[1], ranking.loss, ranking.margin, ranking.right]
+                    .map(|x| x as f32);
             exchange.finish(backend, gradients, &mut sums)?;
             (totals.loss, flop) = (sums[0], sums[1].into());
             (totals.gradient_overflowed, totals.operand_overflowed) = (sums[2] > 0.0, sums[3] > 0.0);
+            ranking = Ranking { loss: sums[4].into(), margin: sums[5].into(), right: sums[6].into() };
             totals.squared_norm = backend.read_one(optimizer.squared_norm(backend, gradients)?).await?;
         } else {
             backend.read_totals(&mut totals, [loss, optimizer.squared_norm(backend, gradients)?]).await?; // the one wait
         }
         let Totals { loss, squared_norm, gradient_overflowed, operand_overflowed } = totals;
         let [loss, norm] = [loss.into(), f64::from(squared_norm).sqrt()].map(|scaled| scaled / *gradient_factor);
-        Ok(Outcome { loss, norm, flop, gradient_overflowed, operand_overflowed })
+        let ranking = preferences.map(|(_, pairs)| ranking.mean_of(pairs));
+        let loss = ranking.map_or(loss, |ranking| ranking.loss);
+        Ok(Outcome { loss, norm, flop, ranking, gradient_overflowed, operand_overflowed })
     }
 
-    /// Makes one update from that gradient, whose `norm` is first cut to `clip` unless that is zero.
+    /// Makes one update from that gradient, which has this `norm` before it is clipped.
     pub fn update(
         &mut self,
         backend: &dyn Backend,
         model: &mut Model,
-        update: AdamW,
-        [norm, clip]: [f64; 2],
+        options: &TrainOptions,
+        (step, learning_rate): (u64, f64),
+        norm: f64,
     ) -> Result<()> {
-        let gradient_scale = if clip > 0.0 { (clip / (norm + 1e-6)).min(1.0) } else { 1.0 } / self.gradient_factor;
+        let clipping = if options.grad_clip > 0.0 { (options.grad_clip / (norm + 1e-6)).min(1.0) } else { 1.0 };
+        let update = Update { step, learning_rate, gradient_scale: clipping / self.gradient_factor };
+        self.apply(backend, model, options, update)
+    }
+
+    /// Takes as long as an update. Before the first, it changes nothing.
+    pub fn rehearse_update(&mut self, backend: &dyn Backend, model: &mut Model, options: &TrainOptions) -> Result<()> {
+        self.apply(backend, model, options, Update { step: 1, learning_rate: 0.0, gradient_scale: 0.0 })
+    }
+
+    fn apply(
+        &mut self,
+        backend: &dyn Backend,
+        model: &mut Model,
+        options: &TrainOptions,
+        update: Update,
+    ) -> Result<()> {
         let weights = (&model.architecture.parameters, &mut model.weights);
-        self.optimizer.update(backend, weights, &self.gradients, &AdamW { gradient_scale, ..update })
+        self.optimizer.update(backend, weights, &self.gradients, options, update)
     }
 }

@@ -47,6 +47,9 @@ pub(crate) struct Survey {
     /// In tokens, of examples before they are cut, or of documents.
     pub lengths: Lengths,
     pub samples: Vec<Vec<Stretch>>,
+    /// Of preferences: the other side of each.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rejected: Vec<Vec<Stretch>>,
 }
 
 #[derive(Serialize)]
@@ -144,19 +147,21 @@ impl Survey {
     /// Reads the data as training would, with no need of the model's weights, and shows so many `samples` of it.
     pub fn of(mut request: Request, samples: usize, progress: &Progress) -> Result<Self> {
         let sources = request.find_sources(progress)?;
-        let (tokenizer, context, from_scratch) = request.outline_model(&sources, progress)?;
+        let (tokenizer, context, recipe) = request.outline_model(&sources, progress)?;
         let data = request.read(&sources, Some(&tokenizer), context)?;
         ensure!(!data[0].is_empty(), Input, "the data holds no rows and no text");
         let documents = |data| Dataset::documents(data, tokenizer.end_token);
         let lengths = |data| -> Vec<_> {
             match Dataset::example_count(data) {
-                Some(_) => Dataset::rows(data).flatten().map(Window::len).collect(),
+                Some(_) => {
+                    Dataset::rows(data).flatten().flat_map(|example| data.sides(example)).map(Window::len).collect()
+                }
                 None => documents(data).map(|document| document.len()).collect(),
             }
         };
         let lengths = Lengths::of(data.iter().flat_map(lengths).collect());
 
-        let selection = Selection::new(data.clone(), &mut request.options, context, from_scratch, 1)?;
+        let selection = Selection::new(data.clone(), &mut request.options, context, recipe, 1)?;
         let (Selection { training, validation, seq_len, readings, .. }, mut counts) =
             (&selection, Counts::of(&selection));
         selection
@@ -178,6 +183,11 @@ impl Survey {
             examples: training.example_count(),
             validation_examples: validation.as_ref().and_then(Dataset::example_count),
             lengths,
+            rejected: windows
+                .clone()
+                .take(samples)
+                .filter_map(|(data, window)| Some(stretches(data, data.rejected(&window)?, &tokenizer)))
+                .collect::<Result<_>>()?,
             samples: windows
                 .take(samples)
                 .map(|(data, window)| stretches(data, &window, &tokenizer))

@@ -1,11 +1,14 @@
 //! The trainer: a stepper that prints nothing and owns no thread.
 
+use super::clock::{Clock, SPARE_STEPS};
 use super::loss_scale::Verdict;
+use super::preferences::{Preferences, Ranking};
 use super::ranks::Exchange;
 use super::run::{Run, checkpoint};
+use super::saving::SAVE_INTERVAL;
 use super::step::{Outcome, Step};
 use super::{Event, Host, Plan, Planned, Request, TrainOptions};
-use crate::backend::{AdamW, Backend};
+use crate::backend::Backend;
 use crate::error::{ensure, error};
 use crate::evaluate::evaluate;
 use crate::formats::checkpoint::{LossScale, State};
@@ -17,9 +20,7 @@ use crate::{Dataset, Device, Evaluation, Model, Precision, Progress, Result};
 use serde_json::json;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use web_time::{Duration, Instant};
-
-const SAVE_INTERVAL: Duration = Duration::from_secs(300);
+use web_time::Instant;
 
 /// Trains a model. Take events from it, with [`Trainer::next_event`] or as an iterator, until there are none.
 pub struct Trainer {
@@ -29,6 +30,9 @@ pub struct Trainer {
     /// The model's device, in the run's precision.
     pub(super) backend: Arc<dyn Backend>,
     exchange: Option<Exchange>,
+    pub(super) preferences: Option<Preferences>,
+    /// With `--minutes`, unless it has been resumed.
+    pub(super) clock: Option<Clock>,
     pub(super) run: Option<Run>,
     updates: u64,
     /// From the first step of a run that was asked to be in f16, whatever its device: ranks must agree on it.
@@ -38,7 +42,7 @@ pub struct Trainer {
     pub(super) validations: Validations,
     stopping: Option<Stop>,
     ended: bool,
-    started: Instant,
+    pub(super) started: Instant,
     /// The step and the time of the latest checkpoint.
     pub(super) saved: (u64, Instant),
 }
@@ -56,13 +60,25 @@ impl Stop {
 
 #[derive(Clone, Copy)]
 enum Action {
+    Rehearse,
     Announce,
+    ScoreReferences,
     Step,
+    KeepTime,
     Validate,
     SaveBest(f64),
     Sample,
     Save,
     Finish,
+}
+
+/// What a piece of work has come to.
+#[allow(clippy::large_enum_variant)] // a step allocates nothing
+pub(crate) enum Piece {
+    Event(Event),
+    /// Nothing to report.
+    Silent,
+    Ended,
 }
 
 impl Trainer {
@@ -81,7 +97,7 @@ impl Trainer {
         device.memory_limit = device.free_memory().map(|free| free.saturating_add(model.parameters().bytes()));
         let prepare = |device: Device| -> Result<_> {
             let (host, architecture) = (Host::alone(device, Progress::silent()), &model.architecture);
-            let planned = Planned::new(request.clone(), architecture, model.from_scratch, data.clone(), host)?;
+            let planned = Planned::new(request.clone(), architecture, model.recipe, data.clone(), host)?;
             Ok((planned.allocate_step(architecture)?, planned))
         };
         match prepare(device) {
@@ -110,7 +126,7 @@ impl Trainer {
             Ok((model, step))
         };
         let (model, step) = allocate(&planned).or_else(|error| {
-            planned.place_on(&planned.host.device.cpu_instead(error)?, &model.architecture, model.is_from_scratch())?;
+            planned.place_on(&planned.host.device.cpu_instead(error)?, &model.architecture, model.recipe())?;
             allocate(&planned)
         })?;
         Self::assemble(model, planned, step, checkpoint)
@@ -129,31 +145,51 @@ impl Trainer {
             .iter_mut()
             .zip(&planned.data.origin.layout)
             .for_each(|(tokenizer, layout)| tokenizer.adopt(layout));
-        let State { step: updates, loss_scale, .. } =
-            checkpoint.map_or(Ok(State::default()), |file| checkpoint::restore(&mut step.optimizer, &model, file))?;
+        let mut preferences = planned.plan.dpo_beta.map(Preferences::new);
+        let restore = |file| checkpoint::restore(&mut step.optimizer, preferences.as_mut(), &model, file);
+        let State { step: updates, loss_scale, .. } = checkpoint.map_or(Ok(State::default()), restore)?;
         let loss_scale = loss_scale.filter(|_| planned.options().precision == Precision::F16);
         if loss_scale.is_some_and(|scale| scale.is_in_f32) && planned.plan.precision == Precision::F16 {
             planned.plan.precision = Precision::F32;
             planned.plan.notes.push("this run has outgrown the range of f16, and goes on in f32".to_owned());
         }
-        let validate =
-            (updates == 0 && planned.host.ranks.leads() && planned.validation.is_some()).then_some(Action::Validate);
-        Ok(Self {
+        let clock = planned.options().minutes.map(Clock::new);
+        let first = [
+            (clock.is_some(), Action::Rehearse),
+            (true, Action::Announce),
+            (preferences.is_some(), Action::ScoreReferences),
+            (updates == 0 && planned.host.ranks.leads() && planned.validation.is_some(), Action::Validate),
+        ];
+        let mut trainer = Self {
             backend: planned.backend()?,
             exchange: Exchange::new(&planned.host.ranks),
             model,
             planned,
             step,
+            preferences,
+            clock,
             run: None,
             updates,
             loss_scale,
-            queue: [Action::Announce].into_iter().chain(validate).collect(),
+            queue: first.into_iter().filter_map(|(is_due, action)| is_due.then_some(action)).collect(),
             validations: Validations::default(),
             stopping: None,
             ended: false,
             started: Instant::now(),
             saved: (updates, Instant::now()),
-        })
+        };
+        trainer.list_needed_references();
+        Ok(trainer)
+    }
+
+    fn list_needed_references(&mut self) {
+        let steps = match (&self.clock, self.plan().steps) {
+            (Some(_), steps) => (SPARE_STEPS * steps as f64) as u64,
+            // A model that has no name cannot be asked again, should the run be made longer.
+            (None, _) if self.request().model.is_empty() && self.updates == 0 => u64::MAX,
+            (None, steps) => steps,
+        };
+        self.list_references(steps, true);
     }
 
     /// Sends the operations of every later step through a wrapper, which may time or count them.
@@ -218,9 +254,20 @@ impl Trainer {
     /// Does the next piece of work. `None` follows [`Event::Done`], or an error. Before an error, a run saves the steps
     /// that it has made, if it can. If the future is dropped, the next call takes the same work up again.
     pub async fn next_event(&mut self) -> Result<Option<Event>> {
+        loop {
+            match self.next_piece().await? {
+                Piece::Event(event) => return Ok(Some(event)),
+                Piece::Silent => {}
+                Piece::Ended => return Ok(None),
+            }
+        }
+    }
+
+    /// The same, but it also returns between pieces of work that have no event, so that it can be told to stop.
+    pub(crate) async fn next_piece(&mut self) -> Result<Piece> {
         while !self.ended {
             let error = match self.advance().await {
-                Ok(event) => return Ok(Some(event)),
+                Ok(event) => return Ok(event.map_or(Piece::Silent, Piece::Event)),
                 // An update that is half made must be neither saved nor repeated.
                 Err(error) if self.ended => return Err(error),
                 Err(error) => error,
@@ -231,20 +278,22 @@ impl Trainer {
                 return Err(error);
             }
         }
-        Ok(None)
+        Ok(Piece::Ended)
     }
 
     pub(super) fn is_announced(&self) -> bool {
-        !matches!(self.queue.front(), Some(Action::Announce))
+        !matches!(self.queue.front(), Some(Action::Rehearse | Action::Announce))
     }
 
     pub(super) fn is_unsaved(&self) -> bool {
         self.run.is_some() && self.saved.0 != self.updates
     }
 
-    async fn advance(&mut self) -> Result<Event> {
+    async fn advance(&mut self) -> Result<Option<Event>> {
         if self.stopping.is_some() {
-            self.queue.retain(|action| !matches!(action, Action::Step | Action::Validate | Action::Sample));
+            self.queue.retain(|action| {
+                matches!(action, Action::Announce | Action::SaveBest(_) | Action::Save | Action::Finish)
+            });
         }
         if self.queue.is_empty() {
             self.queue.push_back(match self.stopping.is_some() || self.updates >= self.plan().steps {
@@ -253,17 +302,39 @@ impl Trainer {
                 true => Action::Finish,
             });
         }
-        let event = match self.queue[0] {
-            Action::Announce => Event::Plan(self.plan().clone()),
-            Action::Step => self.step().await?,
-            Action::Validate => self.validate().await?,
-            Action::Sample => self.planned.sample(&self.model, self.updates).await?,
-            Action::SaveBest(loss) => self.checkpoint(Some(loss)).await?,
-            Action::Save => self.checkpoint(None).await?,
-            Action::Finish => self.backend.finish().await.map(|()| self.done())?,
+        let (action, start) = (self.queue[0], Instant::now());
+        let event = match action {
+            Action::Rehearse => self.rehearse().await.map(|()| self.list_needed_references()).map(|()| None)?,
+            Action::Announce => Some(Event::Plan(self.plan().clone())),
+            Action::ScoreReferences if self.lacks_references() => {
+                ensure!(self.updates == 0, Input, "the checkpoint lacks the reference of some pairs; start a new run");
+                return self.score_references().await.map(|()| None);
+            }
+            Action::ScoreReferences => None,
+            Action::Step => Some(self.step().await?),
+            Action::KeepTime => self.keep_time().map(|()| None)?,
+            Action::Validate => Some(self.validate().await?),
+            Action::Sample => Some(self.planned.sample(&self.model, self.updates).await?),
+            Action::SaveBest(loss) => Some(self.checkpoint(Some(loss)).await?),
+            Action::Save => Some(self.checkpoint(None).await?),
+            Action::Finish => Some(self.backend.finish().await.map(|()| self.done())?),
         };
+        self.tell_clock(action, start.elapsed().as_secs_f64());
         self.ended = matches!(self.queue.pop_front(), Some(Action::Finish));
-        self.record(&event).map(|()| event)
+        event.iter().try_for_each(|event| self.record(event)).map(|()| event)
+    }
+
+    fn tell_clock(&mut self, action: Action, seconds: f64) {
+        let Some(mut clock) = self.clock.take() else { return };
+        match action {
+            Action::Step => clock.count_steps(self.planned.size_of_step(self.updates - 1), seconds),
+            Action::Validate => clock.validation = seconds,
+            Action::Sample => clock.sample = seconds,
+            Action::SaveBest(_) => clock.saved_byte = seconds / self.checkpoint_bytes()[0],
+            Action::Save => clock.saved_byte = seconds / self.checkpoint_bytes()[1],
+            _ => {}
+        }
+        self.clock = Some(clock);
     }
 
     fn done(&self) -> Event {
@@ -285,26 +356,46 @@ impl Trainer {
         self.run.as_mut().map_or(Ok(()), |run| run.record(event))
     }
 
+    /// What a step's loss is a mean over: its targets, or its pairs.
+    fn terms_of_step(&self, updates: u64) -> u64 {
+        self.planned.windows(updates).map(|window| if self.preferences.is_some() { 1 } else { window.targets }).sum()
+    }
+
+    /// Of the step after so many updates, with its loss multiplied by `factor`.
+    async fn try_gradient(&mut self, updates: u64, factor: f64) -> Result<Outcome> {
+        let (planned, terms) = (&self.planned, self.terms_of_step(updates));
+        // Each term weighs one over the whole step's, so neither passes nor ranks change a gradient. A pair is weighed
+        // only once its losses are known.
+        let weight = if self.preferences.is_some() { 1.0 } else { (factor / terms as f64) as f32 };
+        self.step.batches.start_pairs(&planned.data, planned.windows_of(planned.host.ranks.rank(), updates), weight);
+        self.step.gradient_factor = factor;
+        let preferences = self.preferences.as_ref().map(|preferences| (preferences, terms));
+        self.step.find_gradient(&*self.backend, &self.model, &planned.data, preferences, self.exchange.as_mut()).await
+    }
+
+    /// Does the work of that step before the first, and changes nothing.
+    pub(super) async fn rehearse_step(&mut self, updates: u64) -> Result<()> {
+        if self.try_gradient(updates, 1.0).await?.norm.is_finite() {
+            self.step.rehearse_update(&*self.backend, &mut self.model, self.planned.options())?;
+        }
+        self.backend.finish().await
+    }
+
     /// Of the next step. In f16 it tries until nothing overflows; data and dropout depend only on the step's number.
     async fn find_gradient(&mut self) -> Result<Outcome> {
-        let targets: u64 = self.planned.windows(self.updates).map(|window| window.targets).sum();
-        if self.planned.options().precision == Precision::F16 {
-            self.loss_scale.get_or_insert_with(|| LossScale::for_a_step_of(targets));
+        if self.planned.options().precision == Precision::F16 && self.loss_scale.is_none() {
+            // A pair's targets begin by weighing half of β.
+            let each = self.plan().dpo_beta.map_or(1.0, |beta| beta / 2.0);
+            self.loss_scale = Some(LossScale::for_a_step_of((self.terms_of_step(self.updates) as f64 / each) as u64));
         }
         loop {
-            let (planned, factor) = (&self.planned, self.loss_scale.map_or(1.0, LossScale::factor));
-            // Each target weighs one over the whole step's targets, so neither passes nor ranks change a gradient.
-            let windows = planned.windows_of(planned.host.ranks.rank(), self.updates);
-            self.step.batches.start(&planned.data, windows, (factor / targets as f64) as f32);
-            self.step.gradient_factor = factor;
-            let outcome =
-                self.step.find_gradient(&*self.backend, &self.model, &planned.data, self.exchange.as_mut()).await?;
+            let outcome = self.try_gradient(self.updates, self.loss_scale.map_or(1.0, LossScale::factor)).await?;
             match self.loss_scale.as_mut().map_or(Verdict::Keep, |scale| scale.judge(&outcome)) {
                 Verdict::Keep => return Ok(outcome),
                 Verdict::Repeat => {}
                 Verdict::RepeatInF32(why) => {
                     let step = self.updates + 1;
-                    planned.host.progress.notice(&format!("At step {step} {why}, so the run goes on in f32."));
+                    self.planned.host.progress.notice(&format!("At step {step} {why}, so the run goes on in f32."));
                     self.planned.plan.precision = Precision::F32;
                     self.backend = self.planned.backend()?;
                 }
@@ -314,18 +405,16 @@ impl Trainer {
 
     async fn step(&mut self) -> Result<Event> {
         let (start, step) = (Instant::now(), self.updates + 1);
-        let (Outcome { loss, norm, flop, .. }, planned) = (self.find_gradient().await?, &self.planned);
+        let (Outcome { loss, norm, flop, ranking, .. }, planned) = (self.find_gradient().await?, &self.planned);
         ensure!(
             loss.is_finite() && norm.is_finite(),
             Diverged,
             "at step {step} the loss is {loss} and the gradient's norm {norm}, so the run stopped without that update; lower --lr"
         );
 
-        let (&TrainOptions { beta1, beta2, weight_decay, grad_clip, .. }, learning_rate) =
-            (planned.options(), planned.rates.at(step));
-        let update = AdamW { step, learning_rate, beta1, beta2, epsilon: 1e-8, weight_decay, gradient_scale: 1.0 };
+        let learning_rate = planned.rates.at(step);
         self.step
-            .update(&*self.backend, &mut self.model, update, [norm, grad_clip])
+            .update(&*self.backend, &mut self.model, planned.options(), (step, learning_rate), norm)
             .inspect_err(|_| self.ended = true)?;
 
         self.stopping = self.stopping.or(self.exchange.as_ref().and_then(|exchange| exchange.stopping));
@@ -333,16 +422,18 @@ impl Trainer {
         self.queue_what_is_due();
 
         let seconds = start.elapsed().as_secs_f64().max(1e-9);
-        let inputs: u64 = self.planned.windows(step - 1).map(|window| window.inputs() as u64).sum();
         Ok(Event::Step {
             step,
             loss,
             grad_norm: norm,
             lr: learning_rate,
             step_ms: seconds * 1e3,
-            tokens_per_second: inputs as f64 / seconds,
+            tokens_per_second: self.planned.inputs(step - 1) as f64 / seconds,
             gflops: flop / seconds / 1e9,
             loss_scale: (self.plan().precision == Precision::F16).then_some(self.step.gradient_factor),
+            margin: ranking.map(|ranking| ranking.margin),
+            accuracy: ranking.map(|ranking| ranking.right),
+            steps: self.clock.as_ref().map(|_| self.plan().steps),
         })
     }
 
@@ -358,25 +449,40 @@ impl Trainer {
             && is_due(options.sample_every);
         let save = self.run.is_some()
             && (is_due(options.save_every) || (options.save_every.is_none() && self.saved.1.elapsed() > SAVE_INTERVAL));
-        let actions = [(validate, Action::Validate), (sample, Action::Sample), (save, Action::Save)];
+        let keep_time = self.clock.is_some() && self.updates < plan.steps;
+        let actions = [
+            (validate, Action::Validate),
+            (sample, Action::Sample),
+            (save, Action::Save),
+            (keep_time, Action::KeepTime),
+        ];
         self.queue.extend(actions.into_iter().filter_map(|(due, action)| due.then_some(action)));
     }
 
-    pub(super) async fn evaluate(&mut self) -> Result<Evaluation> {
+    /// With the ranking, if the data is preferences.
+    pub(super) async fn evaluate(&mut self) -> Result<(Validation, Option<Ranking>)> {
+        let step = self.updates;
+        if self.preferences.is_some() {
+            let (ranking, tokens) = self.rank_validation().await?;
+            return Ok((Validation { step, loss: ranking.loss, tokens }, Some(ranking)));
+        }
         let (Planned { plan, validation, .. }, Step { network, head, batches, .. }) = (&self.planned, &mut self.step);
         let (data, windows) = (validation.as_ref().expect("asked only with data"), self.planned.validation_windows());
         let buffers: (&mut dyn Network, _, _) = (&mut **network, head, batches);
-        evaluate(&self.model, buffers, data, (plan.seq_len, windows), &Progress::silent(), None).await
+        let Evaluation { loss, tokens, .. } =
+            evaluate(&self.model, buffers, data, (plan.seq_len, windows), &Progress::silent(), None).await?;
+        Ok((Validation { step, loss, tokens }, None))
     }
 
     async fn validate(&mut self) -> Result<Event> {
-        let result = self.evaluate().await?;
-        if self.updates > 0 && self.run.as_ref().is_some_and(|run| result.loss < run.best_loss) {
-            self.queue.insert(1, Action::SaveBest(result.loss));
+        let (found @ Validation { step, loss, tokens }, ranking) = self.evaluate().await?;
+        if step > 0 && self.run.as_ref().is_some_and(|run| loss < run.best_loss) {
+            self.queue.insert(1, Action::SaveBest(loss));
         }
-        self.validations.push(Validation { step: self.updates, loss: result.loss, tokens: result.tokens });
+        self.validations.push(found);
         self.stop_if_out_of_patience();
-        Ok(Event::Eval { step: self.updates, loss: result.loss, tokens: result.tokens })
+        let (margin, accuracy) = ranking.map(|ranking| (ranking.margin, ranking.right)).unzip();
+        Ok(Event::Eval { step, loss, tokens, margin, accuracy })
     }
 }
 

@@ -20,8 +20,10 @@ import fine_tuning
 import large_models
 import limits
 import peers
+import preferences
 import products
 import reading
+import recipes
 from common import BINARY, CORES, GPT2, ROOT, SMOLLM2, apart, json_lines, output, table, tilegrad
 
 
@@ -165,6 +167,11 @@ def main() -> None:
         "int8_loss": lambda _: fine_tuning.int8_loss(),
         "fine_tuning": lambda arguments: fine_tuning.fine_tuning(arguments.rounds),
         "main_job": lambda _: fine_tuning.main_job(),
+        "preferences": lambda arguments: preferences.preferences(arguments.rounds),
+        "time_to_loss": lambda arguments: recipes.time_to_loss(arguments.rounds),
+        "loss_by_seconds": lambda _: recipes.loss_by_seconds(),
+        "other_texts": lambda _: recipes.other_texts(),
+        "adamw8": lambda arguments: recipes.adamw8(arguments.rounds),
         "qwen3": lambda arguments: large_models.qwen3(arguments.rounds),
         "weight_types": lambda arguments: large_models.weight_types(arguments.rounds),
         "k_types": lambda _: large_models.k_types(),

@@ -38,6 +38,15 @@ fn matches_pytorch_whole_and_in_shards() {
 
 #[test]
 #[ignore = "needs a GPU; a software one will do"]
+fn the_optimisers_and_dpo_match_pytorch_and_resume() {
+    let device = gpu("default");
+    crate::optimizers::check_muon_against_pytorch(&device);
+    crate::preferences::check_against_pytorch(&device);
+    crate::optimizers::check_exact_resumes("--device gpu --gpu-limits default");
+}
+
+#[test]
+#[ignore = "needs a GPU; a software one will do"]
 fn the_backward_pass_may_stop_at_any_layer() {
     crate::pytorch::check_each_lowest_layer(&gpu("default"));
 }

@@ -20,9 +20,9 @@ pub fn unbalanced(folder: &Folder, factor: f32) -> &'static str {
 /// Losses within 0.01, and the gradients' norms within 1%.
 pub fn assert_steps_agree(in_f16: &Outcome, in_f32: &Outcome) {
     assert_within(&in_f16.series("step", "loss"), &in_f32.series("step", "loss"), 0.01);
-    let [norms, expected] =
-        [in_f16, in_f32].map(|run| Vec::from_iter(run.series("step", "grad_norm").into_iter().map(f64::ln)));
-    assert_within(&norms, &expected, 0.01);
+    let [norms, expected] = [in_f16, in_f32].map(|run| run.series("step", "grad_norm"));
+    let ratios = Vec::from_iter(norms.iter().zip(&expected).map(|(norm, expected)| norm / expected));
+    assert_within(&ratios, &vec![1.0; expected.len()], 0.01);
 }
 
 #[test]

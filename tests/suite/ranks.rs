@@ -56,6 +56,40 @@ mod with_mpi {
     }
 
     #[test]
+    fn every_optimiser_gives_the_losses_of_one_process_and_resumes_exactly() {
+        for optimizer in ["muon", "adamw8"] {
+            let (folder, train) = (Folder::new(), |size, rest| train(size, &format!("--optimizer {optimizer} {rest}")));
+            let losses = |run: Outcome| run.succeeds().series("step", "loss");
+            let whole = losses(run(&folder, 2, &train(2, "--steps 5")));
+            assert_within(&whole, &losses(folder.run(&train(4, "--steps 5"))), 1e-3);
+            run(&folder, 2, &train(2, "--steps 2 --out run")).succeeds();
+            assert_eq!(losses(run(&folder, 2, "train --resume run --steps 5 --json --device cpu")), whole[2..]);
+        }
+    }
+
+    #[test]
+    fn ranks_share_pairs_and_their_reference() {
+        let folder = crate::preferences::with_pairs(60);
+        let train = "train --model model --data pairs.jsonl --lr 1e-3 --sample-every 0 --device cpu --json";
+        let alone = folder.run(&format!("{train} --batch-size 6 --steps 12")).succeeds();
+        let first = run(&folder, 3, &format!("{train} --batch-size 2 --steps 2 --out run")).succeeds();
+        let second = run(&folder, 2, "train --resume run --steps 12 --device cpu --json").succeeds();
+        for field in ["loss", "margin", "accuracy"] {
+            assert_within(
+                &[&first, &second].map(|part| part.series("step", field)).concat(),
+                &alone.series("step", field),
+                1e-4,
+            );
+        }
+    }
+
+    #[test]
+    fn ranks_agree_on_the_steps_that_fit_the_time() {
+        let folder = Folder::new();
+        crate::minutes::check_settled(&folder, &run(&folder, 2, &train(1, "--minutes 0.01 --out timed")).succeeds());
+    }
+
+    #[test]
     fn all_ranks_end_well_when_patience_runs_out() {
         let folder = Folder::new();
         let train = format!("{} --steps 500 --patience 2 --json", crate::choosing::overfitting(&folder));

@@ -59,7 +59,7 @@ impl<'a> Multiply<'a> {
     }
 
     /// Cuts the product at the shards' borders, then into pieces short enough for one submission.
-    fn cut(
+    pub fn cut(
         self,
         gpu: &Gpu,
         out: impl Iterator<Item = (usize, View<'a>)>,
@@ -152,7 +152,11 @@ impl Gpu {
     /// Products that do not depend on one another.
     pub(super) fn multiply(&self, products: &[(Output, Product)]) -> Result<()> {
         let cuts = products.iter().map(|(out, product)| self.cut(out.tensor, out.accumulate, product));
-        let cuts: Vec<_> = cuts.collect();
+        self.launch_cuts(cuts.collect())
+    }
+
+    /// The same, once each is in its pieces.
+    pub(super) fn launch_cuts(&self, cuts: Vec<Vec<Piece>>) -> Result<()> {
         match cuts.iter().all(|pieces| pieces.len() <= 1) {
             true => self.launch_together(&cuts.concat()),
             false => self.launch_in_turn(&cuts.concat()),

@@ -1,6 +1,6 @@
 //! The GPU back end. `adapter` opens a device, `queue` submits to its `driver` and can `count` the work, and `storage`
-//! places tensors in its `memory`. `operations`, `norms`, `attention`, and `matmul` by way of `launch` and `piece`,
-//! dispatch the kernels that `shaders` makes; `tuning` picks among their `design`s.
+//! places tensors in its `memory`. `operations`, `norms`, `attention`, `optimizers`, and `matmul` by way of `launch` and
+//! `piece`, dispatch the kernels that `shaders` makes; `tuning` picks among their `design`s.
 
 mod adapter;
 mod attention;
@@ -13,6 +13,7 @@ mod matmul;
 mod memory;
 mod norms;
 mod operations;
+mod optimizers;
 mod piece;
 pub(crate) mod queue;
 pub(crate) mod shaders;

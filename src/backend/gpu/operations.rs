@@ -11,8 +11,8 @@ use super::storage::{self, Run, View};
 use crate::Result;
 use crate::backend::{Activation, Attended, Attention, Lookup, NormGradients, Number, Role, Rotary, Totals};
 use crate::backend::{
-    AdamW, AttentionShape, Backend, Dropout, Form, HeadLoss, Ids, Norm, Output, Pending, Precision, Product, Shape,
-    Tensor, Trained, fused,
+    AdamW, AttentionShape, Backend, Dropout, EachTrained, Form, HeadLoss, Ids, Muon, Norm, Output, Pending, Precision,
+    Product, Shape, Tensor, fused,
 };
 use crate::error::ensure;
 use std::iter::once;
@@ -43,7 +43,7 @@ impl Gpu {
     }
 
     /// The same, with an invocation for each of `count` places, at which it reads and writes `values_each` in all.
-    fn run_on_each(
+    pub(super) fn run_on_each(
         &self,
         shader: Shader,
         bindings: [&[Binding]; 2],
@@ -148,6 +148,10 @@ impl Backend for Gpu {
 
     fn attention_workspace(&self, rows: usize, shape: AttentionShape) -> Shape {
         (rows, shape.heads)
+    }
+
+    fn muon_workspace(&self, matrices: &[Shape]) -> Vec<Shape> {
+        super::optimizers::muon_workspace(matrices)
     }
 
     fn write(&self, to: &mut Tensor, first_row: usize, values: &[f32]) -> Result<()> {
@@ -393,34 +397,15 @@ impl Backend for Gpu {
         self.total(Output::overwrite(out), scratch.results.whole(), sums)
     }
 
-    fn adamw(&self, parameters: &mut dyn Iterator<Item = Trained>, update: &AdamW) -> Result<()> {
-        let tensors = parameters.map(|p| ([&*p.values, p.gradient, &*p.first_moment, &*p.second_moment], p.decays));
-        let ([keep, rate, root_correction], AdamW { beta1, beta2, .. }) = (update.factors(), *update);
-        let [beta1, rest1, beta2, rest2, epsilon, gradient_scale] =
-            [beta1, 1.0 - beta1, beta2, 1.0 - beta2, update.epsilon, update.gradient_scale].map(|x| x as f32);
-        storage::runs(tensors).into_iter().try_for_each(
-            |Run { starts: [values, gradient, first, second], words, tag: decays }| {
-                let arguments = words![
-                    words / 4,
-                    values.at / 4,
-                    gradient.at / 4,
-                    first.at / 4,
-                    second.at / 4,
-                    if decays { keep } else { 1.0 },
-                    rate,
-                    root_correction,
-                    beta1,
-                    rest1,
-                    beta2,
-                    rest2,
-                    epsilon,
-                    gradient_scale,
-                ];
-                let [values, first, second, gradient] =
-                    [values, first, second, gradient].map(|view| view.buffer.whole());
-                let bindings = [&[values, first, second][..], &[gradient]];
-                self.run_on_each(Shader::Plain("adamw", ""), bindings, arguments, [words / 4, 4 * 7])
-            },
-        )
+    fn adamw(&self, parameters: EachTrained<2>, update: &AdamW) -> Result<()> {
+        self.update_by_adamw(parameters, update)
+    }
+
+    fn adamw8(&self, parameters: EachTrained<1>, update: &AdamW) -> Result<()> {
+        self.update_by_adamw8(parameters, update)
+    }
+
+    fn muon(&self, parameters: EachTrained<1>, workspace: &mut [Tensor], update: &Muon) -> Result<()> {
+        self.update_by_muon(parameters, workspace, update)
     }
 }

@@ -4,7 +4,7 @@ use super::attention::{Pass, SPAN, TILE_THREADS};
 use super::design::{Design, Epilogue};
 use super::queue::MAX_JOBS;
 use crate::Result;
-use crate::backend::{Activation, Form, Number};
+use crate::backend::{Activation, Form, Number, PackedMoments};
 use crate::error::error;
 use minijinja::{Environment, context};
 use std::sync::LazyLock;
@@ -16,6 +16,8 @@ pub(crate) enum Shader {
     Plain(&'static str, &'static str),
     /// The lookup, in a table of this number type.
     Embedding(Number),
+    /// AdamW on packed moments.
+    PackedAdamW,
     Gated {
         activation: Activation,
         backward: bool,
@@ -51,9 +53,9 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
         ($($name:literal)*) => { [$(($name, include_str!(concat!("../../../wgsl/", $name, ".wgsl")))),*] };
     }
     let files = files!(
-        "activation" "adamw" "attention" "attention_decoding" "bfs" "common" "copy" "counter" "dropout" "embedding" "gated"
-        "heads" "jobs" "loss" "matmul" "matmul_cooperative" "matmul_naive" "matmul_parts" "matmul_thin" "matmul_tiled"
-        "norm" "reduce" "rotary" "sequence" "sum" "weights"
+        "activation" "adamw" "adamw8" "attention" "attention_decoding" "bfs" "common" "copy" "counter" "dropout" "embedding"
+        "gated" "heads" "jobs" "loss" "matmul" "matmul_cooperative" "matmul_naive" "matmul_parts" "matmul_thin"
+        "matmul_tiled" "muon" "norm" "reduce" "rotary" "sequence" "sum" "weights"
     );
     let mut templates = Environment::new();
     templates.set_syntax(
@@ -76,6 +78,7 @@ impl Shader {
     pub fn name(self) -> String {
         match self {
             Self::Plain(file, pass) => format!("{file} {pass}").trim_end().to_owned(),
+            Self::PackedAdamW => "adamw8".to_owned(),
             Self::Embedding(_) => "embedding".to_owned(),
             Self::Gated { backward, .. } => if backward { "gated backward" } else { "gated" }.to_owned(),
             Self::Norm { pass, .. } => if pass == "forward" { "norm" } else { "norm backward" }.to_owned(),
@@ -93,6 +96,7 @@ impl Shader {
         match self {
             Self::Plain("counter", _) => 1,
             Self::Plain(..) | Self::Embedding(_) | Self::Gated { .. } => 256,
+            Self::PackedAdamW => PackedMoments::BLOCK / 4,
             Self::Norm { threads, .. } => threads,
             Self::Attention { .. } => TILE_THREADS,
             Self::Decoding { .. } => SPAN,
@@ -113,6 +117,10 @@ impl Shader {
         let mut enables = String::new();
         let (file, variables) = match self {
             Self::Plain(file, pass) => (file, context!(PASS => pass)),
+            Self::PackedAdamW => (
+                "adamw8",
+                context!(BLOCK => PackedMoments::BLOCK, DITHER => PackedMoments::DITHER, LEAST_SECOND_CODE => PackedMoments::LEAST_SECOND_CODE),
+            ),
             Self::Norm { pass, threads } => ("norm", context!(PASS => pass, THREADS => threads)),
             Self::Attention { pass, blocks, aligned } => {
                 ("attention", context!(PASS => lowercase(pass), BLOCKS => blocks, ALIGNED => aligned))
@@ -186,6 +194,8 @@ impl Shader {
             ("sum", ""),
         ];
         let mut variants = plain.map(|(file, pass)| Self::Plain(file, pass)).to_vec();
+        variants.extend(["average", "normalise", "mirror", "apply"].map(|pass| Self::Plain("muon", pass)));
+        variants.push(Self::PackedAdamW);
         for activation in [Silu, GeluTanh] {
             variants.extend([false, true].map(|backward| Self::Gated { activation, backward }));
         }

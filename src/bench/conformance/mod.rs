@@ -2,6 +2,7 @@
 //! `tilegrad doctor` runs this on the user's machine, and the tests run it on every device and kernel.
 
 mod attention;
+mod optimizers;
 mod products;
 mod rows;
 mod together;
@@ -54,7 +55,12 @@ pub(crate) async fn run(device: &crate::Device) -> Result<Vec<Check>> {
     suite.gates().await?;
     suite.copy_rows().await?;
     suite.add_and_dropout().await?;
-    suite.optimiser().await?;
+    suite.adamw().await?;
+    suite.adamw8().await?;
+    // Its products take the results of others, which f16 does not hold exactly.
+    if !takes_f16 {
+        suite.muon().await?;
+    }
     Ok(suite.checks)
 }
 

@@ -2,7 +2,7 @@
 
 use super::Suite;
 use crate::Result;
-use crate::backend::{Activation, AdamW, Dropout, Lookup, Memory, Norm, NormGradients, Number, Role, Rotary, Trained};
+use crate::backend::{Activation, Dropout, Lookup, Norm, NormGradients, Role, Rotary};
 use tilegrad_native::{internal as native, plain};
 
 impl Suite<'_> {
@@ -157,65 +157,6 @@ impl Suite<'_> {
                     + residual.map_or(0.0, |residual| residual.values[i])
             };
             self.expect("dropout", &out, &(0..out.len()).map(expected).collect::<Vec<_>>()).await?;
-        }
-        Ok(())
-    }
-
-    /// On groups of tensors, as a model's parameters are allocated.
-    pub(super) async fn optimiser(&mut self) -> Result<()> {
-        let shapes = [(1, 1), (7, 9), (1, 44), (1, 131), (333, 101), (5, 64)];
-        let (mut groups, mut before) = (Vec::new(), Vec::new());
-        for group in 0..4 {
-            let mut tensors = Memory::allocating(self.backend).group(&shapes, Number::F32, Role::Parameter)?;
-            for tensor in &mut tensors {
-                let values: Vec<_> = self
-                    .noise(tensor.len(), 1.0)
-                    .iter()
-                    .map(|&value| if group == 3 { 0.01 + value.abs() } else { value })
-                    .collect();
-                self.backend.write(tensor, 0, &values)?;
-                before.push(plain::widen(&values));
-            }
-            groups.push(tensors);
-        }
-        let [values, gradients, first, second] = &mut groups[..] else { unreachable!("there are four") };
-        let before = |group: usize, index: usize| &before[group * shapes.len() + index];
-
-        let mut total = self.blank(1, 1)?;
-        self.backend.sum_of_squares(&mut total, &mut gradients.iter())?;
-        self.expect(
-            "gradient norm",
-            &total,
-            &[(0..shapes.len()).flat_map(|index| before(1, index)).map(|g| g * g).sum()],
-        )
-        .await?;
-
-        let update = AdamW {
-            step: 3,
-            learning_rate: 0.1,
-            beta1: 0.9,
-            beta2: 0.95,
-            epsilon: 1e-8,
-            weight_decay: 0.5,
-            gradient_scale: 0.7,
-        };
-        let mut trained = values.iter_mut().zip(gradients.iter()).zip(first.iter_mut().zip(second.iter_mut())).map(
-            |((values, gradient), moments)| Trained {
-                decays: values.rows() > 1,
-                values,
-                gradient,
-                first_moment: moments.0,
-                second_moment: moments.1,
-            },
-        );
-        self.backend.adamw(&mut trained, &update)?;
-        for (index, &(rows, _)) in shapes.iter().enumerate() {
-            let update = AdamW { weight_decay: if rows > 1 { 0.5 } else { 0.0 }, ..update };
-            let expected =
-                plain::adamw(&update, before(0, index), before(1, index), before(2, index), before(3, index));
-            for (tensor, expected) in [&values[index], &first[index], &second[index]].into_iter().zip(expected) {
-                self.expect("adamw", tensor, &expected).await?;
-            }
         }
         Ok(())
     }

@@ -65,6 +65,10 @@ fn line(scores: &Scores) -> String {
         Scores::Loss(found) => {
             format!("loss {:.4}  perplexity {:.2}  on {} tokens", found.loss, found.perplexity, found.tokens)
         }
+        Scores::Preferences { accuracy, correct, examples, interval, lead, of_chosen } => {
+            let share = share(accuracy, correct, examples, interval);
+            format!("chosen reply likelier in {share}  lead {lead:.2}  its loss {:.4}", of_chosen.loss)
+        }
         Scores::Answers { exact_match, correct, examples, interval, f1, cut } => {
             let cut = if cut > 0 { format!("  {cut} cut off by --max-tokens") } else { String::new() };
             format!("exact match {}  F1 {f1:.3}{cut}", share(exact_match, correct, examples, interval))
@@ -79,7 +83,11 @@ fn verdict(name: &str, scores: &Scores, difference: Option<&Difference>) -> Stri
     let Some(&Difference { better, worse, p_value, significant }) = difference else {
         return "The two cut the data into different tokens or windows, so their losses cannot be compared.".to_owned();
     };
-    let what = if matches!(scores, Scores::Loss(_)) { "examples or windows" } else { "examples" };
+    let what = match scores {
+        Scores::Loss(_) => "examples or windows",
+        Scores::Preferences { .. } => "pairs",
+        _ => "examples",
+    };
     let chance = if significant { "is unlikely to be chance" } else { "could be chance" };
     let p_value = if p_value < 0.001 { "p < 0.001".to_owned() } else { format!("p = {p_value:.3}") };
     format!("{name} does better on {better} {what}, and worse on {worse}. That {chance} ({p_value}).")

@@ -62,6 +62,10 @@ pub(super) struct Conversation {
     pub is_bare: bool,
     /// Whether it is one text from a file of prompts, which is continued as it is unless it is said to be a message.
     pub is_lone_text: bool,
+    /// Whether it is a text and its continuation, which any model takes as they are.
+    pub is_transcript: bool,
+    /// The same prompt, with a worse reply.
+    pub rejected: Option<Box<Conversation>>,
 }
 
 fn message(role: &str, content: &str) -> Value {
@@ -78,7 +82,7 @@ fn with_field(message: &Value, name: &str, value: impl Into<Value>) -> Value {
     fields.into_iter().chain([(name.into(), value.into())]).collect()
 }
 
-fn has_role(message: &Value, role: &str) -> bool {
+pub(super) fn has_role(message: &Value, role: &str) -> bool {
     field(message, "role").as_str() == Some(role)
 }
 
@@ -141,7 +145,8 @@ impl Conversation {
     }
 
     pub fn contents(&self) -> impl Iterator<Item = Value> {
-        self.messages.iter().map(|message| field(message, "content"))
+        let rejected = self.rejected.iter().flat_map(|rejected| rejected.messages.last());
+        self.messages.iter().chain(rejected).map(|message| field(message, "content"))
     }
 
     /// What [`PLAIN_TEMPLATE`] writes around the contents.

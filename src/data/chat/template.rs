@@ -44,8 +44,9 @@ pub(crate) struct Template<'a> {
     environment: Environment<'static>,
     usual: Variant,
     for_tools: Option<Variant>,
-    /// Only if the model has no template.
-    for_bare_pairs: Option<Variant>,
+    /// For transcripts, and for bare pairs unless the model has a template of its own.
+    joined: Variant,
+    is_the_models: bool,
     pub(super) literal: Option<Literal>,
     pub(super) longest_prompt: usize,
 }
@@ -79,7 +80,8 @@ impl<'a> Template<'a> {
         Ok(Self {
             usual: compile("chat", own.unwrap_or(PLAIN_TEMPLATE))?,
             for_tools: tokenizer.tool_template.as_deref().map(|source| compile("tool_use", source)).transpose()?,
-            for_bare_pairs: own.is_none().then(|| compile("joined", &joined_template(tokenizer)?)).transpose()?,
+            joined: compile("joined", &joined_template(tokenizer)?)?,
+            is_the_models: own.is_some(),
             environment,
             tokenizer,
             encoder: Encoder::new(tokenizer),
@@ -90,7 +92,8 @@ impl<'a> Template<'a> {
 
     pub(super) fn variant(&self, conversation: &Conversation) -> &Variant {
         let for_tools = self.for_tools.as_ref().filter(|_| conversation.tools.is_some());
-        self.for_bare_pairs.as_ref().filter(|_| conversation.is_bare).or(for_tools).unwrap_or(&self.usual)
+        let is_joined = conversation.is_transcript || (conversation.is_bare && !self.is_the_models);
+        is_joined.then_some(&self.joined).or(for_tools).unwrap_or(&self.usual)
     }
 
     pub(super) fn abilities(&self, conversation: &Conversation) -> &Abilities {
@@ -106,7 +109,7 @@ impl<'a> Template<'a> {
 
     /// What is learned from data that is all bare pairs, or is not.
     pub(in crate::data) fn layout(&self, is_all_bare: bool) -> Layout {
-        let template = self.for_bare_pairs.as_ref().map(|joined| if is_all_bare { joined } else { &self.usual });
+        let template = (!self.is_the_models).then_some(if is_all_bare { &self.joined } else { &self.usual });
         Layout { template: template.map(|variant| variant.source.clone()), closing_token: self.closing_token() }
     }
 

@@ -1,7 +1,8 @@
 //! The base that a model was tuned from: that of stored adapters, or the start of a run.
 
 use super::FoundModel;
-use super::place::{Place, is_preset, lasting_name};
+use super::place::{Place, lasting_name};
+use super::presets::is_preset;
 use super::stored::Stored;
 use crate::error::{ensure, error};
 use crate::files::folder_of;

@@ -11,6 +11,7 @@ mod modelfile;
 mod new_adapters;
 mod origin;
 mod place;
+mod presets;
 mod stored;
 
 pub use export::ExportFormat;
@@ -18,12 +19,16 @@ pub(crate) use export::write_texts;
 pub(crate) use origin::Origin;
 #[cfg(feature = "gui")]
 pub(crate) use place::holds_model;
-pub(crate) use place::{Place, is_preset, lasting_name, tokenizer_paths};
-pub(crate) use stored::{read_in_parts, read_into, staging_lens, write_from};
+pub(crate) use place::{Place, lasting_name, tokenizer_paths};
+pub use presets::BlockKind;
+#[cfg(feature = "gui")]
+pub(crate) use presets::QUICK;
+pub(crate) use presets::{PRESET_NAMES, is_preset};
+pub(crate) use stored::{load_in_parts, read_in_parts, read_into, staging_lens, write_from};
 
-use super::parameters::Weights;
-use super::{Architecture, Cost, Model, WeightType};
-use crate::backend::{Job, Memory};
+use super::parameters::{Parameter, Weights};
+use super::{Architecture, Cost, Model, Recipe, WeightType};
+use crate::backend::{Backend, Job, Memory, Tensor};
 use crate::error::{ensure, error};
 use crate::files::folder_of;
 use crate::formats::checkpoint::claimed_state;
@@ -35,9 +40,10 @@ use crate::formats::run_folder::RunFolder;
 use crate::formats::tensor_file::TensorFile;
 use crate::{Device, Precision, Progress, Result, Tokenizer};
 use indicatif::HumanBytes;
-use place::{WEIGHTS, preset};
+use place::WEIGHTS;
+use presets::Preset;
 use std::path::{Path, PathBuf};
-use stored::Stored;
+use stored::{Staging, Stored};
 
 /// How to load a model. Start from the default and set what you need.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
@@ -66,6 +72,9 @@ pub struct ModelOptions {
     pub base: Option<String>,
     /// Seeds the starting weights of a preset, or of new adapters.
     pub seed: u64,
+    /// For a preset: its architecture. The default is Qwen3's for `quick`, and otherwise GPT-2's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub block: Option<BlockKind>,
     /// For a preset: the number of blocks.
     pub layers: Option<usize>,
     /// For a preset: the number of attention heads, which must divide the width.
@@ -74,7 +83,7 @@ pub struct ModelOptions {
     pub width: Option<usize>,
     /// For a preset: the longest sequence.
     pub context: Option<usize>,
-    /// For a preset. The default is bytes for `tiny` and `mini`, and GPT-2's for `d12`.
+    /// For a preset. The default is GPT-2's for `d12`, and otherwise bytes.
     #[serde(skip)]
     pub tokenizer: Option<Tokenizer>,
     /// Where the progress of downloads goes.
@@ -84,7 +93,7 @@ pub struct ModelOptions {
 
 impl Model {
     /// Loads a hub id (`gpt2` and `distilgpt2` are aliases), a Hugging Face folder, a PEFT folder, a run, a checkpoint,
-    /// a GGUF or an llm.c file, or starts one of the presets `tiny`, `mini` and `d12` from scratch.
+    /// a GGUF or an llm.c file, or starts one of the presets `quick`, `tiny`, `mini` and `d12` from scratch.
     pub fn load(name: &str, device: &Device) -> Result<Self> {
         Self::load_with(name, device, &ModelOptions::default())
     }
@@ -130,6 +139,8 @@ pub(crate) struct FoundModel {
     /// What no file holds starts from the seed.
     base: Option<Stored>,
     adapters: Option<Stored>,
+    /// If there is no base.
+    recipe: Recipe,
     precision: Precision,
     seed: u64,
     name: String,
@@ -137,29 +148,16 @@ pub(crate) struct FoundModel {
 
 impl FoundModel {
     pub fn find(name: &str, options: &ModelOptions) -> Result<Self> {
-        let Some([context, layers, heads, width]) = preset(name) else {
-            let reshaped = options.layers.or(options.heads).or(options.width).or(options.context).is_some()
-                || options.tokenizer.is_some();
-            ensure!(
-                !reshaped,
-                Usage,
-                "{name} has its own size and tokenizer; those settings apply to the presets tiny, mini and d12"
-            );
-            return Self::stored(name, None, options.base.as_deref(), &options.progress)?.adjusted(name, options);
-        };
+        if let Some(preset) = Preset::named(name) {
+            return preset.model(options);
+        }
+        let reshaped = options.layers.or(options.heads).or(options.width).or(options.context).is_some();
         ensure!(
-            options.lora_rank.is_none(),
+            !reshaped && options.block.is_none() && options.tokenizer.is_none(),
             Usage,
-            "--lora-rank adapts a trained model, and {name} starts from scratch"
+            "{name} has its own size and tokenizer, and its own block; those settings apply to the presets {PRESET_NAMES}"
         );
-        let tokenizer = options.tokenizer.clone().map_or_else(|| load_tokenizer(name, &options.progress), Ok)?;
-        let sizes =
-            [(options.context, context), (options.layers, layers), (options.heads, heads), (options.width, width)];
-        let [context, layers, heads, width] = sizes.map(|(chosen, preset)| chosen.unwrap_or(preset));
-        let config =
-            Config::gpt2(tokenizer.vocabulary(), context, layers, heads, width).ending_with(tokenizer.end_token);
-        config.check().map_err(|cause| error!(Usage, "{cause}; change --layers, --heads, --width or --seq-len"))?;
-        Self::random(config).with_tokenizer(Some(tokenizer))?.adjusted(name, options)
+        Self::stored(name, None, options.base.as_deref(), &options.progress)?.adjusted(name, options)
     }
 
     /// Random weights and no tokenizer.
@@ -169,6 +167,7 @@ impl FoundModel {
             tokenizer: None,
             base: None,
             adapters: None,
+            recipe: Recipe::Classic,
             precision: Precision::F32,
             seed: 0,
             name: String::new(),
@@ -323,8 +322,8 @@ impl FoundModel {
         self.tokenizer.as_ref().ok_or_else(super::no_tokenizer)
     }
 
-    pub fn is_from_scratch(&self) -> bool {
-        self.base.is_none()
+    pub fn recipe(&self) -> Recipe {
+        if self.base.is_some() { Recipe::FineTuning } else { self.recipe }
     }
 
     /// Its files and folders, and those of any base.
@@ -371,21 +370,45 @@ impl FoundModel {
         let (backend, mut model, mut staging) =
             (&*device.backend, self.allocate(architecture, device)?, Default::default());
         for (index, (parameter, tensor)) in model.architecture.parameters.iter().zip(&mut model.weights.0).enumerate() {
-            // The copies that new adapters have of the base's parameters start as those.
-            let (adapters, base) = (self.adapters.as_ref().filter(|_| parameter.is_in_file(true)), self.base.as_ref());
-            match adapters.or(base.filter(|_| !parameter.is_adapter())) {
-                Some(stored) => stored.load(backend, tensor, parameter, &mut staging)?,
-                None => backend.write(tensor, 0, &parameter.initial_values(crate::mix(&[self.seed, index as u64])))?,
-            }
+            self.load(backend, tensor, (index, parameter), &mut staging)?;
         }
         model.for_use()
     }
 
+    /// Fills `tensors`, which are shaped as those of a `trained` copy of this model that train, with its own values.
+    pub fn load_trainable(&self, trained: &Model, tensors: &mut [Option<Tensor>]) -> Result<()> {
+        let shapes =
+            |list: &[Parameter]| Vec::from_iter(list.iter().map(|parameter| (parameter.name.clone(), parameter.shape)));
+        ensure!(
+            shapes(&self.architecture.parameters) == shapes(trained.parameters()),
+            Input,
+            "it has other parameters now"
+        );
+        let (mut staging, parameters) = (Default::default(), self.architecture.parameters.iter().enumerate());
+        let mut each = parameters.zip(tensors).filter_map(|(parameter, tensor)| Some((parameter, tensor.as_mut()?)));
+        each.try_for_each(|(parameter, tensor)| self.load(trained.backend(), tensor, parameter, &mut staging))
+    }
+
+    fn load(
+        &self,
+        backend: &dyn Backend,
+        to: &mut Tensor,
+        (index, parameter): (usize, &Parameter),
+        staging: &mut Staging,
+    ) -> Result<()> {
+        // The copies that new adapters have of the base's parameters start as those.
+        let (adapters, base) = (self.adapters.as_ref().filter(|_| parameter.is_in_file(true)), self.base.as_ref());
+        match adapters.or(base.filter(|_| !parameter.is_adapter())) {
+            Some(stored) => stored.load(backend, to, parameter, staging),
+            None => backend.write(to, 0, &parameter.initial_values(crate::mix(&[self.seed, index as u64]))),
+        }
+    }
+
     /// With weights that are all zero.
     pub fn allocate(&self, architecture: Architecture, device: &Device) -> Result<Model> {
-        let (weights, from_scratch) = (allocate_weights(&architecture, device)?, self.is_from_scratch());
+        let (weights, recipe) = (allocate_weights(&architecture, device)?, self.recipe());
         let (precision, backend, tokenizer) = (self.precision, device.backend.clone(), self.tokenizer.clone());
         let (device, origin) = (device.clone(), self.origin());
-        Ok(Model { device, precision, backend, architecture, weights, tokenizer, from_scratch, origin })
+        Ok(Model { device, precision, backend, architecture, weights, tokenizer, recipe, origin })
     }
 }

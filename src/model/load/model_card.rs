@@ -1,7 +1,7 @@
 //! The README.md of an exported folder, as the Hugging Face hub shows it. It names no path of this machine.
 
 use super::companions::write_unless_users;
-use super::place::is_preset;
+use super::presets::is_preset;
 use crate::formats::hub::repository_id;
 use crate::formats::run_folder::RunFolder;
 use crate::formats::run_record::{Flags, History};

@@ -1,5 +1,6 @@
 //! Where a model's files are: a folder, the hub, or inside one checkpoint. A preset has none.
 
+use super::presets::{PRESET_NAMES, is_preset};
 use crate::error::{ensure, error};
 use crate::files::{read_json, read_small_text};
 use crate::formats::gguf::GgufFile;
@@ -39,19 +40,6 @@ pub(crate) fn tokenizer_paths(name: &str) -> Vec<PathBuf> {
     }
 }
 
-/// Name, then context, layers, heads and width.
-const PRESETS: [(&str, [usize; 4]); 3] =
-    [("tiny", [64, 4, 4, 128]), ("mini", [256, 6, 6, 384]), ("d12", [1024, 12, 12, 768])];
-
-/// A folder of the same name wins only if it holds a model.
-pub(super) fn preset(name: &str) -> Option<[usize; 4]> {
-    PRESETS.into_iter().find(|(preset, _)| *preset == name && !holds_model(name)).map(|(_, sizes)| sizes)
-}
-
-pub(crate) fn is_preset(name: &str) -> bool {
-    preset(name).is_some()
-}
-
 fn is_alias(name: &str) -> bool {
     hub::repository_id(name).is_some_and(|id| id != name) && !holds_model(name)
 }
@@ -86,7 +74,7 @@ impl Place {
             }
             _ => Err(error!(
                 Input,
-                "there is no model `{name}`: it is no file or folder, no preset (tiny, mini, d12), and no hub id such as gpt2 or owner/name"
+                "there is no model `{name}`: it is no file or folder, none of the presets {PRESET_NAMES}, and no hub id such as gpt2 or owner/name"
             )),
         }
     }

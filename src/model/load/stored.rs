@@ -190,7 +190,7 @@ fn parts(shape @ (rows, _): Shape) -> impl Iterator<Item = Range<usize>> {
     (0..rows).step_by(part_rows).map(move |first| first..rows.min(first + part_rows))
 }
 
-fn load_in_parts(
+pub(crate) fn load_in_parts(
     backend: &dyn Backend,
     to: &mut Tensor,
     values: &mut Vec<f32>,

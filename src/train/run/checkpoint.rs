@@ -5,14 +5,25 @@ use crate::error::{ensure, error};
 use crate::files::Sink;
 use crate::formats::checkpoint::{self, State};
 use crate::formats::tensor_file::TensorFile;
-use crate::model::load::{read_into, staging_lens, write_from};
-use crate::train::optimizer::Optimizer;
+use crate::model::load::{load_in_parts, read_in_parts, read_into, staging_lens, write_from};
+use crate::model::parameters::Parameter;
+use crate::train::optimizer::{Kept, Optimizer};
+use crate::train::preferences::Preferences;
 use crate::{Model, Result};
+use safetensors::Dtype;
 
-const MOMENTS: [&str; 2] = ["first_moment", "second_moment"];
+/// Of the training and of the validation pairs.
+const REFERENCES: [&str; 2] = ["tilegrad.reference.training", "tilegrad.reference.validation"];
 
-fn moment_name(moment: &str, parameter: &str) -> String {
-    format!("{}{moment}.{parameter}", checkpoint::PREFIX)
+/// What a run needs to go on, beside its weights.
+#[derive(Clone, Copy)]
+pub(in crate::train) struct Resumable<'a> {
+    pub optimizer: &'a Optimizer,
+    pub preferences: Option<&'a Preferences>,
+}
+
+fn state_name(kept: Kept, parameter: &Parameter) -> String {
+    format!("{}{}.{}", checkpoint::PREFIX, kept.name, parameter.name)
 }
 
 /// The state of a checkpoint that is intact.
@@ -20,14 +31,28 @@ pub(in crate::train) fn state_of(file: &TensorFile) -> Result<State> {
     checkpoint::verify(file)?.ok_or_else(|| error!(Input, "{} is not a tilegrad checkpoint", file.path.display()))
 }
 
-/// Loads the optimiser's state, and returns the rest of the trainer's.
-pub(in crate::train) fn restore(optimizer: &mut Optimizer, model: &Model, file: &TensorFile) -> Result<State> {
-    let (state, mut staging) = (state_of(file)?, Default::default());
-    for (moment, tensors) in MOMENTS.iter().zip(&mut optimizer.moments) {
-        for (parameter, tensor) in model.parameters().iter().zip(tensors) {
-            let Some(tensor) = tensor else { continue };
-            read_into(model.backend(), tensor, parameter, (file, &moment_name(moment, &parameter.name)), &mut staging)?;
+/// Loads the optimiser's state and any reference, and returns the rest of the trainer's.
+pub(in crate::train) fn restore(
+    optimizer: &mut Optimizer,
+    preferences: Option<&mut Preferences>,
+    model: &Model,
+    file: &TensorFile,
+) -> Result<State> {
+    let (state, mut staging) = (state_of(file)?, <[Vec<f32>; 2]>::default());
+    for (kept, place, tensor) in optimizer.state_mut() {
+        let (parameter, shape) = (&model.parameters()[place], [tensor.rows(), tensor.cols()]);
+        let name = state_name(kept, parameter);
+        let read_words = |first, to: &mut [f32]| file.read_words(&name, &shape, first, bytemuck::cast_slice_mut(to));
+        match kept.is_packed {
+            true => load_in_parts(model.backend(), tensor, &mut staging[0], read_words)?,
+            false => read_into(model.backend(), tensor, parameter, (file, &name), &mut staging)?,
         }
+    }
+    for (name, reference) in REFERENCES.into_iter().zip(preferences.into_iter().flat_map(|it| &mut it.reference)) {
+        let mut entries =
+            vec![[0; 2]; file.header.info(name).map_or(0, |info| (info.data_offsets.1 - info.data_offsets.0) / 8)];
+        file.read_words(name, &[entries.len(), 2], 0, entries.as_flattened_mut())?;
+        reference.extend(entries.into_iter().map(|[row, bits]| (row, f32::from_bits(bits))));
     }
     Ok(state)
 }
@@ -42,30 +67,41 @@ pub(in crate::train) fn read_weights(tensors: &mut [Option<Tensor>], model: &Mod
     Ok(())
 }
 
-/// Writes the weights that training changes, which are the adapters if there are any, and the optimiser's state if
-/// it is given. `files` go inside, for a checkpoint that travels alone.
+/// Writes the weights that training changes, which are the adapters if there are any, and what a run needs to go on
+/// if that is given. `files` go inside, for a checkpoint that travels alone.
 pub(in crate::train) async fn write(
     sink: &mut (dyn Sink + Send),
     model: &Model,
-    optimizer: Option<&Optimizer>,
+    resumable: Option<Resumable<'_>>,
     state: State,
     files: Vec<(&str, String)>,
 ) -> Result<()> {
     let adapters = model.parameters().lora.is_some();
-    let saved = || model.parameters_of(adapters);
-    let mut tensors: Vec<_> = saved()
-        .map(|(index, parameter)| (parameter.name_in_file(adapters), parameter, &model.weights.0[index]))
+    // What is packed has words in its own shape, and no parameter's.
+    let weights = model.parameters_of(adapters);
+    let mut tensors: Vec<_> = weights
+        .map(|(place, parameter)| (parameter.name_in_file(adapters), Some(parameter), &model.weights.0[place]))
         .collect();
-    for (moment, moments) in MOMENTS.iter().zip(optimizer.iter().flat_map(|optimizer| &optimizer.moments)) {
-        tensors.extend(saved().filter_map(|(index, parameter)| {
-            Some((moment_name(moment, &parameter.name), parameter, moments[index].as_ref()?))
-        }));
-    }
-    let shapes = tensors.iter().map(|(name, parameter, _)| (name.clone(), parameter.file_shape()));
-    let mut file = checkpoint::Writer::new(sink, state, files, shapes)?;
+    tensors.extend(resumable.iter().flat_map(|it| it.optimizer.state()).map(|(kept, place, tensor)| {
+        let parameter = &model.parameters()[place];
+        (state_name(kept, parameter), (!kept.is_packed).then_some(parameter), tensor)
+    }));
+    let shapes = tensors.iter().map(|(name, parameter, tensor)| match parameter {
+        Some(parameter) => (name.clone(), Dtype::F32, parameter.file_shape()),
+        None => (name.clone(), Dtype::U32, vec![tensor.rows(), tensor.cols()]),
+    });
+    let references = resumable.and_then(|it| it.preferences).map_or(&[][..], |preferences| &preferences.reference);
+    let of_references =
+        REFERENCES.iter().zip(references).map(|(&name, leads)| (name.into(), Dtype::U32, vec![leads.len(), 2]));
+    let mut file = checkpoint::Writer::new(sink, state, files, shapes.chain(of_references))?;
     // Taken at once, so that it is the size that was planned.
     let mut staging = staging_lens(model.parameters()).map(|len| Vec::with_capacity(len as usize));
     for (name, parameter, tensor) in tensors {
+        let Some(parameter) = parameter else {
+            read_in_parts(model.backend(), tensor, &mut staging[0], |_, words| file.write(bytemuck::cast_slice(words)))
+                .await?;
+            continue;
+        };
         let write = |values: &[f32]| {
             ensure!(
                 values.iter().fold(true, |finite, value| finite & value.is_finite()),
@@ -77,5 +113,7 @@ pub(in crate::train) async fn write(
         };
         write_from(model.backend(), tensor, parameter, &mut staging, write).await?;
     }
+    let entries = Vec::from_iter(references.iter().flatten().flat_map(|(&row, lead)| [row, lead.to_bits()]));
+    file.write(bytemuck::cast_slice(&entries))?;
     file.finish()
 }

@@ -9,7 +9,6 @@ pub(super) use room::{check_room, disk_bytes};
 pub(super) use settings::Settings;
 
 use super::Event;
-use super::optimizer::Optimizer;
 use crate::error::{IoContext, ensure, error};
 use crate::files::{AtomicFile, LockFile, is_at, path_of, read_json, write_json, write_whole};
 use crate::formats::checkpoint::State;
@@ -18,6 +17,7 @@ use crate::formats::run_folder::RunFolder;
 use crate::formats::tensor_file::TensorFile;
 use crate::model::load::write_texts;
 use crate::{Model, Progress, Result};
+use checkpoint::Resumable;
 use metrics::Metrics;
 use std::fs;
 use std::path::PathBuf;
@@ -123,6 +123,10 @@ impl Run {
         Ok(())
     }
 
+    pub fn store_settings(&mut self, settings: &Settings) -> Result<()> {
+        self.find_folder().and_then(|()| settings.write(&self.folder))
+    }
+
     /// Records where the adapters' base is now, if it has moved.
     pub fn note_base(&self, base: &str) -> Result<()> {
         let path = self.folder.path.join(peft::CONFIG);
@@ -142,11 +146,11 @@ impl Run {
         recorded.or_cannot("write", &self.folder.metrics())
     }
 
-    /// With `optimizer`, writes the latest checkpoint; without, the best.
-    pub async fn save(&mut self, model: &Model, optimizer: Option<&Optimizer>, state: State) -> Result<PathBuf> {
+    /// With `resumable`, writes the latest checkpoint; without, the best.
+    pub async fn save(&mut self, model: &Model, resumable: Option<Resumable<'_>>, state: State) -> Result<PathBuf> {
         loop {
             self.find_folder()?;
-            let written = self.write_checkpoint(model, optimizer, state).await;
+            let written = self.write_checkpoint(model, resumable, state).await;
             // Otherwise the folder was moved in the middle of it.
             if written.is_ok() || self.is_in(&self.folder) {
                 return written.inspect(|_| self.best_loss = state.validation_loss.unwrap_or(self.best_loss));
@@ -154,12 +158,12 @@ impl Run {
         }
     }
 
-    async fn write_checkpoint(&self, model: &Model, optimizer: Option<&Optimizer>, state: State) -> Result<PathBuf> {
-        let path = if optimizer.is_some() { self.folder.latest() } else { self.folder.best() };
+    async fn write_checkpoint(&self, model: &Model, resumable: Option<Resumable<'_>>, state: State) -> Result<PathBuf> {
+        let path = if resumable.is_some() { self.folder.latest() } else { self.folder.best() };
         // The metrics reach the disk first, so that they are never behind a checkpoint.
         self.metrics.as_ref().map_or(Ok(()), Metrics::sync).or_cannot("write", &self.folder.metrics())?;
         let mut file = AtomicFile::create(&path)?;
-        checkpoint::write(&mut file, model, optimizer, state, Vec::new()).await?;
+        checkpoint::write(&mut file, model, resumable, state, Vec::new()).await?;
         if self.is_in(&self.folder) { file.commit().map(|()| path) } else { Err(self.gone()) }
     }
 }

@@ -1,9 +1,10 @@
 //! The disk that a run takes, and whether there is that much.
 
-use crate::Result;
 use crate::error::ensure;
 use crate::formats::run_folder::RunFolder;
 use crate::model::Architecture;
+use crate::train::optimizer::state_bytes;
+use crate::{OptimizerKind, Result};
 use indicatif::HumanBytes;
 
 /// In `tokenizer.json`, with its merges; and in a checkpoint's header.
@@ -16,13 +17,22 @@ const COUNTED_STEPS: u64 = 100_000;
 
 /// The most that a run's folder holds if it saves only once, and if it saves again: a checkpoint's successor is whole
 /// before that one goes.
-pub(in crate::train) fn disk_bytes(model: &Architecture, steps: u64, validates: bool) -> [u64; 2] {
+pub(in crate::train) fn disk_bytes(
+    model: &Architecture,
+    optimizer: OptimizerKind,
+    steps: u64,
+    validates: bool,
+) -> [u64; 2] {
     let trained = model.parameters.iter().filter(|parameter| parameter.trainable);
-    let weights = trained.map(|parameter| 4 * parameter.count() + BYTES_FOR_A_TENSOR).fold(0, u64::saturating_add);
+    let headers = BYTES_FOR_A_TENSOR * trained.clone().count() as u64;
+    let weights = trained.map(|parameter| 4 * parameter.count()).fold(headers, u64::saturating_add);
     let texts =
         BYTES_FOR_A_TOKEN * model.config.vocabulary as u64 + (64 << 10) + BYTES_FOR_A_STEP * steps.min(COUNTED_STEPS);
-    // The latest checkpoint has two moments beside each weight, and the best has none.
-    [3, 6].map(|copies| weights.saturating_mul(copies + u64::from(validates)).saturating_add(texts))
+    // The best checkpoint has only the weights.
+    let latest = weights.saturating_add(state_bytes(optimizer, &model.parameters)).saturating_add(2 * headers);
+    [1, 2].map(|copies| {
+        latest.saturating_mul(copies).saturating_add(weights * u64::from(validates)).saturating_add(texts)
+    })
 }
 
 /// Fails unless the folder can grow to `needed` bytes, or `limit` allows that many. `least` is what it would need to

@@ -1,5 +1,6 @@
 //! AdamW in one pass over the parameter, its gradient and both moments.
 
+use super::{NEGLIGIBLE, flush};
 use crate::Kernel;
 use crate::error::{Result, same};
 use crate::parallel::{PIECE, Region};
@@ -22,6 +23,11 @@ pub struct AdamW {
 }
 
 impl AdamW {
+    /// For a parameter that `decays`, or does not.
+    pub fn decaying(&self, decays: bool) -> Self {
+        Self { weight_decay: if decays { self.weight_decay } else { 0.0 }, ..*self }
+    }
+
     /// The update as `p = keep * p - rate * m / (√v * root_correction + epsilon)`, in that order:
     /// keep, rate, root_correction.
     pub fn factors(&self) -> [f32; 3] {
@@ -31,9 +37,36 @@ impl AdamW {
     }
 }
 
-/// A gradient or first moment below this counts as zero. Next to epsilon it moves no weight, and left
-/// alone it would become subnormal, which is a hundred times slower on many processors.
-const NEGLIGIBLE: f32 = 1e-17;
+/// An update in the precision that it is applied in.
+#[derive(Clone, Copy)]
+pub(super) struct Factors {
+    of_update: [f32; 3],
+    betas: [f32; 2],
+    rests: [f32; 2],
+    epsilon: f32,
+    gradient_scale: f32,
+}
+
+impl Factors {
+    pub fn of(update: &AdamW) -> Self {
+        let (betas, [epsilon, gradient_scale]) =
+            ([update.beta1, update.beta2], [update.epsilon, update.gradient_scale].map(|x| x as f32));
+        let (betas, rests) = (betas.map(|beta| beta as f32), betas.map(|beta| (1.0 - beta) as f32));
+        Self { of_update: update.factors(), betas, rests, epsilon, gradient_scale }
+    }
+
+    /// The new value, both new moments, and the root of the second.
+    #[inline(always)]
+    pub fn apply<S: Simd>(self, s: S, value: S::V, gradient: S::V, [m, v]: [S::V; 2]) -> (S::V, [S::V; 2], S::V) {
+        let Self { of_update: [keep, rate, root_correction], betas, rests, epsilon, gradient_scale } = self;
+        let g = flush(s, gradient * s.splat(gradient_scale), NEGLIGIBLE);
+        let m = g.mul_add(s.splat(rests[0]), m * s.splat(betas[0]));
+        let v = (g * g).mul_add(s.splat(rests[1]), v * s.splat(betas[1]));
+        let deviation = v.sqrt();
+        let direction = m / deviation.mul_add(s.splat(root_correction), s.splat(epsilon));
+        (direction.mul_add(s.splat(-rate), value * s.splat(keep)), [m, v], deviation)
+    }
+}
 
 /// Updates `values` and both moments.
 pub fn adamw(
@@ -47,20 +80,14 @@ pub fn adamw(
     for len in [gradient.len(), first.len(), second.len()] {
         same("the length of a gradient or moment", len, values.len())?;
     }
-    let [keep, rate, root_correction] = update.factors();
-    let AdamW { beta1, beta2, epsilon, gradient_scale, .. } = *update;
-    let [beta1, rest1, beta2, rest2, epsilon, gradient_scale] =
-        [beta1, 1.0 - beta1, beta2, 1.0 - beta2, epsilon, gradient_scale].map(|x| x as f32);
+    let factors = Factors::of(update);
     let _region = Region::of(values.len().div_ceil(PIECE));
     let moments = first.par_chunks_mut(PIECE).zip(second.par_chunks_mut(PIECE));
     values.par_chunks_mut(PIECE).zip(gradient.par_chunks(PIECE)).zip(moments).for_each(
         |((values, gradient), (first, second))| {
             vectorize!(kernel, |s| for i in s.steps(values.len()) {
-                let g = flush(s, s.load(&gradient[i..]) * s.splat(gradient_scale), NEGLIGIBLE);
-                let m = g.mul_add(s.splat(rest1), s.load(&first[i..]) * s.splat(beta1));
-                let v = (g * g).mul_add(s.splat(rest2), s.load(&second[i..]) * s.splat(beta2));
-                let direction = m / v.sqrt().mul_add(s.splat(root_correction), s.splat(epsilon));
-                let value = direction.mul_add(s.splat(-rate), s.load(&values[i..]) * s.splat(keep));
+                let moments = [s.load(&first[i..]), s.load(&second[i..])];
+                let (value, [m, v], _) = factors.apply(s, s.load(&values[i..]), s.load(&gradient[i..]), moments);
                 s.store(&mut values[i..], value);
                 s.store(&mut first[i..], flush(s, m, NEGLIGIBLE));
                 s.store(&mut second[i..], flush(s, v, NEGLIGIBLE * NEGLIGIBLE));
@@ -68,9 +95,4 @@ pub fn adamw(
         },
     );
     Ok(())
-}
-
-#[inline(always)]
-fn flush<S: Simd>(s: S, x: S::V, below: f32) -> S::V {
-    x.max(s.splat(0.0) - x).if_less(s.splat(below), s.splat(0.0), x)
 }
