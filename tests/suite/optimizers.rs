@@ -7,7 +7,6 @@ fn distance(one: &[f32], other: &[f32]) -> f32 {
     one.iter().zip(other).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()
 }
 
-/// PyTorch iterates in bf16, so its matrices move the same way only to a few percent.
 pub fn check_muon_against_pytorch(device: &Device) {
     for name in ["gpt2-unusual", "qwen3"] {
         let [before, batch, expected] =
@@ -20,13 +19,15 @@ pub fn check_muon_against_pytorch(device: &Device) {
         let model = Model::load(fixture(name).to_str().unwrap(), device).unwrap();
         let mut trainer = Trainer::new(model, data, None, options).unwrap();
         let losses = Vec::from_iter(steps(&mut trainer).iter().map(|step| step[0]));
-        assert_within(&losses, &tilegrad_native::plain::widen(&expected["losses"].1), 2e-3);
+        for (series, tolerance) in [("losses", 1e-4), ("losses_in_bf16", 2e-3)] {
+            assert_within(&losses, &tilegrad_native::plain::widen(&expected[series].1), tolerance);
+        }
         for (parameter, (_, after)) in
             expected.iter().filter_map(|(key, value)| Some((key.strip_prefix("weight.")?, value)))
         {
             let ours = block_on(trainer.model().parameter(parameter)).unwrap();
             let error = distance(&ours, after) / distance(after, &before[parameter].1);
-            assert!(error < 0.04, "{parameter} of {name} on {device} is off by {error} of its move");
+            assert!(error < 1e-3, "{parameter} of {name} on {device} is off by {error} of its move");
         }
     }
 }
