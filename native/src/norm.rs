@@ -40,13 +40,14 @@ pub fn norm(
 ) -> Result<()> {
     check(weight.len(), stats, &[out.len(), x.len()])?;
     same("the length of a norm's bias", bias.unwrap_or(weight).len(), weight.len())?;
-    let width = weight.len().max(1);
-    let _region = Region::of(x.len().div_ceil(width * rows_per_piece(width)));
-    let rows = out.par_chunks_mut(width).zip(stats.par_chunks_mut(2)).zip(x.par_chunks(width));
-    rows.with_min_len(rows_per_piece(width)).for_each(|((out, stats), x)| {
-        vectorize!(kernel, |s| {
+    let (width, piece) = (weight.len().max(1), rows_per_piece(weight.len()));
+    let _region = Region::of(x.len().div_ceil(width * piece));
+    let pieces = (out.par_chunks_mut(width * piece), stats.par_chunks_mut(2 * piece), x.par_chunks(width * piece));
+    pieces.into_par_iter().for_each(|(out, stats, x)| {
+        let rows = out.chunks_mut(width).zip(stats.chunks_mut(2)).zip(x.chunks(width));
+        vectorize!(kernel, |s| for ((out, stats), x) in rows {
             let (mut sum, mut squares) = (s.splat(0.0), s.splat(0.0));
-            for i in s.steps(width) {
+            for i in s.steps(if bias.is_some() { width } else { 0 }) {
                 sum = sum + s.load(&x[i..]);
             }
             let mean = if bias.is_some() { sum.sum() / width as f32 } else { 0.0 };
@@ -90,11 +91,12 @@ pub fn norm_backward_input(
     accumulate: bool,
 ) -> Result<()> {
     check(weight.len(), stats, &[d_x.len(), d_out.len(), x.len()])?;
-    let width = weight.len().max(1);
-    let _region = Region::of(x.len().div_ceil(width * rows_per_piece(width)));
-    d_x.par_chunks_mut(width).enumerate().with_min_len(rows_per_piece(width)).for_each(|(row, d_x)| {
-        let (d_out, x, stats) = (&d_out[row * width..][..width], &x[row * width..][..width], &stats[row * 2..][..2]);
-        vectorize!(kernel, |s| {
+    let (width, piece) = (weight.len().max(1), rows_per_piece(weight.len()));
+    let _region = Region::of(x.len().div_ceil(width * piece));
+    d_x.par_chunks_mut(width * piece).enumerate().for_each(|(index, d_x)| {
+        vectorize!(kernel, |s| for (row, d_x) in (index * piece..).zip(d_x.chunks_mut(width)) {
+            let (d_out, x, stats) =
+                (&d_out[row * width..][..width], &x[row * width..][..width], &stats[row * 2..][..2]);
             // The norm discards shifts and scalings of x, so both directions leave the gradient.
             let (mut shift, mut scaling) = (s.splat(0.0), s.splat(0.0));
             for i in s.steps(width) {

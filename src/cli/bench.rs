@@ -6,7 +6,7 @@ use crate::backend::{Form, LOSS_BUDGET};
 use crate::bench::{generate, ladder, loss, matmul, train};
 use crate::model::Cost;
 use crate::model::load::FoundModel;
-use crate::{Device, DeviceKind, DeviceOptions, ModelOptions, Precision, Result, TrainOptions};
+use crate::{Device, DeviceKind, DeviceOptions, ModelOptions, OptimizerKind, Precision, Result, TrainOptions};
 use serde_json::json;
 
 #[derive(clap::Subcommand)]
@@ -78,6 +78,9 @@ pub(super) struct Train {
     /// The arithmetic of the forward and backward passes
     #[arg(long, default_value = "f32")]
     precision: Precision,
+    /// What moves the weights (default: as for train)
+    #[arg(long, ignore_case = true)]
+    optimizer: Option<OptimizerKind>,
     /// Run each block twice instead of keeping its activations
     #[arg(long)]
     recompute: bool,
@@ -215,12 +218,13 @@ impl Matmul {
 
 impl Train {
     async fn run(self, out: Out) -> Result<()> {
-        let Self { batch_size, seq_len, steps, recompute, precision, .. } = self;
+        let Self { batch_size, seq_len, steps, optimizer, recompute, precision, .. } = self;
         let only_counts = self.profile && steps == 0;
         let options = TrainOptions {
             batch_size: Some(batch_size),
             seq_len: Some(seq_len),
             steps: Some(steps).filter(|_| !only_counts),
+            optimizer,
             recompute,
             precision,
             ..TrainOptions::default()

@@ -56,7 +56,7 @@ impl Rates {
     pub fn end_at(&mut self, steps: u64, done: u64) {
         let (rate, earlier) = (self.at(done), EarlierEnd { until: done, steps: self.steps });
         self.steps = steps;
-        if self.at(done) != rate {
+        if done > 0 && self.at(done) != rate {
             self.earlier_ends.push(earlier);
         }
     }

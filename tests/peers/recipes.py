@@ -1,4 +1,4 @@
-"""How soon a model of characters is good, and AdamW in 8 bits: four sections of speed.py."""
+"""How soon a model of characters is good, how well a run keeps time, and AdamW in 8 bits: sections of speed.py."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from common import BINARY, GPT2, HERE, ROOT, json_lines, table
-from fine_tuning import median, ratio, release_binary, series, timed
+from fine_tuning import MODEL, chat_file, median, ratio, release_binary, series, timed
 
 BY_CHARACTER = "--tokenizer char --device cpu --json --data"
 CLASSIC = "train --model tiny --steps 2000 --beta2 0.99 --weight-decay 0.1"
@@ -112,6 +112,24 @@ def other_texts() -> str:
         classic, *quick = (f"{series(run, 'done', 'last_loss')[0]:.3f}" for run in runs)
         rows.append([f"`{name}`", classic, ", ".join(quick)])
     return table(["Text", "nanoGPT's recipe, 2,000 steps", f"`quick`, {SHORT} steps, with each seed"], rows)
+
+
+def minutes() -> str:
+    adapted = f"--model {MODEL} --lora-rank 8"
+    cases = [
+        ("`quick`", "--model quick", text_file(), 0.2),
+        ("GPT-2 124M, whole", f"--model {GPT2}", text_file(), 1),
+        ("SmolLM2-135M with LoRA, WikiSQL", adapted, chat_file("wikisql"), 1),
+        ("The same on preferences", adapted, chat_file("preferences.json"), 2),
+    ]
+    rows = []
+    for name, flags, data, asked in cases:
+        with tempfile.TemporaryDirectory() as work:
+            run = timed(BINARY, f"train {flags} --minutes {asked} --out {work}/run --device cpu --json --data", data)
+        done = run["events"][-1]
+        off = f"{done['seconds']:.1f}: {done['seconds'] / (60 * asked) - 1:+.1%}"
+        rows.append([name, asked, off, f"{series(run, 'plan', 'steps')[0]}, {done['step']}"])
+    return table(["Run", "`--minutes`", "Seconds, and how far off", "Steps planned, and made"], rows)
 
 
 def adamw8(rounds: int) -> str:

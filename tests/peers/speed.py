@@ -1,4 +1,4 @@
-"""Times tilegrad and its peers in turn, and rewrites the tables of docs/performance.md and the README's chart.
+"""Times tilegrad and its peers in turn, and rewrites the tables and charts of docs/performance.md.
 
     cargo build --release --bins --examples
     python tests/peers/speed.py [--rounds N] [--processor NAME] [--no-compile] [--mnist DIR] [--text FILE] [SECTION...]
@@ -171,6 +171,7 @@ def main() -> None:
         "time_to_loss": lambda arguments: recipes.time_to_loss(arguments.rounds),
         "loss_by_seconds": lambda _: recipes.loss_by_seconds(),
         "other_texts": lambda _: recipes.other_texts(),
+        "minutes": lambda _: recipes.minutes(),
         "adamw8": lambda arguments: recipes.adamw8(arguments.rounds),
         "qwen3": lambda arguments: large_models.qwen3(arguments.rounds),
         "weight_types": lambda arguments: large_models.weight_types(arguments.rounds),

@@ -71,6 +71,17 @@ fn two_hundred_steps_end_where_f32_does() {
 
 #[test]
 #[ignore = "needs a GPU; a software one will do"]
+fn muon_and_preferences_follow_f32() {
+    let folder = crate::preferences::with_pairs(20);
+    let train = "train --model model --data pairs.jsonl --optimizer muon --steps 4 --lr 1e-3 --sample-every 0 --json";
+    let [in_f32, in_f16] = ["--device cpu".to_owned(), format!("{ON_GPU} --precision f16")]
+        .map(|how| folder.run(&format!("{train} {how}")).succeeds());
+    assert!(in_f16.series("step", "loss_scale").len() == 4 && in_f16.series("step", "loss")[3] < 0.67);
+    assert_steps_agree(&in_f16, &in_f32);
+}
+
+#[test]
+#[ignore = "needs a GPU; a software one will do"]
 fn an_overflow_lowers_the_scale_and_loses_no_batch_and_a_resumed_run_keeps_it() {
     let folder = Folder::new();
     let train = format!("{} --batch-size 2 --dropout 0.1", unbalanced(&folder, 1.0 / 1024.0));

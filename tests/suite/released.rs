@@ -76,6 +76,27 @@ fn a_run_in_f16_resumes_and_keeps_its_scale() {
     assert_eq!(stored_scale(&folder, "f16-run"), expected);
 }
 
+/// It ran against the clock, which moved its end from step 30 to 34, and was stopped after step 8.
+#[test]
+fn a_run_with_muon_and_a_moved_end_resumes() {
+    let folder = Folder::new();
+    folder.copy_fixture("version-3", ".");
+    let resumed = folder.run("train --resume muon-run --device cpu --json").succeeds();
+    assert_within(&resumed.series("step", "loss")[..3], &[2.416167, 2.374172, 2.319291], 1e-5);
+    let rates = resumed.series("step", "lr");
+    assert_within(&[rates[0], rates[rates.len() - 1], rates.len() as f64], &[0.0153318966, 0.001, 26.0], 1e-9);
+}
+
+/// Its checkpoint has moments in 8 bits, whose codes another kernel may round otherwise, and its pairs' reference.
+#[test]
+fn a_run_on_preferences_resumes() {
+    let folder = Folder::new();
+    folder.copy_fixture("version-3", ".");
+    let resumed = folder.run("train --resume dpo-run --steps 7 --device cpu --json").succeeds();
+    assert_within(&resumed.series("step", "loss"), &[0.687386, 0.687162, 0.693955], 1e-4);
+    assert_within(&resumed.series("eval", "margin"), &[-0.008242], 1e-4);
+}
+
 /// Its dropout masks were laid over batches padded to their longest example, two batches to a step.
 pub fn resume_the_chat_run(flags: &str) {
     let resumed = stored().run(&format!("train --resume chat-run --steps 7 --json {flags}")).succeeds();

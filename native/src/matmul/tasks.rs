@@ -15,6 +15,8 @@ const SHALLOW: usize = 64;
 /// A task on the transposed path sums a block of about this size in scratch, the wider if the cache has room.
 const TRANSPOSED_ROWS: usize = 96;
 const TRANSPOSED_COLS: [usize; 2] = [768, 1024];
+/// A task that packs both operands needs about so many values of C to repay that.
+const SMALL_BLOCK: usize = 1 << 15;
 /// Multiply-adds that repay waking one more thread.
 const WORK_PER_THREAD: usize = 1 << 18;
 
@@ -74,6 +76,7 @@ impl Tasks {
             Path::Narrow => 1,
             Path::Dot => 2,
             _ if m <= SKINNY_ROWS => 1,
+            Path::Tiled { pack_a: true, .. } if m * n <= self.threads * SMALL_BLOCK => 1,
             _ => 3,
         };
         let row_unit = if matches!(path, Path::Tiled { pack_a: true, .. }) { micro.a_panel } else { micro.mr };
