@@ -11,6 +11,8 @@ use web_time::Instant;
 
 /// A rehearsal ends once it has taken this share of the time, or so many seconds.
 const REHEARSAL: [f64; 2] = [0.025, 5.0];
+/// The first step is slower than the rest, so a second follows unless it has taken this share of the time.
+const FIRST_STEP: f64 = 0.1;
 /// The pace is a mean over about this share of the time.
 const MEMORY: f64 = 0.15;
 /// The end may be off by this share of the time; and by this much more of what is left, since the pace may yet come back.
@@ -93,7 +95,7 @@ impl Trainer {
     /// Times some steps, which change nothing, and settles on as many as fit.
     pub(super) async fn rehearse(&mut self) -> Result<()> {
         let (start, ranks) = (Instant::now(), self.planned.host.ranks.clone());
-        let limit = (REHEARSAL[0] * self.clock().budget).min(REHEARSAL[1]);
+        let budget = self.clock().budget;
         let mut scoring = 0.0;
         for updates in 0.. {
             let scored = Instant::now();
@@ -112,6 +114,7 @@ impl Trainer {
             }
             clock.count_steps(size, stepped.elapsed().as_secs_f64());
             clock.reference = scoring / pairs;
+            let limit = if updates == 0 { FIRST_STEP * budget } else { (REHEARSAL[0] * budget).min(REHEARSAL[1]) };
             if ranks.leaders(start.elapsed().as_secs_f64() - scoring >= limit)? {
                 break;
             }

@@ -14,7 +14,7 @@ from fine_tuning import MODEL, chat_file, median, ratio, release_binary, series,
 BY_CHARACTER = "--tokenizer char --device cpu --json --data"
 CLASSIC = "train --model tiny --steps 2000 --beta2 0.99 --weight-decay 0.1"
 QUICK = "train --model quick --steps"
-SHORT, MIDDLE, LONG = 130, 350, 900
+SHORT, MIDDLE, LONG = 140, 350, 900
 WHOLE_VALIDATION = "--eval-examples 1000000 --sample-every 0"
 
 Points = list[tuple[float, float]]
