@@ -55,16 +55,21 @@ impl Factors {
         Self { of_update: update.factors(), betas, rests, epsilon, gradient_scale }
     }
 
-    /// The new value, both new moments, and the root of the second.
+    /// Both moments, with this gradient taken in.
     #[inline(always)]
-    pub fn apply<S: Simd>(self, s: S, value: S::V, gradient: S::V, [m, v]: [S::V; 2]) -> (S::V, [S::V; 2], S::V) {
-        let Self { of_update: [keep, rate, root_correction], betas, rests, epsilon, gradient_scale } = self;
+    pub fn moments<S: Simd>(self, s: S, gradient: S::V, [m, v]: [S::V; 2]) -> [S::V; 2] {
+        let Self { betas, rests, gradient_scale, .. } = self;
         let g = flush(s, gradient * s.splat(gradient_scale), NEGLIGIBLE);
         let m = g.mul_add(s.splat(rests[0]), m * s.splat(betas[0]));
-        let v = (g * g).mul_add(s.splat(rests[1]), v * s.splat(betas[1]));
-        let deviation = v.sqrt();
+        [m, (g * g).mul_add(s.splat(rests[1]), v * s.splat(betas[1]))]
+    }
+
+    /// The new value, given the first moment and the root of the second.
+    #[inline(always)]
+    pub fn moved<S: Simd>(self, s: S, value: S::V, m: S::V, deviation: S::V) -> S::V {
+        let Self { of_update: [keep, rate, root_correction], epsilon, .. } = self;
         let direction = m / deviation.mul_add(s.splat(root_correction), s.splat(epsilon));
-        (direction.mul_add(s.splat(-rate), value * s.splat(keep)), [m, v], deviation)
+        direction.mul_add(s.splat(-rate), value * s.splat(keep))
     }
 }
 
@@ -87,7 +92,8 @@ pub fn adamw(
         |((values, gradient), (first, second))| {
             vectorize!(kernel, |s| for i in s.steps(values.len()) {
                 let moments = [s.load(&first[i..]), s.load(&second[i..])];
-                let (value, [m, v], _) = factors.apply(s, s.load(&values[i..]), s.load(&gradient[i..]), moments);
+                let [m, v] = factors.moments(s, s.load(&gradient[i..]), moments);
+                let value = factors.moved(s, s.load(&values[i..]), m, v.sqrt());
                 s.store(&mut values[i..], value);
                 s.store(&mut first[i..], flush(s, m, NEGLIGIBLE));
                 s.store(&mut second[i..], flush(s, v, NEGLIGIBLE * NEGLIGIBLE));

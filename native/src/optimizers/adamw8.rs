@@ -1,7 +1,7 @@
 //! AdamW with a byte for each value of both moments.
 
 use super::adamw::Factors;
-use super::{AdamW, NEGLIGIBLE, flush, magnitude};
+use super::{AdamW, NEGLIGIBLE, magnitude};
 use crate::Kernel;
 use crate::error::{Result, same};
 use crate::parallel::{Region, rows_per_piece};
@@ -63,7 +63,8 @@ pub fn adamw8(
     let (rows, row_words, piece) = (values.len() / cols, PackedMoments::row_words(cols), rows_per_piece(cols));
     [values.len(), gradient.len()].into_iter().try_for_each(|len| same("the length of a matrix", len, rows * cols))?;
     same("the length of the packed moments", moments.len(), rows * row_words)?;
-    let (factors, dithers) = (Factors::of(update), &DITHERS[(update.step % BLOCK as u64) as usize..][..BLOCK]);
+    let dithers = DITHERS[(update.step % BLOCK as u64) as usize..].first_chunk().expect("the table comes twice");
+    let factors = Factors::of(update);
     let _region = Region::of(rows.div_ceil(piece));
     let pieces = (
         values.par_chunks_mut(piece * cols),
@@ -71,73 +72,75 @@ pub fn adamw8(
         moments.par_chunks_mut(piece * row_words),
     );
     pieces.into_par_iter().for_each(|(values, gradient, moments)| {
-        let mut roots = [[0.0; BLOCK]; 2];
+        let mut unpacked = [[0.0; BLOCK]; 2];
         let rows = values.chunks_mut(cols).zip(gradient.chunks(cols)).zip(moments.chunks_mut(row_words));
         vectorize!(kernel, |s| for ((values, gradient), moments) in rows {
             let blocks = moments.chunks_mut(PackedMoments::block_words(BLOCK));
             for ((values, gradient), block) in values.chunks_mut(BLOCK).zip(gradient.chunks(BLOCK)).zip(blocks) {
                 // With its length known, a whole block needs no checks.
-                let largest = match (values.first_chunk_mut::<BLOCK>(), gradient.first_chunk::<BLOCK>()) {
-                    (Some(values), Some(gradient)) => advance(s, factors, values, gradient, block, &mut roots),
-                    _ => advance(s, factors, values, gradient, block, &mut roots),
-                };
-                pack(s, block, &roots, largest, dithers);
+                match (values.first_chunk_mut::<BLOCK>(), gradient.first_chunk::<BLOCK>()) {
+                    (Some(values), Some(gradient)) => {
+                        advance(s, factors, values, gradient, block, &mut unpacked, dithers)
+                    }
+                    _ => advance(s, factors, values, gradient, block, &mut unpacked, dithers),
+                }
             }
         });
     });
     Ok(())
 }
 
-/// Moves one block's values. `roots` gets what the new codes stand for, and the largest magnitude of each is returned.
+/// Updates one block. In one loop, its chain of roots would be too long for a processor to overlap its turns.
 #[inline(always)]
 fn advance<S: Simd>(
     s: S,
     factors: Factors,
     values: &mut [f32],
     gradient: &[f32],
-    block: &[f32],
-    [first_roots, second_roots]: &mut [[f32; BLOCK]; 2],
-) -> [f32; 2] {
+    block: &mut [f32],
+    [firsts, seconds]: &mut [[f32; BLOCK]; 2],
+    dithers: &[f32; BLOCK],
+) {
     let (len, padded, zero) = (values.len(), values.len().next_multiple_of(MAX_LANES), s.splat(0.0));
-    let (scales, codes) = block[..PackedMoments::block_words(len)].split_at(2);
-    let ([first_scale, second_scale], mut largest) = ([s.splat(scales[0]), s.splat(scales[1])], [zero; 2]);
+    let (scales, codes) = block[..PackedMoments::block_words(len)].split_at_mut(2);
+    let (codes, mut largest) = (codes.as_mut_ptr().cast::<u8>(), [zero; 2]);
+    let [first_scale, second_scale] = [s.splat(scales[0]), s.splat(scales[1])];
     for i in s.steps(padded) {
-        let (codes, at) = (codes.as_ptr().cast::<u8>(), i.min(len));
         // SAFETY: there are `padded` bytes for each moment, and that is whole vectors.
         let (first, second) = unsafe { (s.read_bytes(codes.add(i)), s.read_bytes(codes.add(padded + i))) };
         let (first, second) = ((first - s.splat(128.0)) * first_scale, second * second_scale);
-        let deviation = flush(s, second * second, NEGLIGIBLE);
+        let deviation = (second * second).if_less(s.splat(NEGLIGIBLE), zero, second * second);
         let moments = [first * magnitude(s, first), deviation * deviation];
-        let (value, [m, _], deviation) = factors.apply(s, s.load(&values[at..]), s.load(&gradient[at..]), moments);
-        s.store(&mut values[at..], value);
-
-        let (first, second) = (magnitude(s, m).sqrt(), deviation.sqrt());
-        largest = [largest[0].max(first), largest[1].max(second)];
-        s.store(&mut first_roots[i..], m.if_less(zero, zero - first, first));
-        s.store(&mut second_roots[i..], second);
+        let [m, v] = factors.moments(s, s.load(&gradient[i.min(len)..]), moments);
+        largest = [largest[0].max(magnitude(s, m)), largest[1].max(v)];
+        s.store(&mut firsts[i..], m);
+        s.store(&mut seconds[i..], v);
     }
-    [largest[0].largest(), largest[1].largest()]
-}
+    for i in s.steps(padded) {
+        let (values, deviation) = (&mut values[i.min(len)..], s.load(&seconds[i..]).sqrt());
+        s.store(values, factors.moved(s, s.load(values), s.load(&firsts[i..]), deviation));
+        s.store(&mut seconds[i..], deviation);
+    }
 
-#[inline(always)]
-fn pack<S: Simd>(s: S, block: &mut [f32], roots: &[[f32; BLOCK]; 2], largest: [f32; 2], dithers: &[f32]) {
-    let (scales, codes) = block.split_at_mut(2);
-    let padded = 2 * codes.len();
-    // The span of the codes, the code of zero, and the least code.
-    let ranges = [(127.0, 128.0, -127.0), (255.0, 0.0, PackedMoments::LEAST_SECOND_CODE)];
-    for (moment, (span, offset, least)) in ranges.into_iter().enumerate() {
-        let is_zero = largest[moment] * largest[moment] < NEGLIGIBLE;
-        scales[moment] = if is_zero { 0.0 } else { largest[moment] / span };
-        let factor = s.splat(if is_zero { 0.0 } else { span / largest[moment] });
-        for i in s.steps(padded) {
-            let code = s.load(&roots[moment][i..]).mul_add(factor, s.load(&dithers[i..])).max(s.splat(least));
-            // SAFETY: as in reading them.
-            unsafe {
-                s.write_low_bytes(
-                    codes.as_mut_ptr().cast::<i8>().add(moment * padded + i),
-                    code + s.splat(ROUNDER + offset),
-                )
-            };
+    let (first_factor, second_factor);
+    [scales[0], first_factor] = scale_and_inverse(largest[0].largest().sqrt(), 127.0);
+    [scales[1], second_factor] = scale_and_inverse(largest[1].largest().sqrt().sqrt(), 255.0);
+    for i in s.steps(padded) {
+        let (m, dither) = (s.load(&firsts[i..]), s.load(&dithers[i..]));
+        let first = magnitude(s, m).sqrt();
+        let first = m.if_less(zero, zero - first, first).mul_add(s.splat(first_factor), dither).max(s.splat(-127.0));
+        let second = s.load(&seconds[i..]).sqrt().mul_add(s.splat(second_factor), dither);
+        let second = second.max(s.splat(PackedMoments::LEAST_SECOND_CODE));
+        // SAFETY: as in reading them.
+        unsafe {
+            s.write_low_bytes(codes.add(i).cast(), first + s.splat(ROUNDER + 128.0));
+            s.write_low_bytes(codes.add(padded + i).cast(), second + s.splat(ROUNDER));
         }
     }
+}
+
+/// For codes up to `span`, which stands for the `largest` root.
+#[inline(always)]
+fn scale_and_inverse(largest: f32, span: f32) -> [f32; 2] {
+    if largest * largest < NEGLIGIBLE { [0.0; 2] } else { [largest / span, span / largest] }
 }
