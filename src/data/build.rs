@@ -4,6 +4,7 @@ use super::chat::{Conversation, Example, Message, Omissions, Template};
 use super::dataset::{Builder, Origin};
 use super::documents::Documents;
 use super::options::Settled;
+use super::pairs::RowKind;
 use super::reading::Piece;
 use super::rounds::map_in_rounds;
 use super::sources::{Kind, Sources};
@@ -15,14 +16,6 @@ use std::path::Path;
 
 fn mixed() -> crate::Error {
     error!(Input, "running text and chat examples cannot be mixed in one run; train on one kind, then the other")
-}
-
-fn unlike_the_others(is_pair: bool) -> crate::Error {
-    let (has, others) = if is_pair { ("has", "do not") } else { ("lacks", "have") };
-    error!(
-        Input,
-        "it {has} a chosen and a rejected reply, which the rows before it {others}; to learn one reply of each row, name it with --reply-field"
-    )
 }
 
 impl Dataset {
@@ -175,7 +168,7 @@ fn add_conversations(
     };
 
     let (mut all_markers, mut all_omissions, mut is_all_bare) = (0, Omissions::default(), true);
-    let mut has_pairs = None;
+    let mut first_kind = None;
     builder.add_rows(|add| {
         let read = |push: &mut dyn FnMut((Conversation, _), usize) -> Result<()>| {
             sources.read(&sources.list, "Tokenising", &mut |piece| match piece {
@@ -191,12 +184,9 @@ fn add_conversations(
         map_in_rounds(
             read,
             |(conversation, _)| mark(conversation.clone()),
-            |(conversation, place), marked| match marked {
-                Ok(_)
-                    if *has_pairs.get_or_insert(conversation.rejected.is_some()) != conversation.rejected.is_some() =>
-                {
-                    sources.bad_row(place, unlike_the_others(conversation.rejected.is_some()))
-                }
+            |(conversation, place), marked| match marked
+                .and_then(|marked| RowKind::check(&conversation, &mut first_kind).map(|()| marked))
+            {
                 Ok((examples, omissions, markers)) => {
                     all_omissions.add(omissions);
                     all_markers += markers;
@@ -206,7 +196,7 @@ fn add_conversations(
             },
         )
     })?;
-    builder.has_pairs = has_pairs == Some(true);
+    builder.has_pairs = first_kind.is_some_and(|kind| kind != RowKind::Example);
     all_omissions.notices().for_each(|notice| sources.options.progress.notice(&notice));
     origin.layout = (!is_version_1).then(|| template.layout(is_all_bare));
     Ok(all_markers)

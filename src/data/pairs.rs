@@ -4,7 +4,7 @@
 use super::chat::{Conversation, Example, Omissions, Template, has_role};
 use super::{Dataset, Window};
 use crate::Result;
-use crate::error::ensure;
+use crate::error::{ensure, error};
 use std::sync::Arc;
 
 /// The rejected example of each row.
@@ -13,6 +13,35 @@ pub(super) struct Rejected {
     pub by_row: Arc<[Window]>,
     /// That a pair takes in a batch, once it has been fitted.
     pub most_rows: usize,
+}
+
+/// What the rows of one dataset must agree in.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum RowKind {
+    Example,
+    Pair,
+    /// A pair with no prompt but its common start. Among other pairs, it is one that has lost its prompt.
+    Transcripts,
+}
+
+impl RowKind {
+    /// Holds a row to the kind of the `first`, which it may be itself.
+    pub fn check(row: &Conversation, first: &mut Option<Self>) -> Result<()> {
+        let kind = match row.rejected {
+            None => Self::Example,
+            Some(_) if row.is_transcript => Self::Transcripts,
+            Some(_) => Self::Pair,
+        };
+        let replies = "a chosen and a rejected reply";
+        let remedy = "to learn one reply of each row, name it with --reply-field";
+        Err(match (kind, *first.get_or_insert(kind)) {
+            (kind, first) if kind == first => return Ok(()),
+            (Self::Example, _) => error!(Input, "it lacks {replies}, which the rows before it have; {remedy}"),
+            (_, Self::Example) => error!(Input, "it has {replies}, which the rows before it do not; {remedy}"),
+            (Self::Transcripts, _) => error!(Input, "it lacks a prompt, which the rows before it have"),
+            (Self::Pair, _) => error!(Input, "it has a prompt, which the rows before it do not"),
+        })
+    }
 }
 
 impl Conversation {

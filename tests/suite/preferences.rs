@@ -123,6 +123,8 @@ fn rows_that_are_no_pairs_are_named_or_skipped() {
         (json!({ "question": "a", "answer": "b" }), "lacks a chosen and a rejected reply"),
         (json!({ "chosen": side("a"), "rejected": side("c") }), "not two replies to the same prompt"),
         (json!({ "chosen": "yes", "rejected": "no" }), "add a `prompt`"),
+        (json!({ "prompt": null, "chosen": "It is so", "rejected": "It is not" }), "`prompt` is empty"),
+        (json!({ "chosen": "It is so", "rejected": "It is not" }), "it lacks a prompt"),
     ];
     for (row, problem) in rows {
         write_records(&folder, "bad.jsonl", &[good.clone(), row, good.clone()]);

@@ -60,6 +60,9 @@ const LONE: &str = "prompt";
 const PREFERENCES: &str = "preferences";
 /// The fields that hold a list of messages.
 const LISTS: [&str; 2] = ["conversations", "messages"];
+/// The fields that may make the prompt beside a chosen and a rejected reply.
+const PROMPTS_OF_PAIRS: [&[&str]; 7] =
+    [&["prompt"], &["instruction", "input"], &["question"], &[LISTS[0]], &[LISTS[1]], &["input"], &[]];
 
 pub(super) enum Row {
     Document(String),
@@ -178,9 +181,7 @@ impl<'a> Shapes<'a> {
 
     fn for_preferences(options: &DataOptions) -> impl Iterator<Item = Shape> {
         let named = Vec::from_iter(options.prompt_fields.iter().map(String::as_str));
-        let usual: [&[&str]; 7] =
-            [&["prompt"], &["instruction", "input"], &["question"], &LISTS[..1], &LISTS[1..], &["input"], &[]];
-        let prompts = if named.is_empty() { usual.map(<[_]>::to_vec).to_vec() } else { vec![named] };
+        let prompts = if named.is_empty() { PROMPTS_OF_PAIRS.map(<[_]>::to_vec).to_vec() } else { vec![named] };
         prompts.into_iter().flat_map(|prompt| {
             [["chosen", "rejected"], ["preferred_output", "non_preferred_output"]].map(|replies| {
                 let (first, others) = prompt.split_at(prompt.len().min(1));

@@ -1,6 +1,6 @@
 //! Reading a record whose shape is known.
 
-use super::{COMPLETION, Form, HISTORY, LISTS, LONE, Row, SHAREGPT, Shape, Shapes, Use};
+use super::{COMPLETION, Form, HISTORY, LISTS, LONE, PROMPTS_OF_PAIRS, Row, SHAREGPT, Shape, Shapes, Use};
 use crate::Result;
 use crate::data::chat::{Conversation, has_role};
 use crate::data::choices::{self, MultipleChoice};
@@ -143,6 +143,11 @@ fn exchange(
 
 /// Two texts that each begin with the prompt.
 fn transcripts(shape: &Shape, fields: &Fields, [chosen, rejected]: [Result<String>; 2]) -> Result<[Conversation; 2]> {
+    if let Some(name) =
+        PROMPTS_OF_PAIRS.into_iter().flatten().find(|name| fields.has(name) && fields.get(name).is_none())
+    {
+        return Err(error!(Input, "`{name}` is empty"));
+    }
     let (chosen, rejected) = (chosen?, rejected?);
     let [prompt, replies @ ..] = split_transcripts([&chosen, &rejected]);
     // Two replies may begin alike too, and their prompt have a name that is not known here.
