@@ -110,6 +110,19 @@ def check_presets(work: Path) -> None:
             check_gguf(f"{tokenizer} tokens", run, work)
 
 
+def check_blocks(work: Path) -> None:
+    (work / "prompt.txt").write_text(PROMPT)
+    for preset, block in [(preset, block) for preset in ["tiny", "quick"] for block in ["gpt2", "llama", "qwen3"]]:
+        run, folder = work / f"{preset}-{block}", work / f"{preset}-{block}-hf"
+        small = f"train --model {preset} --block {block} --layers 2 --width 64 --steps 150 --lr 3e-3"
+        tilegrad(f"{small} {TRAIN} --data", work / "prompt.txt", "--out", run)
+        tilegrad("export --format hf --model", run, "--out", folder)
+        model, tokenizer = load(folder)
+        assert model.config.model_type == block
+        check_logits(f"{preset} with {block}'s block in transformers", run, model, tokenizer)
+        check_gguf(f"{preset} with {block}'s block", run, work)
+
+
 def check_pretrained(work: Path) -> None:
     for name, base in [("gpt2", GPT2), ("smollm2", SMOLLM2)]:
         run, adapter, merged = (work / f"{name}-{kind}" for kind in ["run", "peft", "hf"])
@@ -205,6 +218,7 @@ def main() -> None:
                 check_losses(Path(text))
             case []:
                 check_presets(Path(name))
+                check_blocks(Path(name))
                 check_pretrained(Path(name))
                 check_other_families(Path(name))
                 check_gguf_fixtures(Path(name))
