@@ -240,8 +240,11 @@ fn a_small_gradient_in_8_bits_moves_its_value_about_as_far_as_in_f32() {
             native::adamw(kernel, &update, &mut exact, &gradient, &mut first, &mut second).unwrap();
         }
         let ratios = Vec::from_iter(packed.iter().zip(&exact).map(|(packed, exact)| packed / exact));
-        assert!(ratios[..60].iter().all(|ratio| (ratio - 1.0).abs() < 0.15), "{ratios:?}");
-        assert!(ratios.iter().all(|ratio| (0.0..3.0).contains(ratio)), "{ratios:?}");
+        // Value 60's first moment starts at code 9, where one code is over a fifth of it. Dither leaves no bias.
+        assert!(ratios[..60].iter().all(|ratio| (ratio - 1.0).abs() < 0.22), "{ratios:?}");
+        assert!((ratios[..100].iter().sum::<f32>() / 100.0 - 1.0).abs() < 0.03, "{ratios:?}");
+        // Dividing by epsilon alone would give thousands.
+        assert!(ratios.iter().all(|ratio| (0.0..10.0).contains(ratio)), "{ratios:?}");
     }
 }
 

@@ -56,7 +56,7 @@ impl Dataset {
     /// files, it reads the former.
     ///
     /// Records of messages, or of a prompt and a reply, are examples, of which only the replies are learned.
-    /// Those with a chosen and a rejected reply are preferences, which a [`Trainer`](crate::Trainer) learns by DPO.
+    /// Those with a chosen and a rejected reply are preferences, which train by DPO.
     /// Anything else is running text, with the end token between documents.
     pub fn load(paths: &[impl AsRef<Path>], tokenizer: Option<&Tokenizer>, options: &DataOptions) -> Result<Self> {
         let files = (paths.iter().map(|path| path.as_ref().to_owned()).collect(), options.clone());

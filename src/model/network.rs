@@ -16,6 +16,9 @@ pub(crate) trait Network: Send + Sync {
     /// Returns the head's input [T, C].
     fn forward(&mut self, on: Compute, batch: &Batch) -> Result<&Tensor>;
 
+    /// What the last `forward` returned.
+    fn hidden(&self) -> &Tensor;
+
     /// Follows a `forward`, when planned for training, and goes down to the lowest tensor that trains.
     fn backward(
         &mut self,
@@ -96,6 +99,10 @@ impl<B: Blocks> Network for Stack<B> {
         }
         model.final_norm.forward(cx, hidden, &stream[layers - lowest])?;
         Ok(&hidden.out)
+    }
+
+    fn hidden(&self) -> &Tensor {
+        &self.hidden.out
     }
 
     fn backward(

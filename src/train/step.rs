@@ -69,19 +69,16 @@ impl Step {
         while let Some((batch, is_last)) = batches.next(data) {
             let other_ranks =
                 exchange.as_deref_mut().filter(|_| is_last).map(|ranks| ranks as &mut (dyn GradientSink + Send));
-            let hidden = backend.run(|| network.forward(on, batch))?; // [targets, C]
             if let Some((preferences, pairs)) = preferences {
-                backend.run(|| head.loss(on, hidden, batch, None))?;
-                preferences.weigh(
-                    batch,
-                    head.take_losses(backend).await?,
-                    *gradient_factor / pairs as f64,
-                    &mut ranking,
-                );
+                backend.run(|| head.loss(on, network.forward(on, batch)?, batch, None).map(drop))?;
+                let losses = head.take_losses(backend).await?;
+                preferences.weigh(batch, losses, *gradient_factor / pairs as f64, &mut ranking);
             }
-            let d_hidden = backend.run(|| head.loss(on, hidden, batch, Some(gradients)))?; // logits in chunks, never whole
-            // Down to the lowest tensor that trains.
-            backend.run(|| network.backward(on, d_hidden, gradients, other_ranks.map(|ranks| ranks as _)))?;
+            backend.run(|| {
+                let hidden = if preferences.is_some() { network.hidden() } else { network.forward(on, batch)? }; // [targets, C]
+                let d_hidden = head.loss(on, hidden, batch, Some(gradients))?; // logits in chunks, never whole
+                network.backward(on, d_hidden, gradients, other_ranks.map(|ranks| ranks as _))
+            })?;
             flop += cost.of_batch(batch);
         }
         let (loss, mut totals) = (head.take_total(), Totals::default());
