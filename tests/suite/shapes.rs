@@ -207,7 +207,8 @@ fn public_datasets_are_read_as_published() {
     folder.write("model/chat_template.jinja", std::fs::read(test_data("templates/qwen2_5.jinja")).unwrap());
     let files = [
         ("alpaca.json", "Alpaca", 100),
-        ("preferences.json", "Alpaca", 400),
+        ("preferences.json", "preferences", 400),
+        ("preferences.json --reply-field output", "Alpaca", 400),
         ("sharegpt-tools.json", "ShareGPT", 40),
         ("content-parts-tools.jsonl", "messages", 8),
         ("gsm8k.jsonl", "question/answer", 200),
