@@ -29,7 +29,7 @@ const WEBGPU = "--enable-unsafe-webgpu --enable-features=Vulkan --use-vulkan=swi
 const NO_WEBGPU = "--enable-unsafe-swiftshader";
 /** The app draws its own buttons, so they are found by where they are. */
 const BUTTONS = {
-  start: [133, 22], download: [273, 22], generate: [420, 22], webgpu: [194, 196], models: [130, 142], distilgpt2: [130, 251],
+  start: [133, 22], download: [273, 22], generate: [420, 22], webgpu: [194, 196], models: [130, 142], distilgpt2: [130, 269],
   asChosen: [540, 66], write: [318, 245],
 };
 const SMALL = "?steps=30&batch_size=2&seq_len=16";
@@ -92,21 +92,25 @@ async function open(context, flags, query) {
   return user;
 }
 
-/** What the command line gives for the page's settings. */
-function nativeLosses(steps, data = "tales") {
-  const flags = `train --model quick --steps ${steps} --batch-size 2 --seq-len 16 --lr 7.8e-3 --device cpu --data`;
-  return tilegrad(flags, data).filter((line) => line.event === "step").map((line) => line.loss);
+const lossOf = (model) => tilegrad("eval --data tales --device cpu --model", model)[0].loss;
+
+/** What the command line gives for the page's settings: each step's loss, and the trained model's. */
+function nativeLosses(steps) {
+  const out = join(scratch, `run of ${steps}`);
+  const flags = `train --model quick --steps ${steps} --batch-size 2 --seq-len 16 --lr 7.8e-3 --device cpu --data tales --overwrite --out`;
+  return [tilegrad(flags, out).filter((line) => line.event === "step").map((line) => line.loss), lossOf(out)];
 }
 
-async function trainsAsTheCommandLineDoes(user, device, kernel) {
+async function trainsAsTheCommandLineDoes(user, steps, device, kernel) {
   await user.clicks("start");
   await user.sees((r) => r.event?.event === "done");
-  const [[plan], losses, native] = [await user.events("plan"), (await user.events("step")).map((e) => e.loss), nativeLosses(30)];
-  assert.deepEqual([plan.device, plan.kernel, losses.length], [device, kernel, 30]);
-  native.slice(0, 10).forEach((loss, step) => assert.ok(Math.abs(losses[step] - loss) < 1e-3, `${losses} against ${native}`));
-  assert.ok(Math.max(...losses.slice(-5)) < losses[4], `${losses}`);
+  const [[plan], losses] = [await user.events("plan"), (await user.events("step")).map((e) => e.loss)];
+  const [native, trained] = nativeLosses(steps);
+  assert.deepEqual([plan.device, plan.kernel, losses.length], [device, kernel, steps]);
+  native.forEach((loss, step) => assert.ok(Math.abs(losses[step] - loss) < 1e-3, `${losses} against ${native}`));
   const model = await user.downloads();
-  assert.ok(tilegrad("eval --data tales --device cpu --model", model)[0].loss < 3.6);
+  const loss = lossOf(model);
+  assert.ok(Math.abs(loss - trained) < 1e-3 && loss < losses[0] - 1, `${loss} against ${trained}, from ${losses[0]}`);
   return model;
 }
 
@@ -116,7 +120,7 @@ test("the site is at most 5 MB compressed", () => {
 
 test("without WebGPU it trains on the CPU, and takes its model back", async (context) => {
   const user = await open(context, NO_WEBGPU, SMALL);
-  const model = await trainsAsTheCommandLineDoes(user, "cpu", "wasm");
+  const model = await trainsAsTheCommandLineDoes(user, 30, "cpu", "wasm");
   await user.drops("mine.safetensors", readFileSync(model));
   assert.ok((await user.sees((r) => r.setup?.model === "mine.safetensors")).result.Ok);
   await user.clicks("generate");
@@ -126,10 +130,11 @@ test("without WebGPU it trains on the CPU, and takes its model back", async (con
 });
 
 test("it trains on WebGPU", async (context) => {
-  const user = await open(context, WEBGPU, SMALL);
+  // On a software GPU, Muon's products take seconds a step.
+  const user = await open(context, WEBGPU, SMALL.replace("30", "5"));
   await user.clicks("webgpu");
   await user.sees((r) => r.setup?.device === "gpu");
-  await trainsAsTheCommandLineDoes(user, "gpu", "tiled");
+  await trainsAsTheCommandLineDoes(user, 5, "gpu", "tiled");
 });
 
 test("a run on dropped text survives a reload, and sends nothing", async (context) => {
