@@ -102,16 +102,24 @@ def time_to_loss(rounds: int) -> str:
 
 
 def other_texts() -> str:
+    books = [
+        ("Kafka's *Die Verwandlung*", "verwandlung-de-latin1-crlf.txt", "latin-1"),
+        ("Lucie Vos's *Entre Nous*", "entre-nous-fr-utf8-bom-crlf.txt", "utf-8-sig"),
+    ]
+    commands = [CLASSIC, *(f"{QUICK} {SHORT} --seed {seed}" for seed in range(3))]
     rows = []
-    for name in ["verwandlung-de-latin1-crlf.txt", "entre-nous-fr-utf8-bom-crlf.txt"]:
-        commands = [CLASSIC, *(f"{QUICK} {SHORT} --seed {seed}" for seed in range(3))]
-        runs = [
-            timed(BINARY, f"{command} --eval-every 0 {WHOLE_VALIDATION} {BY_CHARACTER}", text_file(name))
-            for command in commands
-        ]
-        classic, *quick = (f"{series(run, 'done', 'last_loss')[0]:.3f}" for run in runs)
-        rows.append([f"`{name}`", classic, ", ".join(quick)])
-    return table(["Text", "nanoGPT's recipe, 2,000 steps", f"`quick`, {SHORT} steps, with each seed"], rows)
+    for title, name, encoding in books:
+        with tempfile.TemporaryDirectory() as work:
+            # Otherwise the last tenth, which is held out, would be a licence in English.
+            book = Path(work) / "book.txt"
+            book.write_text(text_file(name).read_text(encoding).split("End of the Project Gutenberg")[0], "utf-8")
+            runs = [
+                timed(BINARY, f"{command} --eval-every 250 {WHOLE_VALIDATION} {BY_CHARACTER}", book)
+                for command in commands
+            ]
+        classic, *quick = (f"{min(series(run, 'eval', 'loss')):.3f}" for run in runs)
+        rows.append([title, classic, ", ".join(quick)])
+    return table(["Text", "nanoGPT's recipe, at its best in 2,000 steps", f"`quick`, {SHORT} steps, by seed"], rows)
 
 
 def minutes() -> str:
