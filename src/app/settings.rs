@@ -5,7 +5,7 @@ use super::protocol::{Activity, Choice, Command, Setup};
 use super::style::{caption, card, choose, primary};
 use super::{App, Errand, Picked};
 use crate::model::load::{QUICK, is_preset};
-use crate::{Precision, WeightType};
+use clap::ValueEnum;
 use eframe::egui::{self, DragValue, Ui};
 
 /// The name, what to call it, and whether a browser can have it.
@@ -159,19 +159,18 @@ fn numbers(ui: &mut Ui, setup: &mut Setup) {
         row("LoRA rank (0 is off)", DragValue::new(&mut setup.lora_rank).range(0..=256).speed(0.1));
     }
     if is_trained && setup.lora_rank > 0 {
-        let label = ui.label("Frozen weights");
-        let name = |weights: WeightType| format!("{weights:?}").to_lowercase();
-        let list =
-            egui::ComboBox::from_id_salt("weights").width(60.0).selected_text(name(setup.weights)).show_ui(ui, |ui| {
-                <WeightType as clap::ValueEnum>::value_variants()
-                    .iter()
-                    .for_each(|&weights| _ = ui.selectable_value(&mut setup.weights, weights, name(weights)));
-            });
-        list.response.labelled_by(label.id);
-        ui.end_row();
+        list_row(ui, "Frozen weights", &mut setup.weights);
     }
-    ui.label("Precision");
-    let precisions = [Precision::F32, Precision::Bf16, Precision::Int8, Precision::F16]
-        .map(|precision| (precision, precision.name()));
-    choose(ui, &mut setup.precision, &precisions);
+    list_row(ui, "Precision", &mut setup.precision);
+}
+
+/// A row of the grid with one of a flag's values, named as on the command line.
+fn list_row<T: ValueEnum + PartialEq + Copy>(ui: &mut Ui, label: &str, value: &mut T) {
+    let name = |value: T| value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
+    let label_id = ui.label(label).id;
+    let list = egui::ComboBox::from_id_salt(label).width(60.0).selected_text(name(*value)).show_ui(ui, |ui| {
+        T::value_variants().iter().for_each(|&choice| _ = ui.selectable_value(value, choice, name(choice)));
+    });
+    list.response.labelled_by(label_id);
+    ui.end_row();
 }

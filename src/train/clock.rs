@@ -17,8 +17,8 @@ const FIRST_STEP: f64 = 0.1;
 const MEMORY: f64 = 0.15;
 /// The end may be off by this share of the time; and by this much more of what is left, since the pace may yet come back.
 const SLACK: [f64; 2] = [0.03, 0.06];
-/// References are found for so many times the steps, which leaves room to move the end.
-pub(super) const SPARE_STEPS: f64 = 1.15;
+/// References are found for so many times the steps. The time is then kept on a machine that becomes this much faster.
+pub(super) const SPARE_STEPS: f64 = 1.5;
 /// Guesses that hold until each thing has been timed: of a disk, of reading weights to decode, and of a forward pass.
 const SAVED_BYTES_PER_SECOND: f64 = 400e6;
 const READ_BYTES_PER_SECOND: f64 = 20e9;
