@@ -111,7 +111,7 @@ async function trainsAsTheCommandLineDoes(user, steps, device, kernel) {
   const model = await user.downloads();
   const loss = lossOf(model);
   assert.ok(Math.abs(loss - trained) < 1e-3 && loss < losses[0] - 1, `${loss} against ${trained}, from ${losses[0]}`);
-  return model;
+  return { model, losses, loss };
 }
 
 test("the site is at most 5 MB compressed", () => {
@@ -120,7 +120,9 @@ test("the site is at most 5 MB compressed", () => {
 
 test("without WebGPU it trains on the CPU, and takes its model back", async (context) => {
   const user = await open(context, NO_WEBGPU, SMALL);
-  const model = await trainsAsTheCommandLineDoes(user, 30, "cpu", "wasm");
+  const { model, losses, loss } = await trainsAsTheCommandLineDoes(user, 30, "cpu", "wasm");
+  assert.ok(Math.max(...losses.slice(-5)) < losses[4], `${losses}`);
+  assert.ok(loss < 3.6);
   await user.drops("mine.safetensors", readFileSync(model));
   assert.ok((await user.sees((r) => r.setup?.model === "mine.safetensors")).result.Ok);
   await user.clicks("generate");
