@@ -3,9 +3,11 @@
 use crate::Result;
 use crate::error::{IoContext, ensure, error};
 use same_file::Handle;
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 /// The most that a configuration or tokenizer file may be.
 const MAX_TEXT_BYTES: u64 = 256 << 20;
@@ -14,6 +16,11 @@ const MAX_TEXT_BYTES: u64 = 256 << 20;
 pub(crate) fn read_small_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path).and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)).or_cannot("read", path)?;
+    small_text(path, &bytes)
+}
+
+/// The same, of a file that has been read.
+pub(crate) fn small_text(path: &Path, bytes: &[u8]) -> Result<String> {
     ensure!(
         bytes.len() as u64 <= MAX_TEXT_BYTES,
         Input,
@@ -21,7 +28,7 @@ pub(crate) fn read_small_text(path: &Path) -> Result<String> {
         path.display(),
         MAX_TEXT_BYTES >> 20
     );
-    let (text, _, damaged) = encoding_rs::UTF_8.decode(&bytes);
+    let (text, _, damaged) = encoding_rs::UTF_8.decode(bytes);
     ensure!(!damaged, Input, "{} is not UTF-8 text", path.display());
     Ok(text.into_owned())
 }
@@ -37,16 +44,30 @@ pub(crate) fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<(
 }
 
 pub(crate) fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
-    let mut file = AtomicFile::create(path)?;
-    file.write(bytes)?;
-    file.commit()
+    Disk::default().put(path, bytes)
+}
+
+/// Files in memory, by paths with `/` in them. A browser has no others. Models and data are looked for here first.
+#[derive(Clone, Default)]
+pub(crate) struct Shelf(pub BTreeMap<String, Arc<Vec<u8>>>);
+
+impl Shelf {
+    /// The files below `folder`, in order, each by its path within that.
+    pub fn within<'a>(&'a self, folder: &'a str) -> impl Iterator<Item = (&'a str, &'a Arc<Vec<u8>>)> {
+        self.0.iter().filter_map(move |(path, bytes)| Some((path.strip_prefix(folder)?.strip_prefix('/')?, bytes)))
+    }
+}
+
+impl std::fmt::Debug for Shelf {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.0.keys()).finish()
+    }
 }
 
 /// A file's bytes, on a disk or, in a browser, in memory.
 pub(crate) enum Blob {
     File(File, u64),
-    #[cfg_attr(not(feature = "gui"), allow(dead_code))]
-    Memory(std::sync::Arc<Vec<u8>>),
+    Memory(Arc<Vec<u8>>),
 }
 
 impl Blob {
@@ -61,6 +82,14 @@ impl Blob {
         match self {
             Self::File(_, len) => *len,
             Self::Memory(bytes) => bytes.len() as u64,
+        }
+    }
+
+    /// All of it, from the start.
+    pub fn reader(&self) -> std::io::Result<Box<dyn Read + '_>> {
+        match self {
+            Self::File(file, _) => { file }.rewind().map(|()| Box::new(file) as _),
+            Self::Memory(bytes) => Ok(Box::new(&bytes[..])),
         }
     }
 
@@ -89,6 +118,36 @@ impl Sink for Vec<u8> {
 impl Sink for AtomicFile {
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.writer.write_all(bytes).or_cannot("write", &self.path)
+    }
+}
+
+/// Takes the files of an export, one after another: the disk, or a browser's downloads.
+pub(crate) trait Destination: Sink + Send {
+    /// What is written next is this file's.
+    fn begin(&mut self, path: &Path) -> Result<()>;
+    fn commit(&mut self) -> Result<()>;
+
+    fn put(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
+        self.begin(path).and_then(|()| self.write(bytes)).and_then(|()| self.commit())
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Disk(Option<AtomicFile>);
+
+impl Sink for Disk {
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.0.as_mut().expect("a file has been begun").write(bytes)
+    }
+}
+
+impl Destination for Disk {
+    fn begin(&mut self, path: &Path) -> Result<()> {
+        AtomicFile::create(path).map(|file| self.0 = Some(file))
+    }
+
+    fn commit(&mut self) -> Result<()> {
+        self.0.take().expect("a file has been begun").commit()
     }
 }
 

@@ -1,7 +1,10 @@
 //! How slow work outside a training step reports: downloads, tokenising, tuning.
 
+use crate::Result;
+use crate::error::ensure;
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::task::Poll;
 
 /// Something worth telling the user.
 #[derive(Clone, Copy, Debug)]
@@ -25,12 +28,16 @@ pub enum Update<'a> {
 
 /// Where [`Update`]s go. The default draws bars and writes notices on standard error.
 #[derive(Clone)]
-pub struct Progress(Arc<dyn Fn(Update) + Send + Sync>);
+pub struct Progress {
+    report: Arc<dyn Fn(Update) + Send + Sync>,
+    /// In the window: whether the user has asked for the work to stop.
+    must_stop: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
+}
 
 impl Progress {
     /// Hands each update to `report`.
     pub fn new(report: impl Fn(Update) + Send + Sync + 'static) -> Self {
-        Self(Arc::new(report))
+        Self { report: Arc::new(report), must_stop: None }
     }
 
     /// Reports nothing.
@@ -48,12 +55,48 @@ impl Progress {
     }
 
     pub(crate) fn notice(&self, text: &str) {
-        self.0(Update::Notice(text));
+        (self.report)(Update::Notice(text));
     }
 
     pub(crate) fn task(&self, name: &str, done: u64, total: u64, bytes: bool) {
-        self.0(Update::Task { name, done, total, bytes });
+        (self.report)(Update::Task { name, done, total, bytes });
     }
+
+    #[cfg(feature = "gui")]
+    pub(crate) fn stopping_when(self, must_stop: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self { must_stop: Some(Arc::new(must_stop)), ..self }
+    }
+
+    /// For a part of a run that has no bar on a terminal.
+    pub(crate) fn silent_unless_stoppable(&self) -> Self {
+        if self.must_stop.is_some() { self.clone() } else { Self::silent() }
+    }
+
+    /// Marks a place where long work may be given up.
+    pub(crate) fn may_go_on(&self) -> Result<()> {
+        ensure!(!self.must_stop.as_ref().is_some_and(|must_stop| must_stop()), Interrupted, "stopped");
+        Ok(())
+    }
+
+    /// The same after a turn for others, since a browser's worker hears nothing until it has one.
+    pub(crate) async fn give_way(&self) -> Result<()> {
+        if self.must_stop.is_some() {
+            yield_once().await;
+        }
+        self.may_go_on()
+    }
+}
+
+pub(crate) async fn yield_once() {
+    let mut has_waited = false;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut has_waited, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }
 
 impl Default for Progress {

@@ -1,103 +1,75 @@
-//! The window on a desktop: the engine's thread, and threads that follow runs in folders.
+//! The window on a desktop: the engine's thread, and the system's dialogs.
 
-use super::{App, Command, Engine, Link, Report, Setup};
+use super::engine::Reporter;
+use super::{App, Command, Engine, Inbox, Link, Report, Role, Setup};
 use crate::error::{ensure, error};
 use crate::formats::run_folder::RunFolder;
 use crate::{Result, Trainer};
 use eframe::egui;
-use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
-use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
 /// Between frames while reports come in. Drawing takes cores from training.
 const FRAME: Duration = Duration::from_millis(250);
 
-struct Threads(Sender<Command>, Receiver<Report>);
+struct Threads {
+    inbox: Inbox,
+    report: Reporter,
+    reports: Receiver<Report>,
+}
 
 impl Link for Threads {
     fn send(&self, command: Command) {
-        let _ = self.0.send(command);
+        self.inbox.push(command);
     }
 
     fn receive(&self) -> Option<Report> {
-        self.1.try_recv().ok()
+        self.reports.try_recv().ok()
     }
-}
 
-async fn serve(engine: &mut Engine, commands: &Receiver<Command>) {
-    loop {
-        match commands.try_recv() {
-            Ok(command) => engine.handle(command).await,
-            Err(TryRecvError::Empty) if engine.tick().await => {}
-            Err(_) => {
-                let Ok(command) = commands.recv() else { return };
-                engine.handle(command).await;
-            }
-        }
-    }
-}
-
-/// Sends a run's events as they are written, until the window has gone.
-fn follow(run: usize, path: &Path, send: impl Fn(Report) -> bool) -> std::io::Result<()> {
-    let (mut offset, mut last_line) = (0, Vec::new());
-    loop {
-        let mut file = BufReader::new(std::fs::File::open(path)?);
-        // Resuming cuts the file back to its checkpoint.
-        let mut there = vec![0; last_line.len()];
-        let afresh =
-            file.seek(SeekFrom::Start(offset - there.len() as u64)).and_then(|_| file.read_exact(&mut there)).is_err()
-                || there != last_line;
-        if afresh {
-            (offset, last_line) = (file.seek(SeekFrom::Start(0))?, Vec::new());
-        }
-        let (mut events, mut line) = (Vec::new(), Vec::new());
-        while events.len() < 20_000 && file.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-            events.extend(serde_json::from_slice(&line).ok());
-            offset += line.len() as u64;
-            last_line = std::mem::take(&mut line);
-        }
-        drop(file); // Windows may not replace a file that is open
-        if events.is_empty() && !afresh {
-            std::thread::sleep(2 * FRAME);
-        } else if !send(Report::Followed { run, events, afresh }) {
-            return Ok(());
-        }
-    }
-}
-
-/// The app with its threads started. It takes over `trainer`, if there is one.
-pub fn app(ctx: &egui::Context, setup: Setup, runs: &[PathBuf], trainer: Option<Trainer>) -> App {
-    let ((commands, their_commands), (their_reports, reports), wake) = (channel(), channel(), ctx.clone());
-    let send = move |report: Report| {
-        let delay = if matches!(report, Report::Event { .. } | Report::Task { .. } | Report::Followed { .. }) {
-            FRAME
-        } else {
-            FRAME / 8
+    fn pick(&self, role: Role, is_folder: bool) {
+        // macOS needs a dialog to be made on this thread.
+        let (dialog, report) = (rfd::AsyncFileDialog::new(), self.report.clone());
+        let one = |picked: Pin<Box<dyn Future<Output = Option<rfd::FileHandle>> + Send>>| async {
+            picked.await.map(|file| vec![file])
         };
-        let is_open = their_reports.send(report).is_ok();
-        wake.request_repaint_after(delay);
-        is_open
-    };
-    for (run, path) in runs.iter().map(|folder| RunFolder::at(folder).metrics()).enumerate() {
-        let send = send.clone();
+        let picked: Pin<Box<dyn Future<Output = _> + Send>> = match role {
+            Role::RunFolder | Role::Export => Box::pin(one(Box::pin(dialog.save_file()))),
+            _ if is_folder => Box::pin(one(Box::pin(dialog.pick_folder()))),
+            Role::Model => Box::pin(one(Box::pin(dialog.pick_file()))),
+            _ => Box::pin(dialog.pick_files()),
+        };
         std::thread::spawn(move || {
-            follow(run, &path, &send).inspect_err(|cause| {
-                _ = send(Report::Error { text: format!("cannot read {}: {cause}", path.display()) })
-            })
+            let names = |files: Vec<rfd::FileHandle>| {
+                files.iter().map(|file| file.path().to_string_lossy().into_owned()).collect()
+            };
+            pollster::block_on(picked).map(names).map(|names| report(Report::Picked { role, names }))
         });
     }
-    std::thread::spawn(move || {
-        let mut engine = Engine::new(std::sync::Arc::new(move |report| _ = send(report)));
-        trainer.into_iter().for_each(|trainer| _ = engine.adopt(trainer, None));
-        pollster::block_on(serve(&mut engine, &their_commands));
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.inbox.close();
+    }
+}
+
+/// The app with its engine started. It opens the first of `runs` and overlays the others, or takes over `trainer`.
+pub fn app(ctx: &egui::Context, setup: Setup, runs: &[PathBuf], trainer: Option<Trainer>) -> App {
+    let (inbox, (sender, reports), wake) = (Inbox::default(), channel(), ctx.clone());
+    let report: Reporter = Arc::new(move |report: Report| {
+        let delay = if report.is_routine() { FRAME } else { FRAME / 8 };
+        let _ = sender.send(report);
+        wake.request_repaint_after(delay);
     });
-    App::new(
-        ctx,
-        Box::new(Threads(commands, reports)),
-        setup,
-        &runs.iter().map(|run| run.display().to_string()).collect::<Vec<_>>(),
-    )
+    let link = Threads { inbox: inbox.clone(), report: report.clone(), reports };
+    std::thread::spawn(move || pollster::block_on(Engine::new(inbox, report, None).serve(trainer)));
+    let mut app = App::new(ctx, Box::new(link), setup);
+    app.open_runs(runs.iter().map(|run| run.display().to_string()).collect());
+    app
 }
 
 /// Returns when the window is closed.

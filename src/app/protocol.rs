@@ -1,141 +1,153 @@
 //! What the interface and the engine say to each other: between threads, or between a page and its worker.
 
+use super::setup::Setup;
+use super::state::{Action, Phase, State, Traits};
 use crate::bench::ladder::Rung;
-use crate::model::Recipe;
-use crate::model::load::QUICK;
-use crate::train::{QUICK_STEPS, quick_rate};
-use crate::{Event, Precision, WeightType};
+use crate::data::Column;
+use crate::train::Stretch;
+use crate::{Event, Plan};
 use serde::{Deserialize, Serialize};
-use std::path::PathBuf;
-use std::sync::Arc;
 
-/// The settings in the window.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Setup {
-    /// As `--model` takes it, or the name of a model that was handed to the engine.
-    pub(super) model: String,
-    /// As `--data` takes it, or the name of a text that was handed to the engine.
-    pub(super) data: String,
-    pub(super) device: Choice,
-    pub(super) steps: u64,
-    pub(super) batch_size: usize,
-    pub(super) seq_len: usize,
-    pub(super) lr: f64,
-    pub(super) precision: Precision,
-    /// Zero trains every weight.
-    pub(super) lora_rank: usize,
-    pub(super) weights: WeightType,
+/// The interface's end of the line.
+pub trait Link {
+    fn send(&self, command: Command);
+    fn receive(&self) -> Option<Report>;
+    /// Shows a dialog. What is chosen comes as [`Report::Picked`].
+    fn pick(&self, role: Role, is_folder: bool);
 }
 
-impl Default for Setup {
-    fn default() -> Self {
-        Self {
-            model: QUICK.to_owned(),
-            data: "tales".to_owned(),
-            device: Choice::Auto,
-            steps: QUICK_STEPS,
-            batch_size: Recipe::Quick.batch_size(),
-            seq_len: 64,
-            lr: quick_rate(QUICK_STEPS, 128, true),
-            precision: Precision::F32,
-            lora_rank: 0,
-            weights: WeightType::F32,
-        }
-    }
+/// What a file or a folder is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// A model or else data, as its contents say.
+    Dropped,
+    Data,
+    Validation,
+    Test,
+    Model,
+    /// Runs, or a folder that has some.
+    Runs,
+    /// Where to write.
+    RunFolder,
+    Export,
+}
+
+/// Which weights to judge, talk to or export.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Subject {
+    Latest,
+    Best,
+    /// The model in the settings, as it is before any training.
+    Chosen,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Choice {
-    Auto,
-    Cpu,
-    Gpu,
+pub enum Format {
+    Gguf,
+    Hf,
+    Peft,
+    GgufLora,
+    Llmc,
+    /// One file that `--model` and the page take.
+    Whole,
 }
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Prompt {
-    /// `None` is the model in training.
-    pub(super) model: Option<String>,
-    pub(super) text: String,
-    pub(super) as_chat: bool,
-    pub(super) max_tokens: usize,
-    pub(super) temperature: f64,
-    pub(super) top_k: usize,
-    pub(super) top_p: f64,
-    pub(super) seed: u64,
-}
-
-/// A file's contents. They travel beside a message's JSON, not in it.
-pub type Bytes = Arc<Vec<u8>>;
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum Command {
-    Estimate {
+    /// Asks what these settings would do. With `afresh`, the files are read again.
+    Preview {
         setup: Setup,
+        afresh: bool,
+    },
+    /// Asks for the table of runs, from now on with those in these folders and so many levels below.
+    List {
+        folders: Vec<String>,
+        depth: usize,
+    },
+    /// Asks for a run's events, now and as they come.
+    Follow {
+        run: String,
+    },
+    Add {
+        role: Role,
+        names: Vec<String>,
     },
     Start {
         setup: Setup,
     },
     Pause,
-    Resume,
+    /// `options` say how far a run that has ended goes on.
+    Resume {
+        options: Setup,
+    },
     Stop,
     /// Makes the run a folder that the command line can resume.
     Save {
-        folder: PathBuf,
+        folder: String,
     },
-    /// Asks for the model as one file.
-    Download,
-    Generate {
-        prompt: Prompt,
-        setup: Setup,
+    Open {
+        run: String,
     },
-    Compare {
-        setup: Setup,
-    },
-    /// In a browser: a text to train on.
-    Text {
-        name: String,
-        #[serde(skip)]
-        bytes: Bytes,
-    },
-    /// In a browser: a model's weights, with the texts of its small files unless it holds them.
-    Model {
-        name: String,
-        files: std::collections::HashMap<String, String>,
-        #[serde(skip)]
-        bytes: Bytes,
-    },
-    /// In a browser: the worker could not do its part.
-    Failed {
-        text: String,
-    },
-    /// In a browser: a snapshot from before the page was reloaded.
+    /// In a browser: opens this run if it is still stored, or else the latest, if any.
     Restore {
-        #[serde(skip)]
-        bytes: Bytes,
+        run: Option<String>,
     },
+    Delete {
+        run: String,
+    },
+    Judge {
+        subject: Subject,
+        options: Setup,
+    },
+    /// Asks for a reply to the last of `turns`, which are the user's and the model's by turns.
+    Say {
+        subject: Subject,
+        setup: Setup,
+        options: Setup,
+        turns: Vec<String>,
+        as_chat: bool,
+    },
+    Export {
+        subject: Subject,
+        format: Format,
+        options: Setup,
+    },
+    Benchmark {
+        setup: Setup,
+    },
+    Cancel,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Activity {
-    Idle,
-    Preparing,
-    Training,
-    Paused,
-    Generating,
-    Comparing,
+impl Command {
+    /// One that only asks has none.
+    pub(super) fn action(&self) -> Option<Action> {
+        Some(match self {
+            Self::Preview { .. } | Self::List { .. } | Self::Follow { .. } => return None,
+            Self::Add { role: Role::Test, .. } => Action::Test,
+            Self::Add { .. } => Action::Edit,
+            Self::Start { .. } => Action::Start,
+            Self::Pause => Action::Pause,
+            Self::Resume { .. } => Action::Resume,
+            Self::Stop => Action::Stop,
+            Self::Save { .. } => Action::Save,
+            Self::Open { .. } | Self::Restore { .. } => Action::Open,
+            Self::Delete { .. } => Action::Delete,
+            Self::Judge { .. } => Action::Judge,
+            Self::Say { .. } => Action::Say,
+            Self::Export { .. } => Action::Export,
+            Self::Benchmark { .. } => Action::Benchmark,
+            Self::Cancel => Action::Cancel,
+        })
+    }
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "report", rename_all = "snake_case")]
 #[allow(clippy::large_enum_variant)] // most are events
 pub enum Report {
-    Activity {
-        activity: Activity,
-    },
+    State(State),
     Task {
         name: String,
         done: u64,
@@ -147,58 +159,117 @@ pub enum Report {
     Error {
         text: String,
     },
-    /// The device and the memory, or why the settings will not do.
-    Estimate {
+    /// From a dialog or a drop.
+    Picked {
+        role: Role,
+        names: Vec<String>,
+    },
+    /// The engine has taken those.
+    Added {
+        role: Role,
+        names: Vec<String>,
+    },
+    Preview(Preview),
+    /// The settings of the run in hand: as they were asked for, and as its plan has settled them.
+    Settings {
         setup: Setup,
-        result: Result<(String, u64), String>,
+        settled: Setup,
     },
-    /// A run begins, or is restored; its events follow.
-    Began {
-        setup: Option<Setup>,
-    },
-    /// `engine` numbers a comparison's runs. `phases` are a step's seconds: forward, loss, backward and update.
+    /// `engine` numbers a benchmark's runs. `phases` are a step's seconds: forward, loss, backward and update.
     Event {
         event: Event,
         phases: Option<[f64; 4]>,
         engine: Option<usize>,
     },
+    /// New events of a run that is followed or, with no name, of the live one. With `afresh`, all of them again.
+    Events {
+        run: Option<String>,
+        events: Vec<Event>,
+        afresh: bool,
+    },
+    Runs(Table),
+    Judgement(Judgement),
+    /// More of a reply.
     Text {
         piece: String,
     },
     Rung {
         rung: Rung,
     },
-    /// Everything up to this step is safe.
-    Saved {
-        step: u64,
-        place: String,
-    },
-    /// For the page to offer as a download.
-    Download {
+    /// In a browser: a file begins, gets bytes at an offset, and is offered for download. They travel beside the JSON.
+    FileBegun,
+    FilePart {
+        offset: u64,
         #[serde(skip)]
-        bytes: Bytes,
+        bytes: Vec<u8>,
     },
-    /// For the worker to keep in the browser's storage.
-    Snapshot {
-        setup: Setup,
-        step: u64,
-        #[serde(skip)]
-        bytes: Bytes,
-    },
-    /// From the worker: that snapshot is in storage.
-    Stored {
-        step: u64,
-    },
-    /// New events of a run in a folder, or all of them again.
-    Followed {
-        run: usize,
-        events: Vec<Event>,
-        afresh: bool,
+    FileEnded {
+        name: String,
     },
 }
 
-/// The interface's end of the line.
-pub trait Link {
-    fn send(&self, command: Command);
-    fn receive(&self) -> Option<Report>;
+impl Report {
+    /// Whether it is one of a stream, and need not be drawn at once.
+    pub fn is_routine(&self) -> bool {
+        match self {
+            Self::State(state) => state.job.is_none() && state.phase() == Some(Phase::Training),
+            _ => matches!(self, Self::Event { .. } | Self::Events { .. } | Self::Task { .. }),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Preview {
+    pub(super) setup: Setup,
+    pub(super) columns: Vec<Column>,
+    pub(super) notices: Vec<String>,
+    pub(super) traits: Traits,
+    pub(super) survey: Result<Overview, String>,
+    pub(super) forecast: Result<Forecast, String>,
+}
+
+/// What `tilegrad data` shows.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Overview {
+    pub lines: Vec<(String, String)>,
+    pub samples: Vec<Vec<Stretch>>,
+    pub rejected: Vec<Vec<Stretch>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Forecast {
+    pub plan: Plan,
+    pub seconds: f64,
+    pub settled: Setup,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Table {
+    pub(super) headings: Vec<String>,
+    /// Each run's name, unless it is the unsaved one, and its cells.
+    pub(super) rows: Vec<(Option<String>, Vec<String>)>,
+}
+
+/// Of each pair, the first is the tuned model's, and any second is its base's.
+#[derive(Serialize, Deserialize)]
+pub struct Judgement {
+    pub(super) step: u64,
+    pub(super) scores: Vec<Score>,
+    pub(super) examples: Vec<Example>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Score {
+    pub name: String,
+    /// Each a figure, and a line about it.
+    pub figures: Vec<[String; 2]>,
+    pub verdict: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Example {
+    pub prompt: String,
+    pub reference: String,
+    /// Each with whether it is right, if it is scored.
+    pub answers: Vec<(String, Option<bool>)>,
 }

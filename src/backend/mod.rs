@@ -11,13 +11,14 @@ mod fused;
 pub(crate) mod gpu;
 pub(crate) mod measurements;
 mod precision;
+mod speed;
 mod system;
 mod tensor;
 
-pub(crate) use choice::Job;
 pub(crate) use device::thread_count;
 pub use device::{Device, DeviceKind, DeviceOptions};
 pub use precision::Precision;
+pub(crate) use speed::{Job, Speed};
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) use system::processor;
 pub(crate) use system::{free_system_memory, resident_memory, return_freed_memory};

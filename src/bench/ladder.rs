@@ -25,7 +25,7 @@ pub(crate) async fn climb(
     cpu: &Device,
     gpus: &[Device],
     seconds: f64,
-    mut report: impl FnMut(Rung) -> Result<()>,
+    mut report: impl AsyncFnMut(Rung) -> Result<()>,
 ) -> Result<()> {
     let ([m, n, k], (kernel, threads)) = (SHAPE, cpu.cpu.expect("the caller opened a CPU"));
     let operands = |device: &Device| -> Result<_> {
@@ -41,7 +41,7 @@ pub(crate) async fn climb(
     let expected =
         plain::matmul(m.div_ceil(17), n, k, |i, p| x[17 * i * k + p].into(), |p, j| weight[j * k + p].into());
     let mut first = None;
-    let mut record = |rung: String, seconds: f64, out: &[f32]| {
+    let mut record = async |rung: String, seconds: f64, out: &[f32]| {
         let error = plain::error(&out.chunks(n).step_by(17).flatten().copied().collect::<Vec<_>>(), &expected);
         ensure!(
             error < 1e-4,
@@ -49,7 +49,7 @@ pub(crate) async fn climb(
             "the rung `{rung}` is wrong by {error:.1e}; please report this with the output of `tilegrad doctor`"
         );
         let gflops = 2.0 * (m * n * k) as f64 / seconds / 1e9;
-        report(Rung { rung, gflops, gain: gflops / *first.get_or_insert(gflops), error })
+        report(Rung { rung, gflops, gain: gflops / *first.get_or_insert(gflops), error }).await
     };
 
     type Loops = fn(Kernel, &mut [f32], &[f32], &[f32], usize);
@@ -65,7 +65,7 @@ pub(crate) async fn climb(
             multiply(vectors, &mut out, &x, &weight, k);
             Ok(())
         };
-        record(name, time(&*cpu.backend, seconds, run).await?, &out)?;
+        record(name, time(&*cpu.backend, seconds, run).await?, &out).await?;
     }
 
     let mut devices = vec![("blocking and packing".to_owned(), Device::with_cpu_kernel(vectors, Some(1))?)];
@@ -81,7 +81,7 @@ pub(crate) async fn climb(
             backend.matmul(Output::overwrite(&mut out), Product::new(Form::Forward, &x, &weight))
         })
         .await?;
-        record(name, seconds, &backend.read_all(&out).await?)?;
+        record(name, seconds, &backend.read_all(&out).await?).await?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! What `tilegrad bench`, `tilegrad doctor` and the window's comparison measure.
+//! What `tilegrad bench`, `tilegrad doctor` and the window's benchmark measure.
 
 pub(crate) mod conformance;
 #[cfg(all(feature = "gpu", not(target_arch = "wasm32")))]

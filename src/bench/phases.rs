@@ -2,6 +2,7 @@
 
 use super::observed::{GRADIENT_NORM, LOSS, Observed, Observer, Operation, UPLOAD};
 use crate::backend::Backend;
+use crate::train::Piece;
 use crate::{Event, Result, Trainer};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use web_time::Instant;
@@ -57,16 +58,17 @@ impl TimedTrainer {
         Self { trainer, clock }
     }
 
-    /// A step comes with its seconds in the forward pass, the loss, the backward pass and the update.
-    pub async fn next_event(&mut self) -> Result<Option<(Event, Option<[f64; 4]>)>> {
-        let Some(event) = self.trainer.next_event().await? else { return Ok(None) };
+    /// Does the next piece of work. A step comes with its seconds in the forward pass, the loss, the backward pass and
+    /// the update.
+    pub async fn next_piece(&mut self) -> Result<(Piece, Option<[f64; 4]>)> {
+        let piece = self.trainer.next_piece().await?;
         // A trainer leaves its update to run on, and here that is timed.
         self.trainer.model().backend().finish().await?;
         let (mut seconds, mut end) = ([0.0; 4], Instant::now());
         for (phase, start) in lock(&self.clock.starts).drain(..).rev() {
             seconds[phase as usize] += (std::mem::replace(&mut end, start) - start).as_secs_f64();
         }
-        let is_step = matches!(event, Event::Step { .. });
-        Ok(Some((event, is_step.then_some(seconds))))
+        let is_step = matches!(piece, Piece::Event(Event::Step { .. }));
+        Ok((piece, is_step.then_some(seconds)))
     }
 }

@@ -314,7 +314,7 @@ impl Ladder {
             "{m}x{n}x{k}, each rung checked against f64\n{:28}{:>10}{:>9}",
             "rung", "GFLOP/s", "gain"
         ))?;
-        let report = |rung: ladder::Rung| {
+        let report = async |rung: ladder::Rung| {
             out.result(&rung, format_args!("{:28}{:10.1}{:8.1}×", rung.rung, rung.gflops, rung.gain))
         };
         let gpus = Device::gpu_with_each(&["naive", "tiled"], &self.device.options()).await?;

@@ -1,12 +1,12 @@
 //! The commands that write files for other programs: `tokenize` and `export`.
 
 use super::Out;
-use super::flags::{DATA_HELP, MODEL_HELP, StoredFlags, TextFlags, check_replaceable, limit_threads, output_path};
+use super::flags::{DATA_HELP, MODEL_HELP, StoredFlags, TextFlags, limit_threads, output_path};
 use crate::data::{Sources, Split};
 use crate::error::ensure;
-use crate::files::check_apart;
+use crate::files::{Disk, check_apart};
 use crate::formats::llmc;
-use crate::formats::run_folder::RunFolder;
+use crate::formats::run_folder::check_replaceable;
 use crate::model::load::{FoundModel, load_tokenizer, tokenizer_paths};
 use crate::progress::to_stderr;
 use crate::{Dataset, Device, ExportFormat, Progress, Result, WeightType};
@@ -80,21 +80,13 @@ pub(super) struct Export {
 
 impl Export {
     pub async fn run(self, out: Out) -> Result<()> {
-        let (folder, files) = (RunFolder::at(&self.out), self.format.files(&self.out));
-        ensure!(!folder.is_run(), Io, "{folder} is a run; export to another --out");
-        ensure!(
-            !(self.overwrite && folder.settings().exists()),
-            Io,
-            "{folder} holds another program's run.json; export to another --out"
-        );
-        check_replaceable(&files, self.overwrite)?;
+        self.format.check_place(&self.out, self.overwrite)?;
         let found = FoundModel::find(&self.stored.choose(&self.model)?, &self.stored.options())?;
-        let outputs: Vec<_> = self.overwrite.then(|| self.out.clone()).into_iter().chain(files).collect();
-        check_apart(&outputs, &found.paths())?;
+        self.format.check_apart(&self.out, self.overwrite, &found.paths())?;
         let companion = found
             .in_its_files_types()
             .build(&Device::cpu()?)?
-            .export_with_companion(self.format, self.weights, &self.out)
+            .export_with_companion(&mut Disk::default(), self.format, self.weights, &self.out)
             .await?;
         out.text(format_args!("wrote {}", self.out.display()))?;
         match companion {

@@ -2,10 +2,9 @@
 
 use super::Out;
 use super::flags::{DATA_HELP, MODEL_HELP, StoredFlags, TextFlags, limit_threads};
-use crate::progress::{ends, listed, printable};
-use crate::train::{Counts, Lengths, Request, Stretch, Survey};
+use crate::progress::{ends, printable};
+use crate::train::{Request, Stretch, Survey};
 use crate::{Progress, Result, TrainOptions};
-use indicatif::HumanCount;
 use std::io::IsTerminal;
 use std::path::PathBuf;
 
@@ -55,7 +54,8 @@ impl Data {
             ..Request::default()
         };
         let survey = Survey::of(request, show, &Progress::default())?;
-        out.result(&survey, summary(&survey).join("\n"))?;
+        let lines = survey.lines().into_iter().map(|(label, text)| format!("{label:12}{text}"));
+        out.result(&survey, Vec::from_iter(lines).join("\n"))?;
         let in_colour = std::io::stdout().is_terminal() && cfg!(unix) && std::env::var_os("NO_COLOR").is_none();
         survey.samples.iter().filter(|_| !out.json).enumerate().try_for_each(|(index, sample)| {
             let text = |sample: &[Stretch]| String::from_iter(sample.iter().map(|stretch| marked(stretch, in_colour)));
@@ -63,37 +63,6 @@ impl Data {
             survey.rejected.get(index).map_or(Ok(()), |side| out.write(format!("Its rejected side:\n{}\n", text(side))))
         })
     }
-}
-
-fn summary(survey: &Survey) -> Vec<String> {
-    let Counts { container, shape, unused_fields, learned_share, repeated, .. } = &survey.counts;
-    let Counts { rows, kept, skipped, without_reply, cut, .. } = survey.counts;
-    let [rows, kept, skipped, without_reply, cut] = [rows, kept, skipped, without_reply, cut].map(HumanCount);
-    let Lengths { min, median, p90, p99, max } = survey.lengths;
-    let amount = |tokens, examples: Option<u64>| {
-        let examples = examples.map_or(String::new(), |examples| format!(" in {} examples", HumanCount(examples)));
-        format!("{} tokens{examples}", HumanCount(tokens))
-    };
-    let mut lines = vec![format!("container   {container}"), format!("shape       {shape}")];
-    lines.extend((!unused_fields.is_empty()).then(|| format!("unused      {}", listed(unused_fields))));
-    lines.push(match survey.examples {
-        Some(_) => format!(
-            "rows        {rows}: {kept} kept, {skipped} skipped as bad, {without_reply} with no reply in reach; {cut} cut at {} tokens",
-            survey.seq_len
-        ),
-        None => format!("rows        {rows}: {kept} kept, {skipped} skipped as bad; none cut, since running text is taken whole"),
-    });
-    lines.extend(survey.problems.iter().map(|problem| format!("skipped     {problem}")));
-    lines.extend([
-        format!("lengths     {min} to {max} tokens; median {median}, 90% within {p90}, 99% within {p99}"),
-        format!("training    {}", amount(survey.tokens, survey.examples)),
-        format!("validation  {}", amount(survey.validation_tokens, survey.validation_examples)),
-        format!("learned     {:.1}% of the tokens", 100.0 * learned_share),
-    ]);
-    lines.extend(
-        repeated.map(|rows| format!("repeated    {} rows of validation are also in training", HumanCount(rows))),
-    );
-    lines
 }
 
 fn marked(stretch: &Stretch, in_colour: bool) -> String {

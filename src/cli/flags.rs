@@ -1,7 +1,7 @@
 //! Flags that several commands share.
 
 use crate::backend::Job;
-use crate::error::{ensure, error};
+use crate::error::error;
 use crate::formats::run_folder::RunFolder;
 use crate::formats::run_record::state_in;
 use crate::generate::MAX_SEQUENCES;
@@ -310,18 +310,4 @@ pub(super) fn output_path() -> impl TypedValueParser<Value = PathBuf> {
             false => path,
         }
     })
-}
-
-/// Refuses to replace any of `files` unless asked to, and a run's even then.
-pub(super) fn check_replaceable(files: &[PathBuf], overwrite: bool) -> Result<()> {
-    for path in files {
-        RunFolder::check_outside(path)?;
-        ensure!(
-            overwrite || !path.exists(),
-            Io,
-            "{} exists; replace it with --overwrite, or choose another path",
-            path.display()
-        );
-    }
-    Ok(())
 }

@@ -129,12 +129,11 @@ impl Train {
         let progress = if out.muted { Progress::silent() } else { Progress::default() };
         let disk_limit = self.max_disk.map(|mib| mib.saturating_mul(1 << 20));
         let host = Host {
-            device: self.device.open_with(&progress).await?,
-            progress,
             ranks,
             owns_process: true,
             saves: folder.is_some(),
             disk_limit,
+            ..Host::alone(self.device.open_with(&progress).await?, progress)
         };
         let mut stored = self.resume.as_ref().map(|run| StoredRun::open(run, host.clone())).transpose()?;
         let (model, planned) = match &mut stored {

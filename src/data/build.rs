@@ -207,9 +207,9 @@ fn add_text(builder: &mut Builder, sources: &Sources, tokenizer: Option<&Tokeniz
     let literal = tokenizer.filter(|_| sources.options.literal_special_tokens).map(Tokenizer::literal);
     let mut markers = 0;
     for group in sources.list.chunk_by(|a, b| a.kind != Kind::Tokens && b.kind != Kind::Tokens) {
-        if let Some(path) = group[0].token_file() {
+        if group[0].kind == Kind::Tokens {
             sources.reading.borrow_mut().add_file("token file", "tokens");
-            builder.add_token_file(path, &group[0].name)?;
+            builder.add_token_file(&group[0])?;
             continue;
         }
         let tokenizer = literal.as_ref().or(tokenizer).ok_or_else(|| {

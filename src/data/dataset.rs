@@ -3,6 +3,7 @@
 use super::chat::{Example, Layout};
 use super::options::Settled;
 use super::pairs::Rejected;
+use super::sources::{Source, Storage};
 use super::{DataOptions, Reading};
 use crate::Result;
 use crate::error::{IoContext, ensure, error};
@@ -218,10 +219,27 @@ impl Builder {
         Ok(())
     }
 
-    pub fn add_token_file(&mut self, path: &Path, name: &str) -> Result<()> {
-        let mut file = File::open(path).or_cannot("read", path)?;
-        let (header_bytes, token_bytes) = llmc::token_layout(&mut file).map_err(|error| error.within(name))?;
-        let first = self.summary.count;
+    pub fn add_token_file(&mut self, Source { name, storage, bytes: len, .. }: &Source) -> Result<()> {
+        match storage {
+            Storage::File(path) => {
+                let file = File::open(path).or_cannot("read", path)?;
+                self.add_stored_tokens(&file, (name, *len), || Bytes::map(&file).or_cannot("map", path))
+            }
+            Storage::Memory(bytes) => {
+                let bytes = (**bytes).as_ref();
+                self.add_stored_tokens(std::io::Cursor::new(bytes), (name, *len), || Ok(Bytes::Owned(bytes.to_vec())))
+            }
+        }
+    }
+
+    fn add_stored_tokens(
+        &mut self,
+        mut file: impl Read + Seek,
+        (name, len): (&str, u64),
+        keep: impl FnOnce() -> Result<Bytes>,
+    ) -> Result<()> {
+        let (header_bytes, token_bytes) = llmc::token_layout(&mut file, len).map_err(|error| error.within(name))?;
+        let (first, path) = (self.summary.count, Path::new(name));
         // Read rather than walk the map, so that the whole file does not become resident.
         file.seek(std::io::SeekFrom::Start(header_bytes as u64)).or_cannot("read", path)?;
         let (mut block, mut tokens) = (Vec::new(), Vec::new());
@@ -232,12 +250,7 @@ impl Builder {
             tokens.clear();
         }
         if self.summary.count > first {
-            self.shards.push(Shard {
-                bytes: Bytes::map(&file).or_cannot("map", path)?,
-                header_bytes,
-                token_bytes,
-                first,
-            });
+            self.shards.push(Shard { bytes: keep()?, header_bytes, token_bytes, first });
         }
         Ok(())
     }

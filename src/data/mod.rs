@@ -10,6 +10,8 @@ mod batches;
 mod build;
 mod chat;
 mod choices;
+#[cfg(feature = "gui")]
+mod columns;
 mod containers;
 mod dataset;
 mod documents;
@@ -39,11 +41,11 @@ pub(crate) use batches::Batches;
 pub use chat::Message;
 pub(crate) use chat::{Outline, Prompt, Question, Template};
 pub(crate) use choices::MultipleChoice;
+#[cfg(feature = "gui")]
+pub(crate) use columns::Column;
 pub use dataset::Dataset;
 pub(crate) use dataset::{Fingerprint, Window};
 pub(crate) use options::Pairs;
-#[cfg(feature = "gui")]
-pub(crate) use options::Settled;
 pub use options::{DataFormat, DataOptions};
 pub(crate) use order::Order;
 pub(crate) use reading::Reading;

@@ -1,6 +1,7 @@
 //! How data is to be read.
 
 use crate::Progress;
+use crate::files::Shelf;
 use serde::{Deserialize, Serialize};
 
 /// What a data file holds.
@@ -45,6 +46,8 @@ pub struct DataOptions {
     #[serde(skip)]
     pub progress: Progress,
     pub(crate) settled: Settled,
+    #[serde(skip)]
+    pub(crate) shelf: Shelf,
 }
 
 /// What else decides the tokens. The first reading settles it and a run stores it, so that resuming reads the same.

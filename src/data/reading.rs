@@ -17,7 +17,7 @@ use std::path::Path;
 /// How many unused fields and skipped rows are remembered, to be named.
 const NAMED: usize = 8;
 /// The names under which a JSON file's one object may list its records.
-const WRAPPERS: [&str; 5] = ["data", "rows", "records", "examples", "items"];
+pub(super) const WRAPPERS: [&str; 5] = ["data", "rows", "records", "examples", "items"];
 
 /// How some files were read.
 #[derive(Clone, Default)]
@@ -89,6 +89,7 @@ impl Sources {
             let done = consumed.get().min(total - 1);
             if shown.replace(done / (total / 1000 + 1)) != Some(done / (total / 1000 + 1)) {
                 self.options.progress.task(task, done, total, true);
+                self.options.progress.may_go_on()?;
             }
             visit(piece)
         };
@@ -267,7 +268,7 @@ impl Sources {
 
 /// The records within one object: a list such as `{"data": [...]}` if its first is of a known shape, or the rows of
 /// `{"prompt": {"0": ...}, ...}`, as pandas writes a table unless told otherwise.
-fn wrapped_records(fields: &Fields, container: Container, shapes: &Shapes) -> Option<Value> {
+pub(super) fn wrapped_records(fields: &Fields, container: Container, shapes: &Shapes) -> Option<Value> {
     let (_, first_field) =
         fields.0.first().filter(|_| matches!(container, Container::JsonLines | Container::IndentedJson))?;
     let is_numbered = |column: Fields| column.names().all(|row| row.parse::<u64>().is_ok()) && !column.0.is_empty();

@@ -76,12 +76,6 @@ impl Storage {
     }
 }
 
-impl Source {
-    pub fn token_file(&self) -> Option<&Path> {
-        if let (Kind::Tokens, Storage::File(path)) = (self.kind, &self.storage) { Some(path) } else { None }
-    }
-}
-
 /// Hands over each line of a text file, gzipped or not and in any encoding. An error gains the line's number.
 pub(crate) fn read_lines(path: &Path, progress: &Progress, visit: &mut dyn FnMut(&str) -> Result<()>) -> Result<()> {
     let (name, storage, consumed) = (path.display().to_string(), Storage::File(path.to_owned()), Cell::new(0));
@@ -115,6 +109,10 @@ impl Sources {
         for path in paths.iter().map(AsRef::as_ref) {
             let name = path.display().to_string();
             match (std::fs::metadata(path), name.as_str()) {
+                _ if let Some(bytes) = options.shelf.0.get(&name) => {
+                    sources.add(Storage::Memory(bytes.clone()), name)?
+                }
+                _ if options.shelf.within(&name).next().is_some() => sources.add_shelf_folder(&name, split)?,
                 (_, "-") => sources.spool(std::io::stdin(), "standard input")?,
                 (Ok(found), _) if found.is_dir() => sources.add_folder(path, split)?,
                 (Ok(found), _) if found.is_file() => sources.add(Storage::File(path.to_owned()), name)?,
@@ -154,15 +152,6 @@ impl Sources {
         }
     }
 
-    #[cfg(feature = "gui")]
-    pub fn of_bytes(name: &str, bytes: Arc<Vec<u8>>, options: &DataOptions) -> Result<Self> {
-        let mut sources = Self::none(options)?;
-        sources.list.extend(sources.identify(Storage::Memory(bytes), name)?);
-        let remedy = remedy_for_packed(name).unwrap_or("save it as plain text, CSV or JSON");
-        ensure!(!sources.list.is_empty(), Input, "{name} is not text; {remedy}");
-        Ok(sources)
-    }
-
     fn none(options: &DataOptions) -> Result<Self> {
         ensure!(
             options.text_field.is_none() || (options.prompt_fields.is_empty() && options.reply_field.is_none()),
@@ -192,11 +181,10 @@ impl Sources {
 
     /// Adds a file that was named directly. A `.bin` with no header is taken for nanoGPT's tokens.
     fn add(&mut self, storage: Storage, name: String) -> Result<()> {
-        let source = match &storage {
-            Storage::File(path) if path.extension().is_some_and(|extension| extension == "bin") => {
-                Some(Source { bytes: size(&storage)?, name: name.clone(), kind: Kind::Tokens, storage })
-            }
-            _ => self.identify(storage, &name)?,
+        let path = if let Storage::File(path) = &storage { path } else { Path::new(&name) };
+        let source = match path.extension().is_some_and(|extension| extension == "bin") {
+            true => Some(Source { bytes: size(&storage)?, name: name.clone(), kind: Kind::Tokens, storage }),
+            false => self.identify(storage, &name)?,
         };
         let remedy = remedy_for_packed(&name).unwrap_or(
             "it has zero or control bytes, so save it as CSV, JSON or UTF-8 text, or name its encoding with --encoding",
@@ -212,7 +200,7 @@ impl Sources {
             .open(&Cell::new(0))
             .and_then(|file| file.take(SNIFF_BYTES as u64).read_to_end(&mut start))
             .or_cannot("read", Path::new(name))?;
-        let kind = if llmc::starts_token_file(&start) && matches!(storage, Storage::File(_)) {
+        let kind = if llmc::starts_token_file(&start) {
             Kind::Tokens
         } else if !is_binary(&start, self.encoding) {
             Kind::Text
@@ -230,7 +218,7 @@ impl Sources {
             let hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
             entry.depth() == 0 || !(hidden || RunFolder::at(entry.path()).is_run())
         };
-        let (mut files, mut packed) = (Vec::new(), None);
+        let mut found = Vec::new();
         for entry in
             walkdir::WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter().filter_entry(wanted)
         {
@@ -247,14 +235,31 @@ impl Sources {
             ensure!(entry.depth() <= MAX_FOLDER_DEPTH, Input, "{name} is more than {MAX_FOLDER_DEPTH} folders deep");
             if entry.file_type().is_file() {
                 let within = entry.path().strip_prefix(folder).unwrap_or(entry.path()).display().to_string();
-                if let Some(source) = self.identify(Storage::File(entry.into_path()), &name)? {
-                    files.push((within, source));
-                    continue;
-                }
-                let remedy = remedy_for_packed(&name);
-                self.options.progress.notice(&format!("Skipping {name}: {}.", remedy.unwrap_or("it is not text")));
-                packed = packed.or(remedy.map(|remedy| format!("{name} cannot be read; {remedy}")));
+                found.push((within, name, Storage::File(entry.into_path())));
             }
+        }
+        self.add_found(folder, found, split)
+    }
+
+    fn add_shelf_folder(&mut self, folder: &str, split: Split) -> Result<()> {
+        let shown =
+            self.options.shelf.within(folder).filter(|(path, _)| !path.split('/').any(|part| part.starts_with('.')));
+        let found =
+            shown.map(|(path, bytes)| (path.to_owned(), format!("{folder}/{path}"), Storage::Memory(bytes.clone())));
+        self.add_found(Path::new(folder), found.collect(), split)
+    }
+
+    /// Each of the folder's files comes with its path within that, and its name.
+    fn add_found(&mut self, folder: &Path, found: Vec<(String, String, Storage)>, split: Split) -> Result<()> {
+        let (mut files, mut packed) = (Vec::new(), None);
+        for (within, name, storage) in found {
+            if let Some(source) = self.identify(storage, &name)? {
+                files.push((within, source));
+                continue;
+            }
+            let remedy = remedy_for_packed(&name);
+            self.options.progress.notice(&format!("Skipping {name}: {}.", remedy.unwrap_or("it is not text")));
+            packed = packed.or(remedy.map(|remedy| format!("{name} cannot be read; {remedy}")));
         }
         // What lies beside the data must not be taken for it.
         if let Some(problem) = packed.filter(|_| !self.options.settled.is_version_1) {

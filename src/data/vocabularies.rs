@@ -3,12 +3,13 @@
 use super::Tokenizer;
 use super::encode::{LONGEST_WORD, words};
 use super::reading::Piece;
-use super::sources::{Source, Sources};
+use super::sources::{Kind, Source, Sources, Storage};
 use crate::Result;
 use crate::error::{IoContext, error};
+use crate::files::Blob;
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::io::{BufReader, Read};
+use std::path::Path;
 
 /// A new BPE is learned from about this much text, taken evenly from all of it, in pieces of about this size.
 const BPE_SAMPLE: u64 = 32 << 20;
@@ -72,9 +73,20 @@ impl Sources {
         struct Meta {
             itos: BTreeMap<u32, char>,
         }
-        let mut beside = self.list.iter().filter_map(Source::token_file).map(|path| path.with_file_name("meta.pkl"));
-        let Some(path) = beside.find(|path| path.is_file()) else { return Ok(None) };
-        let file = BufReader::new(File::open(&path).or_cannot("read", &path)?).take(8 << 20);
+        let open_beside = |source: &Source| match &source.storage {
+            Storage::File(path) => {
+                let path = Some(path.with_file_name("meta.pkl")).filter(|path| path.is_file())?;
+                Some((Blob::open(&path), path))
+            }
+            Storage::Memory(_) => {
+                let path = Path::new(&source.name).with_file_name("meta.pkl");
+                Some((Ok(Blob::Memory(self.options.shelf.0.get(path.to_str()?)?.clone())), path))
+            }
+        };
+        let mut token_files = self.list.iter().filter(|source| source.kind == Kind::Tokens);
+        let Some((blob, path)) = token_files.find_map(open_beside) else { return Ok(None) };
+        let blob = blob?;
+        let file = BufReader::new(blob.reader().or_cannot("read", &path)?).take(8 << 20);
         let meta = serde_pickle::from_reader::<_, Meta>(file, Default::default()).ok();
         let meta = meta.filter(|meta| meta.itos.keys().copied().eq(0..meta.itos.len() as u32));
         let meta = meta.ok_or_else(|| error!(Input, "{} does not list characters as nanoGPT does", path.display()))?;

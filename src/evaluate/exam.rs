@@ -126,6 +126,24 @@ impl Exam<'_> {
     }
 }
 
+impl Scores {
+    /// Says how the model of this `name` compares with another.
+    pub fn verdict(&self, name: &str, difference: Option<&Difference>) -> String {
+        let Some(&Difference { better, worse, p_value, significant }) = difference else {
+            return "The two cut the data into different tokens or windows, so their losses cannot be compared."
+                .to_owned();
+        };
+        let what = match self {
+            Self::Loss(_) => "examples or windows",
+            Self::Preferences { .. } => "pairs",
+            _ => "examples",
+        };
+        let chance = if significant { "is unlikely to be chance" } else { "could be chance" };
+        let p_value = if p_value < 0.001 { "p < 0.001".to_owned() } else { format!("p = {p_value:.3}") };
+        format!("{name} does better on {better} {what}, and worse on {worse}. That {chance} ({p_value}).")
+    }
+}
+
 impl Marks {
     /// For exams that are alike. `None` if a context has left the two with different examples after all.
     pub fn against(&self, other: &Self) -> Option<Difference> {

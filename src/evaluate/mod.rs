@@ -100,6 +100,7 @@ pub(crate) async fn evaluate(
         batches.start(data, windows.by_ref().take(GROUP as usize).map(|window| (window, None)), 1.0);
         while let Some((batch, _)) = batches.next(data) {
             progress.task("Evaluating", done, taken, false);
+            progress.give_way().await?;
             on.backend.run(|| head.loss(on, network.forward(on, batch)?, batch, None).map(drop))?;
             sum += f64::from(on.backend.read_one(head.take_total()).await?);
             (tokens, done) = (tokens + batch.targets.len() as u64, done + batch.sequences.len() as u64);

@@ -34,6 +34,7 @@ pub(crate) async fn leads(
         batches.start_pairs(data, pairs.by_ref().take(GROUP as usize).map(|pair| (pair, None)), 1.0);
         while let Some((batch, _)) = batches.next(data) {
             progress.task("Evaluating", leads.len() as u64, all, false);
+            progress.give_way().await?;
             on.backend.run(|| head.loss(on, network.forward(on, batch)?, batch, None).map(drop))?;
             let (Batch { pairs, sequences, .. }, losses) = (&*batch, head.take_losses(on.backend).await?);
             leads.extend(leads_in(pairs, sequences, losses).map(|(row, _, lead)| (row, lead)));

@@ -319,6 +319,7 @@ impl Client {
             let (mut body, mut buffer) = (response.into_body().into_reader(), vec![0; 1 << 18]);
             while done <= total {
                 self.progress.task(label, done, total, true);
+                self.progress.may_go_on()?;
                 let count = body
                     .read(&mut buffer)
                     .map_err(|cause| Failure::Passing(error!(Offline, "the connection broke ({cause})")))?;

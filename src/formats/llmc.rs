@@ -31,20 +31,18 @@ pub(crate) fn is_token_file(path: &Path) -> bool {
         && starts_token_file(&start)
 }
 
-/// The header, zero past the end of a short file, and the file's length.
-fn read_header(file: &mut File) -> Result<([u32; 256], u64)> {
+/// Zero past the end of a short file.
+fn read_header(file: &mut dyn Read) -> Result<[u32; 256]> {
     let mut bytes = Vec::new();
-    let len = (&mut *file).take(HEADER_BYTES as u64).read_to_end(&mut bytes).and_then(|_| file.metadata());
+    file.take(HEADER_BYTES as u64).read_to_end(&mut bytes).map_err(|cause| error!(Io, "cannot read it: {cause}"))?;
     bytes.resize(HEADER_BYTES, 0);
-    Ok((bytemuck::pod_read_unaligned(&bytes), len.map_err(|cause| error!(Io, "cannot read it: {cause}"))?.len()))
+    Ok(bytemuck::pod_read_unaligned(&bytes))
 }
 
-fn create(path: &Path, fields: &[u32]) -> Result<AtomicFile> {
+fn header(fields: &[u32]) -> [u8; HEADER_BYTES] {
     let mut header = [0; 256];
     header[..fields.len()].copy_from_slice(fields);
-    let mut file = AtomicFile::create(path)?;
-    file.write(bytemuck::cast_slice(&header))?;
-    Ok(file)
+    bytemuck::cast(header)
 }
 
 fn check_length(len: u64, expected: u64) -> Result<()> {
@@ -54,8 +52,8 @@ fn check_length(len: u64, expected: u64) -> Result<()> {
 }
 
 /// The bytes of header, and of each token. A file with no header is nanoGPT's: bare 16-bit ids.
-pub(crate) fn token_layout(file: &mut File) -> Result<(usize, usize)> {
-    let (header, len) = read_header(file)?;
+pub(crate) fn token_layout(file: &mut dyn Read, len: u64) -> Result<(usize, usize)> {
+    let header = read_header(file)?;
     let token_bytes = match (header[0], header[1]) {
         (TOKENS_16, 1) => 2,
         (TOKENS_32, 7) => 4,
@@ -88,7 +86,7 @@ pub(crate) fn write_tokens(
 ) -> Result<()> {
     ensure!(count < 1 << 31, Input, "{count} tokens are more than one llm.c file holds; tokenise the data in parts");
     let (magic, version, token_bytes) = if vocabulary <= 1 << 16 { (TOKENS_16, 1, 2) } else { (TOKENS_32, 7, 4) };
-    let (mut file, mut block) = (create(path, &[magic, version, count as u32])?, Vec::new());
+    let (mut file, mut block) = (AtomicFile::create(path)?, header(&[magic, version, count as u32]).to_vec());
     for token in tokens {
         block.extend_from_slice(&token.to_le_bytes()[..token_bytes]);
         if block.len() >= 1 << 20 {
@@ -125,8 +123,8 @@ pub(crate) fn tensor_order(config: &Config, padded: usize) -> Vec<(String, u64)>
     order
 }
 
-/// Starts an f32 model file, and returns the rows that its token table is padded to.
-pub(crate) fn create_model(path: &Path, config: &Config) -> Result<(AtomicFile, usize)> {
+/// The start of an f32 model file, and the rows that its token table is padded to.
+pub(crate) fn model_header(config: &Config) -> Result<([u8; HEADER_BYTES], usize)> {
     let Config { vocabulary, context, layers, heads, width, init_deviation, .. } = *config;
     ensure!(
         config.clone().ending_with(None)
@@ -136,7 +134,7 @@ pub(crate) fn create_model(path: &Path, config: &Config) -> Result<(AtomicFile, 
     );
     let padded = vocabulary.next_multiple_of(128);
     let sizes = [context, vocabulary, layers, heads, width, padded].map(|size| size as u32);
-    Ok((create(path, &[&[MODEL, 3][..], &sizes].concat())?, padded))
+    Ok((header(&[&[MODEL, 3][..], &sizes].concat()), padded))
 }
 
 pub(crate) struct ModelFile {
@@ -148,9 +146,8 @@ pub(crate) struct ModelFile {
 }
 
 impl ModelFile {
-    pub fn open(path: &Path) -> Result<Self> {
-        let mut file = File::open(path).or_cannot("read", path)?;
-        let (header, len) = read_header(&mut file)?;
+    pub fn new(path: &Path, file: Blob) -> Result<Self> {
+        let (header, len) = (read_header(&mut file.reader().or_cannot("read", path)?)?, file.len());
         ensure!(
             header[0] == MODEL,
             Input,
@@ -177,7 +174,7 @@ impl ModelFile {
             end = end.saturating_add(number.bytes_of(values));
         }
         check_length(len, end)?;
-        Ok(Self { config, path: path.to_owned(), file: Blob::File(file, len), number, offsets })
+        Ok(Self { config, path: path.to_owned(), file, number, offsets })
     }
 
     /// Fills `to` with a tensor's values from index `first` on.

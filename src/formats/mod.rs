@@ -10,5 +10,6 @@ pub(crate) mod llmc;
 pub(crate) mod peft;
 pub(crate) mod run_folder;
 pub(crate) mod run_record;
+pub(crate) mod run_table;
 pub(crate) mod tensor_file;
 pub(crate) mod whereabouts;

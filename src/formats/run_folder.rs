@@ -144,3 +144,17 @@ impl std::fmt::Display for RunFolder {
         self.path.display().fmt(f)
     }
 }
+
+/// Refuses to replace any of `files` unless asked to, and a run's even then.
+pub(crate) fn check_replaceable(files: &[PathBuf], overwrite: bool) -> Result<()> {
+    for path in files {
+        RunFolder::check_outside(path)?;
+        ensure!(
+            overwrite || !path.exists(),
+            Io,
+            "{} exists; replace it with --overwrite, or choose another path",
+            path.display()
+        );
+    }
+    Ok(())
+}

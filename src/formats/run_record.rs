@@ -76,22 +76,26 @@ pub(crate) struct History {
 impl History {
     /// What cannot be read counts for nothing.
     pub fn read(folder: &RunFolder) -> Self {
-        let mut history = Self::default();
         let lines =
             std::fs::File::open(folder.metrics()).into_iter().flat_map(|file| std::io::BufReader::new(file).lines());
-        for event in lines.map_while(std::io::Result::ok).filter_map(|line| serde_json::from_str::<Value>(&line).ok()) {
-            match event["event"].as_str() {
-                Some("step") => {
-                    (history.step, history.loss) = (event["step"].as_u64().unwrap_or(0), event["loss"].as_f64());
-                    history.seconds += event["step_ms"].as_f64().unwrap_or(0.0) / 1e3;
-                    history.stopped_early = false;
-                }
-                Some("eval") => serde_json::from_value(event).into_iter().for_each(|new| history.validations.push(new)),
-                Some("done") => history.stopped_early = event["stopped_early"] == true,
-                _ => {}
-            }
-        }
+        let mut history = Self::default();
+        lines.map_while(std::io::Result::ok).for_each(|line| history.add(&line));
         history
+    }
+
+    /// Takes in a line of the metrics.
+    pub fn add(&mut self, line: &str) {
+        let event: Value = serde_json::from_str(line).unwrap_or_default();
+        match event["event"].as_str() {
+            Some("step") => {
+                (self.step, self.loss) = (event["step"].as_u64().unwrap_or(0), event["loss"].as_f64());
+                self.seconds += event["step_ms"].as_f64().unwrap_or(0.0) / 1e3;
+                self.stopped_early = false;
+            }
+            Some("eval") => serde_json::from_value(event).into_iter().for_each(|new| self.validations.push(new)),
+            Some("done") => self.stopped_early = event["stopped_early"] == true,
+            _ => {}
+        }
     }
 }
 
@@ -105,7 +109,11 @@ pub(crate) struct StoredSettings(pub Value);
 
 impl StoredSettings {
     pub fn read(folder: &RunFolder) -> Result<Self> {
-        let (path, settings) = (folder.settings(), read_json::<Value>(&folder.settings())?);
+        Self::checked(read_json(&folder.settings())?, &folder.settings())
+    }
+
+    /// `path` is where they are from.
+    pub fn checked(settings: Value, path: &Path) -> Result<Self> {
         let version = settings["version"].as_u64().unwrap_or(VERSION);
         ensure!(version <= VERSION, Input, "{} is of version {version}, which needs a newer tilegrad", path.display());
         Ok(Self(settings))

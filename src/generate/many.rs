@@ -53,6 +53,7 @@ impl Model {
         let (mut ended, mut taken) = (BTreeMap::new(), 0);
         while taken < prompts.len() {
             progress.task("Answering", (taken + ended.len()) as u64, prompts.len() as u64, false);
+            progress.give_way().await?;
             let needs_of = |&index: &usize| [needs[index], ring_rows(&self.architecture, needs[index])];
             while let Some(place) = waiting.peek().and_then(|index| resident.make_room(needs_of(index), decoder.room)) {
                 let index = waiting.next().expect("it was seen");

@@ -22,7 +22,7 @@ pub(super) const SPARE_STEPS: f64 = 1.5;
 /// Guesses that hold until each thing has been timed: of a disk, of reading weights to decode, and of a forward pass.
 const SAVED_BYTES_PER_SECOND: f64 = 400e6;
 const READ_BYTES_PER_SECOND: f64 = 20e9;
-const FORWARD_SHARE: f64 = 0.3;
+pub(super) const FORWARD_SHARE: f64 = 0.3;
 
 /// The time that there is, and what things take, in seconds.
 #[derive(Default)]

@@ -11,7 +11,7 @@ const VALIDATION_EXAMPLES: u64 = 100;
 const VALIDATION_TOKENS: [u64; 2] = [4096, 16384];
 
 /// The fewest that `quick` takes unless it is told.
-pub(crate) const QUICK_STEPS: u64 = 300;
+const QUICK_STEPS: u64 = 300;
 
 impl Recipe {
     pub(crate) fn batch_size(self) -> usize {
@@ -45,7 +45,7 @@ impl Recipe {
 }
 
 /// To two figures. The best rate falls with the root of the steps, and Muon's move grows with the root of the width.
-pub(crate) fn quick_rate(steps: u64, width: usize, by_muon: bool) -> f64 {
+fn quick_rate(steps: u64, width: usize, by_muon: bool) -> f64 {
     let rate =
         (0.135 / (steps as f64).sqrt()).min(0.015) * (128.0 / width as f64).sqrt() / if by_muon { 1.0 } else { 3.0 };
     format!("{rate:.1e}").parse().unwrap_or(rate)

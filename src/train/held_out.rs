@@ -1,5 +1,6 @@
 //! The data that a run validated on and never trained on, to judge it by.
 
+use super::Request;
 use super::run::Settings;
 use super::selection::Selection;
 use crate::data::Sources;
@@ -30,7 +31,13 @@ impl HeldOut {
         let (Settings { mut request, ranks, .. }, context) = (settings, model.architecture.config.context);
         let Selection { validation, seq_len, .. } =
             Selection::new(data, &mut request.options, context, model.recipe(), ranks)?;
-        let data = validation.ok_or_else(|| error!(Usage, "the run {run} held no data out; name some with --data"))?;
+        ensure!(validation.is_some(), Usage, "the run {run} held no data out; name some with --data");
+        Self::new(validation, seq_len, &request)
+    }
+
+    /// Of the run that `request` began.
+    pub(super) fn new(validation: Option<Dataset>, seq_len: usize, request: &Request) -> Result<Self> {
+        let data = validation.ok_or_else(|| error!(Usage, "the run held no data out"))?;
         let rows_before = data.rows().next().map_or(0, |row| row[0].row());
         let sources = request.sources(&Progress::silent())?.pop().expect("there is training data");
         Ok(Self { data, seq_len, sources, rows_before })

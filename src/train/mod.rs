@@ -6,6 +6,8 @@ mod clock;
 mod defaults;
 mod event;
 mod footprint;
+#[cfg(feature = "gui")]
+mod forecast;
 mod held_out;
 mod loss_scale;
 #[cfg(not(target_arch = "wasm32"))]
@@ -29,8 +31,6 @@ mod step;
 mod survey;
 mod trainer;
 
-#[cfg(feature = "gui")]
-pub(crate) use defaults::{QUICK_STEPS, quick_rate};
 pub use event::Event;
 pub(crate) use held_out::HeldOut;
 pub use options::{OptimizerKind, Schedule, TrainOptions};
@@ -40,6 +40,8 @@ pub(crate) use ranks::Ranks;
 pub(crate) use request::{Request, TOKENIZER_KINDS};
 pub use resume::ResumeOptions;
 pub(crate) use resume::StoredRun;
-pub(crate) use survey::{Counts, Lengths, Stretch, Survey};
+#[cfg(feature = "gui")]
+pub(crate) use run::Settings;
+pub(crate) use survey::{Counts, Stretch, Survey};
 pub(crate) use trainer::Piece;
 pub use trainer::Trainer;

@@ -145,6 +145,7 @@ impl Planned {
         let (longest, device, process) = (self.longest_window(), &self.host.device, Footprint::of(self, model));
         let held = process.as_ref().map_or(0, |process| process.held);
         let limit = device.memory_limit.or_else(|| device.free_memory()?.checked_add(held)).unwrap_or(u64::MAX);
+        let limit = limit.saturating_add_signed(self.host.further_memory[usize::from(device.cpu.is_none())]);
         let buffers = |rows, len, recompute| self.buffer_bytes(model, self.capacity_with(rows, len, recompute));
         let with_process = |buffers| process.as_ref().map_or(buffers, |process| process.with(buffers));
         ensure!(

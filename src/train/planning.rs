@@ -34,12 +34,16 @@ pub(crate) struct Host {
     pub saves: bool,
     /// The bytes that a run's folder may take, instead of what is free.
     pub disk_limit: Option<u64>,
+    /// Bytes beyond what the CPU and a GPU have free: those of a run that this one replaces, less any that a browser
+    /// needs for its files.
+    pub further_memory: [i64; 2],
 }
 
 impl Host {
     /// With no other ranks.
     pub fn alone(device: Device, progress: Progress) -> Self {
-        Self { device, progress, ranks: Ranks::default(), owns_process: false, saves: true, disk_limit: None }
+        let ranks = Ranks::default();
+        Self { device, progress, ranks, owns_process: false, saves: true, disk_limit: None, further_memory: [0; 2] }
     }
 }
 

@@ -116,10 +116,15 @@ impl Trainer {
             .map_or(u64::MAX, |known| known / self.plan().sequences_per_step())
     }
 
-    async fn leads_of(&mut self, part: Part, pairs: Vec<Window>) -> Result<(BTreeMap<u32, f64>, u64)> {
+    async fn leads_of(
+        &mut self,
+        part: Part,
+        pairs: Vec<Window>,
+        progress: &Progress,
+    ) -> Result<(BTreeMap<u32, f64>, u64)> {
         let (step, data) = (&mut self.step, self.planned.part(part));
         let buffers = (&mut *step.network as &mut dyn Network, &mut step.head, &mut step.batches);
-        leads(&self.model, buffers, data, pairs.into_iter(), &Progress::silent()).await
+        leads(&self.model, buffers, data, pairs.into_iter(), progress).await
     }
 
     /// Scores a listed group on each rank, with weights that must be as they began.
@@ -127,7 +132,7 @@ impl Trainer {
         let ranks = self.planned.host.ranks.clone();
         let own = self.preferences.as_ref().and_then(|preferences| preferences.pending.get(ranks.rank()).cloned());
         let found = match own {
-            Some((part, pairs)) => self.leads_of(part, pairs).await?.0,
+            Some((part, pairs)) => self.leads_of(part, pairs, &Progress::silent()).await?.0,
             None => BTreeMap::new(),
         };
         let all = ranks.gather(Vec::from_iter(found.into_iter().map(|(row, lead)| (row, (lead as f32).to_bits()))))?;
@@ -144,12 +149,12 @@ impl Trainer {
 
     /// For a resumed run that goes on to pairs which it has not met. The weights that it began with borrow the gradients'
     /// memory.
-    pub(super) fn score_references_by(&mut self, start: &FoundModel) -> Result<()> {
+    pub(super) async fn score_references_by(&mut self, start: &FoundModel) -> Result<()> {
         start.load_trainable(&self.model, &mut self.step.gradients.tensors)?;
         self.with_gradients_as_weights(async |trainer| {
             let first =
                 Vec::from_iter((0..trainer.planned.pairs_met(1).min(GROUP)).map(|at| trainer.planned.window(0, at)));
-            let (found, _) = trainer.leads_of(Part::Training, first).await?;
+            let (found, _) = trainer.leads_of(Part::Training, first, &Progress::silent()).await?;
             let known = trainer.preferences.iter().flat_map(|preferences| &preferences.reference[0]);
             // Another device, or another precision, rounds otherwise.
             let is_near = |(row, &then): (&u32, &f32)| {
@@ -161,11 +166,13 @@ impl Trainer {
             }
             Ok(())
         })
+        .await
     }
 
     /// The means over a validation's pairs, and the tokens predicted.
-    pub(super) async fn rank_validation(&mut self) -> Result<(Ranking, u64)> {
-        let (found, tokens) = self.leads_of(Part::Validation, self.planned.validation_pairs().collect()).await?;
+    pub(super) async fn rank_validation(&mut self, progress: &Progress) -> Result<(Ranking, u64)> {
+        let (found, tokens) =
+            self.leads_of(Part::Validation, self.planned.validation_pairs().collect(), progress).await?;
         let (preferences, mut ranking) =
             (self.preferences.as_ref().ok_or_else(|| error!(Usage, "the data has no pairs"))?, Ranking::default());
         found.iter().for_each(|(&row, &lead)| _ = preferences.rank(&mut ranking, Part::Validation, row, lead));

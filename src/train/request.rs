@@ -5,8 +5,7 @@ use super::TrainOptions;
 use super::rates::EarlierEnd;
 use super::selection::USUAL_EXAMPLE_LEN;
 use crate::data::{Pairs, Sources, Split, check_length};
-use crate::error::{ensure, error};
-use crate::model::Recipe;
+use crate::error::ensure;
 use crate::model::load::{FoundModel, PRESET_NAMES, Place, is_preset, lasting_name, load_tokenizer, tokenizer_paths};
 use crate::{DataOptions, Dataset, ModelOptions, Progress, Result, Tokenizer};
 use serde::{Deserialize, Serialize};
@@ -106,17 +105,11 @@ impl Request {
         options
     }
 
-    /// The model's tokenizer, its context, and its recipe. No weights are downloaded for these.
-    pub(super) fn outline_model(&self, sources: &[Sources], progress: &Progress) -> Result<(Tokenizer, usize, Recipe)> {
-        let on_hub = if is_preset(&self.model) { None } else { Place::config_on_hub(&self.model, progress)? };
-        let model = match on_hub {
-            Some(config) => FoundModel::random(config).with_tokenizer(Some(load_tokenizer(&self.model, progress)?))?,
-            None => self.find_model(self.choose_tokenizer(sources, progress)?, progress)?,
-        };
-        let recipe = if is_preset(&self.model) { model.recipe() } else { Recipe::FineTuning };
-        let tokenizer =
-            model.tokenizer.ok_or_else(|| error!(Input, "{} has no tokenizer; add its tokenizer.json", self.model))?;
-        Ok((tokenizer, model.architecture.config.context, recipe))
+    /// The model, to plan with. No weights are downloaded for that.
+    pub fn outline_model(&self, sources: &[Sources], progress: &Progress) -> Result<FoundModel> {
+        let options = ModelOptions { progress: progress.clone(), ..self.model_options.clone() };
+        let whole = || self.find_model(self.choose_tokenizer(sources, progress)?, progress);
+        FoundModel::outline(&self.model, &options)?.map_or_else(whole, Ok)
     }
 
     pub fn find_model(&self, tokenizer: Option<Tokenizer>, progress: &Progress) -> Result<FoundModel> {
@@ -137,7 +130,17 @@ impl Request {
         )
     }
 
-    fn choose_tokenizer(&self, sources: &[Sources], progress: &Progress) -> Result<Option<Tokenizer>> {
+    /// The model as its run began, with the `tokenizer` that it has had since.
+    #[cfg(feature = "gui")]
+    pub fn model_at_start(&self, tokenizer: Option<Tokenizer>, progress: &Progress) -> Result<FoundModel> {
+        ensure!(!self.model.is_empty(), Input, "the run does not say what model it began with");
+        let model = self.find_model(tokenizer.clone().filter(|_| is_preset(&self.model)), progress)?;
+        let is_same = self.model_checksum.is_none() || model.base_checksum()? == self.model_checksum;
+        ensure!(is_same, Input, "{} has changed since the run began", self.model);
+        model.with_tokenizer(tokenizer)
+    }
+
+    pub(super) fn choose_tokenizer(&self, sources: &[Sources], progress: &Progress) -> Result<Option<Tokenizer>> {
         let for_tokens =
             || -> Result<_> { Ok(if sources[0].nanogpt_characters()?.is_some() { "char" } else { "gpt2" }) };
         let kind = match self.tokenizer.as_deref() {
@@ -157,6 +160,7 @@ impl Request {
             "char" | "character" => sources[0].character_tokenizer(sources.get(1))?,
             "byte" => Tokenizer::bytes(),
             "bpe" => sources[0].train_tokenizer(self.vocab_size.unwrap_or(4096))?,
+            model if let Some(place) = Place::on_shelf(model, &self.model_options.shelf)? => return place.tokenizer(),
             model => load_tokenizer(model, progress)
                 .map_err(|error| error.within("--tokenizer takes char, byte, bpe, gpt2 or a model"))?,
         }))

@@ -182,7 +182,7 @@ impl StoredRun {
             let Request { model: name, model_checksum, .. } = &self.settings.request;
             let scored = self.model_at_start().and_then(|start| {
                 ensure!(start.base_checksum()? == *model_checksum, Input, "it has changed since the run began");
-                trainer.score_references_by(&start)
+                pollster::block_on(trainer.score_references_by(&start))
             });
             scored.map_err(|error| {
                 error.within(format_args!(

@@ -3,12 +3,11 @@
 use super::run::checkpoint::{self, Resumable};
 use super::run::{Run, Settings};
 use super::{Event, Trainer};
-use crate::Result;
-use crate::files::Sink;
 use crate::formats::checkpoint::State;
 use crate::formats::run_folder::RunFolder;
 use crate::formats::run_record::History;
 use crate::formats::tensor_file::TensorFile;
+use crate::{Progress, Result};
 use serde_json::json;
 use std::path::Path;
 use web_time::{Duration, Instant};
@@ -67,17 +66,21 @@ impl Trainer {
     /// Of a checkpoint's weights, before the first step. They borrow the gradients' memory.
     fn validation_loss_of(&mut self, file: &TensorFile) -> Result<f64> {
         checkpoint::read_weights(&mut self.step.gradients.tensors, &self.model, file)?;
-        self.with_gradients_as_weights(async |trainer| Ok(trainer.evaluate().await?.0.loss))
+        let loss = async |trainer: &mut Self| Ok(trainer.evaluate(&Progress::silent()).await?.0.loss);
+        pollster::block_on(self.with_gradients_as_weights(loss))
     }
 
     /// Does `work` with what the gradients' memory holds in place of the weights that train.
-    pub(super) fn with_gradients_as_weights<T>(&mut self, work: impl AsyncFnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    pub(super) async fn with_gradients_as_weights<T>(
+        &mut self,
+        work: impl AsyncFnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
         let exchange = |Self { model, step, .. }: &mut Self| {
             let pairs = model.weights.0.iter_mut().zip(&mut step.gradients.tensors);
             pairs.for_each(|(own, other)| other.iter_mut().for_each(|other| std::mem::swap(own, other)));
         };
         exchange(self);
-        let result = pollster::block_on(work(self));
+        let result = work(self).await;
         exchange(self);
         result
     }
@@ -93,29 +96,12 @@ impl Trainer {
         self.run.as_ref().map(|run| &*run.folder.path)
     }
 
-    /// What else decided its data's tokens, beside the options.
-    #[cfg(feature = "gui")]
-    pub(crate) fn settled(&self) -> &crate::data::Settled {
-        &self.planned.request.data_options.settled
-    }
-
-    fn state(&self) -> State {
+    pub(super) fn state(&self) -> State {
         State { step: self.steps_done(), loss_scale: self.loss_scale, ..State::default() }
     }
 
-    fn settings(&self) -> Settings {
+    pub(crate) fn settings(&self) -> Settings {
         Settings::new(self.planned.request.clone(), self.plan().ranks, self.planned.fingerprints.clone())
-    }
-
-    /// Writes a checkpoint that belongs to no run, with `files` inside. [`Trainer::start`] goes on from it.
-    #[cfg_attr(not(feature = "gui"), allow(dead_code))]
-    pub(crate) async fn write_checkpoint(
-        &self,
-        sink: &mut (dyn Sink + Send),
-        files: Vec<(&str, String)>,
-    ) -> Result<()> {
-        let resumable = Resumable { optimizer: &self.step.optimizer, preferences: self.preferences.as_ref() };
-        checkpoint::write(sink, &self.model, Some(resumable), self.state(), files).await
     }
 
     /// Saves the best weights, given their validation loss, or else the latest state.

@@ -4,8 +4,9 @@ use super::Request;
 use super::selection::Selection;
 use crate::data::{Reading, Window};
 use crate::error::ensure;
+use crate::model::load::FoundModel;
 use crate::progress::listed;
-use crate::{Dataset, Progress, Result, Tokenizer};
+use crate::{Dataset, Progress, Result, Tokenizer, TrainOptions};
 use ahash::{AHashSet, RandomState};
 use indicatif::HumanCount;
 use serde::Serialize;
@@ -62,7 +63,7 @@ pub(crate) struct Lengths {
 }
 
 /// Tokens in a row that are all learned, or all not.
-#[derive(Serialize)]
+#[derive(Serialize, serde::Deserialize)]
 pub(crate) struct Stretch {
     pub text: String,
     pub tokens: Vec<u32>,
@@ -147,8 +148,21 @@ impl Survey {
     /// Reads the data as training would, with no need of the model's weights, and shows so many `samples` of it.
     pub fn of(mut request: Request, samples: usize, progress: &Progress) -> Result<Self> {
         let sources = request.find_sources(progress)?;
-        let (tokenizer, context, recipe) = request.outline_model(&sources, progress)?;
-        let data = request.read(&sources, Some(&tokenizer), context)?;
+        let model = request.outline_model(&sources, progress)?;
+        ensure!(model.tokenizer.is_some(), Input, "{} has no tokenizer; add its tokenizer.json", request.model);
+        let data = request.read(&sources, model.tokenizer.as_ref(), model.architecture.config.context)?;
+        Self::of_data(&data, &model, request.options, samples, progress)
+    }
+
+    /// `data` is the training data, then any separate validation data.
+    pub fn of_data(
+        data: &[Dataset],
+        model: &FoundModel,
+        mut options: TrainOptions,
+        samples: usize,
+        progress: &Progress,
+    ) -> Result<Self> {
+        let (tokenizer, context, recipe) = (model.tokenizer()?, model.architecture.config.context, model.recipe());
         ensure!(!data[0].is_empty(), Input, "the data holds no rows and no text");
         let documents = |data| Dataset::documents(data, tokenizer.end_token);
         let lengths = |data| -> Vec<_> {
@@ -161,7 +175,7 @@ impl Survey {
         };
         let lengths = Lengths::of(data.iter().flat_map(lengths).collect());
 
-        let selection = Selection::new(data.clone(), &mut request.options, context, recipe, 1)?;
+        let selection = Selection::new(data.to_vec(), &mut options, context, recipe, 1)?;
         let (Selection { training, validation, seq_len, readings, .. }, mut counts) =
             (&selection, Counts::of(&selection));
         selection
@@ -186,13 +200,42 @@ impl Survey {
             rejected: windows
                 .clone()
                 .take(samples)
-                .filter_map(|(data, window)| Some(stretches(data, data.rejected(&window)?, &tokenizer)))
+                .filter_map(|(data, window)| Some(stretches(data, data.rejected(&window)?, tokenizer)))
                 .collect::<Result<_>>()?,
             samples: windows
                 .take(samples)
-                .map(|(data, window)| stretches(data, &window, &tokenizer))
+                .map(|(data, window)| stretches(data, &window, tokenizer))
                 .collect::<Result<_>>()?,
         })
+    }
+
+    /// For people: each a label, and what was found.
+    pub fn lines(&self) -> Vec<(&'static str, String)> {
+        let Counts { container, shape, unused_fields, learned_share, repeated, .. } = &self.counts;
+        let Counts { rows, kept, skipped, without_reply, cut, .. } = self.counts;
+        let [rows, kept, skipped, without_reply, cut] = [rows, kept, skipped, without_reply, cut].map(HumanCount);
+        let Lengths { min, median, p90, p99, max } = self.lengths;
+        let amount = |tokens, examples: Option<u64>| {
+            let examples = examples.map_or(String::new(), |examples| format!(" in {} examples", HumanCount(examples)));
+            format!("{} tokens{examples}", HumanCount(tokens))
+        };
+        let fates = match self.examples {
+            Some(_) => format!(", {without_reply} with no reply in reach; {cut} cut at {} tokens", self.seq_len),
+            None => "; none cut, since running text is taken whole".to_owned(),
+        };
+        let mut lines = vec![("container", container.clone()), ("shape", shape.clone())];
+        lines.extend((!unused_fields.is_empty()).then(|| ("unused", listed(unused_fields))));
+        lines.push(("rows", format!("{rows}: {kept} kept, {skipped} skipped as bad{fates}")));
+        lines.extend(self.problems.iter().map(|problem| ("skipped", problem.clone())));
+        lines.extend([
+            ("lengths", format!("{min} to {max} tokens; median {median}, 90% within {p90}, 99% within {p99}")),
+            ("training", amount(self.tokens, self.examples)),
+            ("validation", amount(self.validation_tokens, self.validation_examples)),
+            ("learned", format!("{:.1}% of the tokens", 100.0 * learned_share)),
+        ]);
+        let in_both = |rows| ("repeated", format!("{} rows of validation are also in training", HumanCount(rows)));
+        lines.extend(repeated.map(in_both));
+        lines
     }
 }
 

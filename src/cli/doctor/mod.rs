@@ -4,9 +4,10 @@ mod child;
 mod probes;
 
 use super::Out;
-use super::flags::{DeviceFlags, check_replaceable, output_path};
+use super::flags::{DeviceFlags, output_path};
 use crate::error::{ensure, error};
 use crate::files::{read_json, write_json};
+use crate::formats::run_folder::check_replaceable;
 use crate::{DeviceKind, Result};
 use indicatif::HumanBytes;
 use probes::{Gpu, Probe};

@@ -2,10 +2,10 @@
 
 use crate::Result;
 use crate::cli::Out;
-use crate::cli::flags::check_replaceable;
 use crate::error::error;
-use crate::evaluate::{Difference, Marks, Prediction, Scores};
+use crate::evaluate::{Marks, Prediction, Scores};
 use crate::files::{AtomicFile, Sink};
+use crate::formats::run_folder::check_replaceable;
 use crate::progress::{ends, json_line};
 use serde_json::{Value, json};
 use std::io::{BufRead, Read};
@@ -38,7 +38,7 @@ pub(super) fn print(out: Out, (name, own): &Named, other: Option<&Named>, is_pai
     let mut lines = vec![
         format!("{name:width$}  {}", line(&own.scores)),
         format!("{other_name:width$}  {}", line(&other.scores)),
-        verdict(name, &own.scores, difference.as_ref()),
+        own.scores.verdict(name, difference.as_ref()),
     ];
     for (is_better, how) in [(true, "better"), (false, "worse")] {
         for (index, (own, other)) in changed.iter().filter(|(_, (own, _))| own.correct == is_better).take(SHOWN) {
@@ -77,20 +77,6 @@ fn line(scores: &Scores) -> String {
             format!("acc {}  acc_norm {}", share(acc, correct, examples, interval), percent(acc_norm))
         }
     }
-}
-
-fn verdict(name: &str, scores: &Scores, difference: Option<&Difference>) -> String {
-    let Some(&Difference { better, worse, p_value, significant }) = difference else {
-        return "The two cut the data into different tokens or windows, so their losses cannot be compared.".to_owned();
-    };
-    let what = match scores {
-        Scores::Loss(_) => "examples or windows",
-        Scores::Preferences { .. } => "pairs",
-        _ => "examples",
-    };
-    let chance = if significant { "is unlikely to be chance" } else { "could be chance" };
-    let p_value = if p_value < 0.001 { "p < 0.001".to_owned() } else { format!("p = {p_value:.3}") };
-    format!("{name} does better on {better} {what}, and worse on {worse}. That {chance} ({p_value}).")
 }
 
 fn beside(own: &Prediction, other: Option<&Prediction>) -> Value {

@@ -57,18 +57,18 @@ impl GgufFile {
     }
 
     /// Reads the header, and checks that the file holds all that it lists.
-    pub fn open(path: &Path) -> Result<(Self, Keys)> {
-        let file = File::open(path).or_cannot("read", path)?;
-        let len = file.metadata().or_cannot("read", path)?.len();
-        let most = len.min(MAX_HEADER_BYTES);
-        let mut header = Header { bytes: BufReader::new(&file).take(most), items_left: MAX_ITEMS };
-        let (keys, tensors) = header.read()?;
+    pub fn new(path: &Path, blob: Blob) -> Result<(Self, Keys)> {
+        let (len, most) = (blob.len(), blob.len().min(MAX_HEADER_BYTES));
+        let bytes = BufReader::new(blob.reader().or_cannot("read", path)?).take(most);
+        let mut header = Header { bytes, items_left: MAX_ITEMS };
+        let ((keys, tensors), header_len) = (header.read()?, most - header.bytes.limit());
+        drop(header);
 
         let alignment = keys.size("general.alignment")?.unwrap_or(ALIGNMENT);
         if !alignment.is_power_of_two() {
             return Err(damaged(format_args!("its alignment is {alignment}")));
         }
-        let data_start = (most - header.bytes.limit()).next_multiple_of(alignment as u64);
+        let data_start = header_len.next_multiple_of(alignment as u64);
         // Tensors that shared their bytes would let a small file ask for any amount of memory.
         let (mut in_order, mut end) = (Vec::from_iter(&tensors), 0);
         in_order.sort_by_key(|(_, tensor)| tensor.offset);
@@ -84,7 +84,7 @@ impl GgufFile {
                 data_start.saturating_add(end)
             )));
         }
-        Ok((Self { path: path.to_owned(), tensors, blob: Blob::File(file, len), data_start }, keys))
+        Ok((Self { path: path.to_owned(), tensors, blob, data_start }, keys))
     }
 
     /// Fills `to` with a tensor's bytes, from byte `first` on.

@@ -3,7 +3,7 @@
 use super::{ALIGNMENT, MAGIC, NUMBERS, Value};
 use crate::Result;
 use crate::backend::Number;
-use crate::files::{AtomicFile, Sink};
+use crate::files::Destination;
 use std::path::Path;
 
 fn put_text(to: &mut Vec<u8>, text: &str) {
@@ -41,11 +41,16 @@ impl Value {
     }
 }
 
-pub(crate) struct Writer(AtomicFile);
+pub(crate) struct Writer<'a>(&'a mut dyn Destination);
 
-impl Writer {
+impl<'a> Writer<'a> {
     /// Starts a file of tensors, whose shapes are given slowest dimension first.
-    pub fn create(path: &Path, keys: &[(String, Value)], tensors: &[(String, Vec<usize>, Number)]) -> Result<Self> {
+    pub fn create(
+        to: &'a mut dyn Destination,
+        path: &Path,
+        keys: &[(String, Value)],
+        tensors: &[(String, Vec<usize>, Number)],
+    ) -> Result<Self> {
         let mut header = [*MAGIC, 3u32.to_le_bytes()].concat();
         header.extend([tensors.len(), keys.len()].map(|count| (count as u64).to_le_bytes()).as_flattened());
         for (key, value) in keys {
@@ -62,7 +67,8 @@ impl Writer {
             header.extend((offset as u64).to_le_bytes());
             offset += (number.bytes_of(shape.iter().product::<usize>() as u64) as usize).next_multiple_of(ALIGNMENT);
         }
-        let mut writer = Self(AtomicFile::create(path)?);
+        to.begin(path)?;
+        let mut writer = Self(to);
         writer.write_aligned(&header)?;
         Ok(writer)
     }

@@ -145,6 +145,6 @@ impl Model {
         let tensors = self.weights.0.into_iter().zip(self.architecture.parameters.iter());
         let weights =
             Weights(tensors.filter(|(_, parameter)| !parameter.is_adapter()).map(|(tensor, _)| tensor).collect());
-        Ok(Self { architecture, weights, origin: Origin { name: lora.base, checkpoint: None }, ..self })
+        Ok(Self { architecture, weights, origin: Origin::named(lora.base), ..self })
     }
 }

@@ -4,7 +4,7 @@
 //! from any other, and no other is ever replaced.
 
 use crate::Result;
-use crate::files::{read_small_text, write_whole};
+use crate::files::{Destination, read_small_text};
 use std::path::Path;
 
 /// How a comment starts and ends.
@@ -24,7 +24,7 @@ pub(super) fn is_replaceable(path: &Path, comment: Comment, is_outdated: impl Fn
 }
 
 /// Returns whether it was written.
-pub(super) fn write_unless_users(path: &Path, body: &str, comment: Comment) -> Result<bool> {
+pub(super) fn write_unless_users(to: &mut dyn Destination, path: &Path, body: &str, comment: Comment) -> Result<bool> {
     let is_free = is_replaceable(path, comment, |_| true);
-    is_free.then(|| write_whole(path, signed(body, comment).as_bytes())).transpose().map(|_| is_free)
+    is_free.then(|| to.put(path, signed(body, comment).as_bytes())).transpose().map(|_| is_free)
 }

@@ -3,7 +3,8 @@
 use super::place::TEMPLATE;
 use crate::backend::Number;
 use crate::error::{ensure, error};
-use crate::files::{AtomicFile, Sink, write_whole};
+use crate::files::{Destination, Disk, check_apart};
+use crate::formats::run_folder::{RunFolder, check_replaceable};
 use crate::formats::{llmc, peft, tensor_file};
 use crate::model::architecture::HEAD;
 use crate::model::lora;
@@ -30,8 +31,25 @@ pub enum ExportFormat {
 }
 
 impl ExportFormat {
+    /// Fails unless it may be written to `path`. A run is never replaced, and other files only with `overwrite`.
+    pub(crate) fn check_place(self, path: &Path, overwrite: bool) -> Result<()> {
+        let folder = RunFolder::at(path);
+        ensure!(!folder.is_run(), Io, "{folder} is a run; export to another --out");
+        ensure!(
+            !(overwrite && folder.settings().exists()),
+            Io,
+            "{folder} holds another program's run.json; export to another --out"
+        );
+        check_replaceable(&self.files(path), overwrite)
+    }
+
+    /// Fails if writing it there would replace any of `inputs`.
+    pub(crate) fn check_apart(self, path: &Path, overwrite: bool, inputs: &[PathBuf]) -> Result<()> {
+        check_apart(&Vec::from_iter(overwrite.then(|| path.to_owned()).into_iter().chain(self.files(path))), inputs)
+    }
+
     /// The files that an export to `path` may write.
-    pub(crate) fn files(self, path: &Path) -> Vec<PathBuf> {
+    fn files(self, path: &Path) -> Vec<PathBuf> {
         let folder = |weights, config| {
             [weights, config, "tokenizer.json", "tokenizer_config.json", "generation_config.json", TEMPLATE]
                 .map(|name| path.join(name))
@@ -46,8 +64,8 @@ impl ExportFormat {
     }
 }
 
-pub(crate) fn write_texts(folder: &Path, texts: Vec<(&str, String)>) -> Result<()> {
-    texts.into_iter().try_for_each(|(name, text)| write_whole(&folder.join(name), text.as_bytes()))
+pub(crate) fn write_texts(to: &mut dyn Destination, folder: &Path, texts: Vec<(&str, String)>) -> Result<()> {
+    texts.into_iter().try_for_each(|(name, text)| to.put(&folder.join(name), text.as_bytes()))
 }
 
 impl Model {
@@ -56,17 +74,18 @@ impl Model {
     ///
     /// A folder gets a model card, and a GGUF file a Modelfile for Ollama. Neither replaces one that a user has written.
     pub async fn export(&self, format: ExportFormat, weights: WeightType, path: impl AsRef<Path>) -> Result<()> {
-        self.export_with_companion(format, weights, path.as_ref()).await.map(drop)
+        self.export_with_companion(&mut Disk::default(), format, weights, path.as_ref()).await.map(drop)
     }
 
     /// Returns the path of any card or Modelfile, and whether it was written.
     pub(crate) async fn export_with_companion(
         &self,
+        to: &mut dyn Destination,
         format: ExportFormat,
         weights: WeightType,
         path: &Path,
     ) -> Result<Option<(PathBuf, bool)>> {
-        let whole = std::path::absolute(path).unwrap_or_default();
+        let whole = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
         let name = if matches!(format, ExportFormat::Gguf | ExportFormat::GgufLora) {
             whole.file_stem()
         } else {
@@ -76,15 +95,17 @@ impl Model {
             (name.map_or("model".into(), |name| name.to_string_lossy()), format == ExportFormat::Peft);
         match (format, weights) {
             (ExportFormat::Gguf, _) => {
-                self.export_gguf(path, &name, weights).await?;
-                self.write_modelfile(path).map(Some)
+                self.export_gguf(to, path, &name, weights).await?;
+                self.write_modelfile(to, path).map(Some)
             }
             (ExportFormat::Hf, WeightType::F32 | WeightType::Bf16) | (ExportFormat::Peft, WeightType::F32) => {
-                self.export_folder(path, weights, of_adapters).await?;
-                self.write_card(path, &name, of_adapters).map(Some)
+                self.export_folder(to, path, weights, of_adapters).await?;
+                self.write_card(to, path, &name, of_adapters).map(Some)
             }
-            (ExportFormat::GgufLora, WeightType::F32) => self.export_gguf_adapters(path, &name).await.map(|()| None),
-            (ExportFormat::Llmc, WeightType::F32) => self.export_llmc(path).await.map(|()| None),
+            (ExportFormat::GgufLora, WeightType::F32) => {
+                self.export_gguf_adapters(to, path, &name).await.map(|()| None)
+            }
+            (ExportFormat::Llmc, WeightType::F32) => self.export_llmc(to, path).await.map(|()| None),
             _ => Err(error!(
                 Usage,
                 "this format cannot hold those --weights: gguf takes any, hf takes f32 or bf16, and the others f32"
@@ -143,7 +164,13 @@ impl Model {
         if parameter.layout == Layout::Transposed { transposed(&values, parameter.shape) } else { Ok(values) }
     }
 
-    async fn export_folder(&self, folder: &Path, weights: WeightType, adapters: bool) -> Result<()> {
+    async fn export_folder(
+        &self,
+        to: &mut dyn Destination,
+        folder: &Path,
+        weights: WeightType,
+        adapters: bool,
+    ) -> Result<()> {
         ensure!(
             !adapters || self.parameters().lora.is_some(),
             Input,
@@ -158,30 +185,31 @@ impl Model {
             named.push((0, format!("{}{HEAD}", peft::PREFIX)));
         }
         let tensors = named.iter().map(|(index, name)| (name.clone(), dtype, self.parameters()[*index].file_shape()));
-        let mut file = AtomicFile::create(&folder.join(if adapters { peft::WEIGHTS } else { "model.safetensors" }))?;
+        to.begin(&folder.join(if adapters { peft::WEIGHTS } else { "model.safetensors" }))?;
         let base = self.parameters().lora.as_ref().and_then(|lora| lora.base_checksum).filter(|_| adapters);
         let base = base.map(|checksum| (peft::BASE_CHECKSUM, checksum.to_string()));
-        file.write(&tensor_file::header([("format", "pt".to_owned())].into_iter().chain(base), tensors)?)?;
+        to.write(&tensor_file::header([("format", "pt".to_owned())].into_iter().chain(base), tensors)?)?;
         for (index, _) in named {
-            file.write(&encoded(number, &self.read_merged_as_in_file(index).await?)?)?;
+            to.write(&encoded(number, &self.read_merged_as_in_file(index).await?)?)?;
         }
-        file.commit()?;
+        to.commit()?;
         let mut texts = self.description(adapters, false)?;
         // One that was there already would override ours.
         let template = self.tokenizer.as_ref().and_then(|tokenizer| tokenizer.chat_template.clone());
         texts.extend(template.filter(|_| folder.join(TEMPLATE).exists()).map(|template| (TEMPLATE, template)));
-        write_texts(folder, texts)
+        write_texts(to, folder, texts)
     }
 
-    async fn export_llmc(&self, path: &Path) -> Result<()> {
-        let (mut file, padded) = llmc::create_model(path, self.config())?;
+    async fn export_llmc(&self, to: &mut dyn Destination, path: &Path) -> Result<()> {
+        let (header, padded) = llmc::model_header(self.config())?;
+        to.begin(path).and_then(|()| to.write(&header))?;
         for (name, len) in llmc::tensor_order(self.config(), padded) {
             let mut values = self.read_merged(self.index_of(&name)?).await?;
             values.resize(len as usize, 0.0);
-            file.write(bytemuck::cast_slice(&values))?;
+            to.write(bytemuck::cast_slice(&values))?;
         }
-        file.commit()?;
+        to.commit()?;
         let Some(tokenizer) = &self.tokenizer else { return Ok(()) };
-        write_whole(&path.with_extension("tokenizer.json"), tokenizer.to_json()?.as_bytes())
+        to.put(&path.with_extension("tokenizer.json"), tokenizer.to_json()?.as_bytes())
     }
 }

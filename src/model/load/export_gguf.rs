@@ -3,19 +3,30 @@
 use super::gguf_tensors::GgufTensor;
 use crate::backend::Number;
 use crate::error::{ensure, error};
-use crate::formats::config::Scaling;
+use crate::files::Destination;
+use crate::formats::config::{Config, Scaling};
 use crate::formats::gguf::{self, ROPE_DIVISORS, Value, Writer};
 use crate::model::parameters::encoded;
 use crate::{Model, Result, Tokenizer, WeightType};
 use std::path::Path;
 
+/// Whether llama.cpp has this architecture and this kind of tokenizer. It is quick, and takes no memory.
+pub(crate) fn fits_gguf(config: &Config, tokenizer: Option<&Tokenizer>) -> bool {
+    gguf::keys_of(config).is_ok() && tokenizer.is_some_and(Tokenizer::fits_gguf)
+}
+
 impl Model {
-    /// Whether llama.cpp has its architecture and its kind of tokenizer. It is quick, and takes no memory.
     pub(crate) fn fits_gguf(&self) -> bool {
-        gguf::keys_of(self.config()).is_ok() && self.tokenizer.as_ref().is_some_and(Tokenizer::fits_gguf)
+        fits_gguf(self.config(), self.tokenizer.as_ref())
     }
 
-    pub(super) async fn export_gguf(&self, path: &Path, name: &str, weights: WeightType) -> Result<()> {
+    pub(super) async fn export_gguf(
+        &self,
+        to: &mut dyn Destination,
+        path: &Path,
+        name: &str,
+        weights: WeightType,
+    ) -> Result<()> {
         let config = self.config();
         let file_type: usize = match weights {
             WeightType::F32 => 0,
@@ -47,7 +58,7 @@ impl Model {
         let mut listed: Vec<_> =
             tensors.iter().map(|(_, tensor, number)| (tensor.name.clone(), tensor.shape.clone(), *number)).collect();
         listed.extend(rope.map(|_| (ROPE_DIVISORS.to_owned(), vec![divisors.len()], Number::F32)));
-        let mut file = Writer::create(path, &keys, &listed)?;
+        let mut file = Writer::create(to, path, &keys, &listed)?;
         for (index, tensor, number) in tensors {
             let held = &self.weights.0[index];
             let mut bytes = if number.is_blocked() && held.number() == number && self.adapter_of(index).is_none() {
@@ -67,7 +78,7 @@ impl Model {
         file.commit()
     }
 
-    pub(super) async fn export_gguf_adapters(&self, path: &Path, name: &str) -> Result<()> {
+    pub(super) async fn export_gguf_adapters(&self, to: &mut dyn Destination, path: &Path, name: &str) -> Result<()> {
         let lora = self
             .parameters()
             .lora
@@ -98,7 +109,7 @@ impl Model {
             };
             listed.extend(["lora_a", "lora_b"].into_iter().zip(halves).map(half));
         }
-        let mut file = Writer::create(path, &keys.map(|(key, value)| (key.to_owned(), value)), &listed)?;
+        let mut file = Writer::create(to, path, &keys.map(|(key, value)| (key.to_owned(), value)), &listed)?;
         for (layer, [a, b]) in layers {
             let (a, mut b) = (
                 self.backend().read_all(&self.weights.0[a]).await?,

@@ -5,6 +5,7 @@ use super::gguf_tensors::GgufTensor;
 use super::stored::{Stored, part_rows};
 use crate::backend::{BLOCK, Backend, Number, Tensor};
 use crate::error::{ensure, error};
+use crate::files::Blob;
 use crate::formats::config::Config;
 use crate::formats::gguf::{self, GgufFile, ROPE_DIVISORS, TensorInfo};
 use crate::model::architecture::HEAD;
@@ -21,8 +22,8 @@ pub(super) struct GgufWeights {
 }
 
 impl FoundModel {
-    pub(super) fn from_gguf(path: &Path) -> Result<Self> {
-        let (file, keys) = GgufFile::open(path)?;
+    pub(super) fn from_gguf(path: &Path, blob: Blob) -> Result<Self> {
+        let (file, keys) = GgufFile::new(path, blob)?;
         let divisors = file.tensors.get(ROPE_DIVISORS).map(|tensor| read_divisors(&file, tensor)).transpose()?;
         let config = gguf::config_of(&file, &keys, divisors.as_deref())?;
         let mut found = Self::random(config.clone());

@@ -12,25 +12,30 @@ mod new_adapters;
 mod origin;
 mod place;
 mod presets;
+mod shelved;
 mod stored;
 
 pub use export::ExportFormat;
 pub(crate) use export::write_texts;
-pub(crate) use origin::Origin;
 #[cfg(feature = "gui")]
-pub(crate) use place::holds_model;
-pub(crate) use place::{Place, lasting_name, tokenizer_paths};
+pub(crate) use export_gguf::fits_gguf;
+pub(crate) use origin::Origin;
+pub(crate) use place::{Place, WEIGHTS, lasting_name, tokenizer_paths};
+#[cfg(feature = "gui")]
+pub(crate) use place::{holds_model, shards_in};
 pub use presets::BlockKind;
 #[cfg(feature = "gui")]
 pub(crate) use presets::QUICK;
 pub(crate) use presets::{PRESET_NAMES, is_preset};
+#[cfg(feature = "gui")]
+pub(crate) use shelved::SMALL_FILES;
 pub(crate) use stored::{load_in_parts, read_in_parts, read_into, staging_lens, write_from};
 
 use super::parameters::{Parameter, Weights};
 use super::{Architecture, Cost, Model, Recipe, WeightType};
 use crate::backend::{Backend, Job, Memory, Tensor};
 use crate::error::{ensure, error};
-use crate::files::folder_of;
+use crate::files::{Blob, Shelf, folder_of};
 use crate::formats::checkpoint::claimed_state;
 use crate::formats::config::Config;
 use crate::formats::gguf::GgufFile;
@@ -40,7 +45,6 @@ use crate::formats::run_folder::RunFolder;
 use crate::formats::tensor_file::TensorFile;
 use crate::{Device, Precision, Progress, Result, Tokenizer};
 use indicatif::HumanBytes;
-use place::WEIGHTS;
 use presets::Preset;
 use std::path::{Path, PathBuf};
 use stored::{Staging, Stored};
@@ -89,6 +93,8 @@ pub struct ModelOptions {
     /// Where the progress of downloads goes.
     #[serde(skip)]
     pub progress: Progress,
+    #[serde(skip)]
+    pub(crate) shelf: Shelf,
 }
 
 impl Model {
@@ -157,7 +163,23 @@ impl FoundModel {
             Usage,
             "{name} has its own size and tokenizer, and its own block; those settings apply to the presets {PRESET_NAMES}"
         );
-        Self::stored(name, None, options.base.as_deref(), &options.progress)?.adjusted(name, options)
+        let stored = || Self::stored(name, None, options.base.as_deref(), &options.progress);
+        Self::on_shelf(name, &options.shelf).unwrap_or_else(stored)?.adjusted(name, options)
+    }
+
+    /// A model of the hub by its small files alone: enough to plan with, and nothing to build. Any other has `None`.
+    pub fn outline(name: &str, options: &ModelOptions) -> Result<Option<Self>> {
+        let place = match Place::on_shelf(name, &options.shelf)? {
+            _ if is_preset(name) || shelved::has_weights(name, &options.shelf) => return Ok(None),
+            Some(place) => place,
+            None => match Place::locate(name, None, &options.progress)? {
+                (place @ Place::Hub(_), _) => place,
+                _ => return Ok(None),
+            },
+        };
+        let Some(config) = place.parse("config.json", Config::from_json)? else { return Ok(None) };
+        let model = Self { recipe: Recipe::FineTuning, ..Self::random(config) }.with_tokenizer(place.tokenizer()?)?;
+        model.adjusted(name, &ModelOptions { base: None, ..options.clone() }).map(Some)
     }
 
     /// Random weights and no tokenizer.
@@ -216,7 +238,9 @@ impl FoundModel {
     fn stored(name: &str, adapters: Option<&Lora>, base: Option<&str>, progress: &Progress) -> Result<Self> {
         let (place, file) = Place::locate(name, adapters.and_then(|lora| lora.base_revision.as_deref()), progress)?;
         if let Some(file) = file.as_ref().filter(|file| GgufFile::is_at(file)) {
-            return Self::from_gguf(file).map_err(|error| error.within(file.display()));
+            return Blob::open(file)
+                .and_then(|blob| Self::from_gguf(file, blob))
+                .map_err(|error| error.within(file.display()));
         }
         if let Some(file) =
             file.as_ref().filter(|file| file.extension().is_none_or(|extension| extension != "safetensors"))
@@ -254,7 +278,7 @@ impl FoundModel {
     }
 
     /// A whole model, from the small files at `place` and its weights.
-    pub fn from_files(place: &Place, files: Vec<TensorFile>) -> Result<Self> {
+    fn from_files(place: &Place, files: Vec<TensorFile>) -> Result<Self> {
         let config = place
             .parse("config.json", Config::from_json)?
             .ok_or_else(|| error!(Input, "{} has no config.json beside it", files[0].path.display()))?;
@@ -264,7 +288,9 @@ impl FoundModel {
     }
 
     fn from_llmc(path: &Path, progress: &Progress) -> Result<Self> {
-        let file = llmc::ModelFile::open(path).map_err(|error| error.within(path.display()))?;
+        let file = Blob::open(path)
+            .and_then(|blob| llmc::ModelFile::new(path, blob))
+            .map_err(|error| error.within(path.display()))?;
         // The format holds no tokenizer. Our exports leave one beside it, and llm.c's own models use GPT-2's.
         let beside = path.with_extension("tokenizer.json");
         let tokenizer = match beside.is_file() {
@@ -341,7 +367,7 @@ impl FoundModel {
         let checkpoint = self.trained_file().filter(|file| Place::inside(file).is_none()).and_then(|file| {
             Some((RunFolder::at(std::path::absolute(folder_of(&file.path)).ok()?), claimed_state(file)?.step))
         });
-        Origin { name: self.name.clone(), checkpoint: checkpoint.filter(|(run, _)| run.is_run()) }
+        Origin { checkpoint: checkpoint.filter(|(run, _)| run.is_run()), ..Origin::named(self.name.clone()) }
     }
 
     /// For a model that will not be trained. The device may then lay its weights out as products read them best.

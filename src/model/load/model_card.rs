@@ -2,6 +2,7 @@
 
 use super::companions::write_unless_users;
 use super::presets::is_preset;
+use crate::files::Destination;
 use crate::formats::hub::repository_id;
 use crate::formats::run_folder::RunFolder;
 use crate::formats::run_record::{Flags, History};
@@ -56,9 +57,15 @@ fn results_section(run: &RunFolder, step: u64) -> String {
 
 impl Model {
     /// Returns the card's path, and whether it was written there.
-    pub(super) fn write_card(&self, folder: &Path, name: &str, of_adapters: bool) -> Result<(PathBuf, bool)> {
+    pub(super) fn write_card(
+        &self,
+        to: &mut dyn Destination,
+        folder: &Path,
+        name: &str,
+        of_adapters: bool,
+    ) -> Result<(PathBuf, bool)> {
         let path = folder.join("README.md");
-        let is_written = write_unless_users(&path, &self.card(name, of_adapters), ["<!-- ", " -->"])?;
+        let is_written = write_unless_users(to, &path, &self.card(name, of_adapters), ["<!-- ", " -->"])?;
         Ok((path, is_written))
     }
 
@@ -88,7 +95,10 @@ impl Model {
             format!("# {}\n\n{kind}, exported by tilegrad {}.{base}{data}\n", code(name), env!("CARGO_PKG_VERSION")),
         ];
         if let Some((run, step)) = &self.origin.checkpoint {
-            sections.extend([results_section(run, *step), settings_section(&settings)]);
+            sections.push(results_section(run, *step));
+        }
+        if self.origin.checkpoint.is_some() || !self.origin.unsaved.is_empty() {
+            sections.push(settings_section(&settings));
         }
         sections.join("\n")
     }

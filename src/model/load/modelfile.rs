@@ -2,6 +2,7 @@
 
 use super::companions::{Comment, is_replaceable, write_unless_users};
 use crate::data::{Outline, Template};
+use crate::files::Destination;
 use crate::{Model, Result, Tokenizer};
 use serde_json::Value;
 use std::path::{Path, PathBuf};
@@ -36,7 +37,7 @@ fn go_template(Outline { opening, around_system, around_reply, asking }: Outline
 impl Model {
     /// As `Modelfile` or, if that is the user's or another model's, as `NAME.Modelfile`. Returns the path, and whether
     /// it was written there.
-    pub(super) fn write_modelfile(&self, gguf: &Path) -> Result<(PathBuf, bool)> {
+    pub(super) fn write_modelfile(&self, to: &mut dyn Destination, gguf: &Path) -> Result<(PathBuf, bool)> {
         let (tokenizer, file) = (self.tokenizer()?, format!("./{}", gguf.file_name().unwrap_or_default().display()));
         let is_plain = !file.contains(|c: char| c.is_whitespace() || c == '"');
         let from = format!("FROM {}\n", argument(&file).filter(|_| !is_plain).unwrap_or(file.replace('\n', " ")));
@@ -59,7 +60,7 @@ impl Model {
         let usual = gguf.with_file_name("Modelfile");
         let is_free = usual != gguf && is_replaceable(&usual, COMMENT, |old| old.starts_with(&from));
         let path = if is_free { usual } else { gguf.with_extension("Modelfile") };
-        let is_written = write_unless_users(&path, &body, COMMENT)?;
+        let is_written = write_unless_users(to, &path, &body, COMMENT)?;
         Ok((path, is_written))
     }
 }

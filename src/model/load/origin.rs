@@ -9,13 +9,19 @@ pub(crate) struct Origin {
     pub name: String,
     /// The run, and the steps that it had made, while the weights are still that checkpoint's.
     pub checkpoint: Option<(RunFolder, u64)>,
+    /// The settings of a run that is still in memory.
+    pub unsaved: Flags,
 }
 
 impl Origin {
+    pub fn named(name: String) -> Self {
+        Self { name, checkpoint: None, unsaved: Flags::new() }
+    }
+
     /// The settings of the run. There are none without one, or if they cannot be read.
     pub fn settings(&self) -> Flags {
         let stored = self.checkpoint.as_ref().and_then(|(run, _)| StoredSettings::read(run).ok());
-        stored.map(|stored| stored.settled()).unwrap_or_default()
+        stored.map_or_else(|| self.unsaved.clone(), |stored| stored.settled())
     }
 
     /// One that is a text.

@@ -2,7 +2,7 @@
 
 use super::presets::{PRESET_NAMES, is_preset};
 use crate::error::{ensure, error};
-use crate::files::{read_json, read_small_text};
+use crate::files::read_small_text;
 use crate::formats::gguf::GgufFile;
 use crate::formats::hub::{self, Repository};
 use crate::formats::peft;
@@ -12,7 +12,7 @@ use crate::{Progress, Result, Tokenizer};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
-pub(super) const WEIGHTS: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
+pub(crate) const WEIGHTS: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
 /// Where it exists, it overrides the template in `tokenizer_config.json`.
 pub(super) const TEMPLATE: &str = "chat_template.jinja";
 
@@ -54,7 +54,7 @@ pub(crate) fn lasting_name(name: &str) -> String {
 
 pub(crate) enum Place {
     Folder(PathBuf),
-    Hub(Repository),
+    Hub(Box<Repository>),
     /// The texts of the small files, by name.
     Texts(HashMap<String, String>),
 }
@@ -70,19 +70,13 @@ impl Place {
             }
             // `runs/typo` is a missing folder, not a repository, where `runs` exists.
             Some(id) if is_alias || !path.parent().is_some_and(Path::is_dir) => {
-                Ok((Self::Hub(Repository::new(id, progress)?.at(revision)?), None))
+                Ok((Self::Hub(Repository::new(id, progress)?.at(revision)?.into()), None))
             }
             _ => Err(error!(
                 Input,
                 "there is no model `{name}`: it is no file or folder, none of the presets {PRESET_NAMES}, and no hub id such as gpt2 or owner/name"
             )),
         }
-    }
-
-    /// The configuration of a model on the hub, without its weights.
-    pub fn config_on_hub(name: &str, progress: &Progress) -> Result<Option<crate::formats::config::Config>> {
-        let (place @ Self::Hub(_), _) = Self::locate(name, None, progress)? else { return Ok(None) };
-        place.parse("config.json", crate::formats::config::Config::from_json)
     }
 
     /// A checkpoint that travels alone holds the small files in its metadata.
@@ -141,28 +135,32 @@ impl Place {
 
     /// The files of weights that `path` is, or lists.
     pub(super) fn open_weights(&self, path: &Path) -> Result<Vec<TensorFile>> {
-        #[derive(serde::Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
         if !path.ends_with(WEIGHTS[1]) {
             return Ok(vec![TensorFile::open(path)?]);
         }
-        let names: BTreeSet<_> = read_json::<Index>(path)?.weight_map.into_values().collect();
-        ensure!(!names.is_empty(), Input, "{} lists no files", path.display());
         let shard = |name: &String| {
-            ensure!(
-                hub::is_plain_name(name),
-                Input,
-                "{} lists `{name}`, which is not a plain file name",
-                path.display()
-            );
             TensorFile::open(
                 &self
                     .first_of(&[name])?
                     .ok_or_else(|| error!(Input, "{name}, which {} lists, is missing", path.display()))?,
             )
         };
-        names.iter().map(shard).collect()
+        shards_in(path, &read_small_text(path)?)?.iter().map(shard).collect()
     }
+}
+
+/// The files of weights that an index at `path` lists in its `text`.
+pub(crate) fn shards_in(path: &Path, text: &str) -> Result<BTreeSet<String>> {
+    #[derive(serde::Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let path = path.display();
+    let index: Index = serde_json::from_str(text).map_err(|cause| error!(Input, "{path} is damaged: {cause}"))?;
+    ensure!(!index.weight_map.is_empty(), Input, "{path} lists no files");
+    let checked = |name: String| {
+        ensure!(hub::is_plain_name(&name), Input, "{path} lists `{name}`, which is not a plain file name");
+        Ok(name)
+    };
+    index.weight_map.into_values().map(checked).collect()
 }

@@ -6,11 +6,11 @@ mod room;
 mod settings;
 
 pub(super) use room::{check_room, disk_bytes};
-pub(super) use settings::Settings;
+pub(crate) use settings::Settings;
 
 use super::Event;
 use crate::error::{IoContext, ensure, error};
-use crate::files::{AtomicFile, LockFile, is_at, path_of, read_json, write_json, write_whole};
+use crate::files::{AtomicFile, Disk, LockFile, is_at, path_of, read_json, write_json, write_whole};
 use crate::formats::checkpoint::State;
 use crate::formats::peft;
 use crate::formats::run_folder::RunFolder;
@@ -46,7 +46,8 @@ impl Run {
         let run = Self::lock(folder, progress)?;
         run.folder.check_free(overwrite)?; // another process may have begun and ended meanwhile
         run.folder.clear()?;
-        let written = model.description(true, true).and_then(|texts| write_texts(&run.folder.path, texts));
+        let written =
+            model.description(true, true).and_then(|texts| write_texts(&mut Disk::default(), &run.folder.path, texts));
         match written.and_then(|()| write_whole(&run.folder.metrics(), metrics.as_bytes())) {
             Ok(()) => Ok(run),
             Err(error) => {

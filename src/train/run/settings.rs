@@ -11,6 +11,7 @@ use crate::progress::listed;
 use crate::train::Request;
 use crate::{Dataset, Error, ErrorKind, Progress, Result};
 use serde::{Deserialize, Serialize};
+use std::path::Path;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Settings {
@@ -33,7 +34,11 @@ impl Settings {
     }
 
     pub fn read(folder: &RunFolder) -> Result<Self> {
-        let (path, StoredSettings(json)) = (folder.settings(), StoredSettings::read(folder)?);
+        Self::of(StoredSettings::read(folder)?, &folder.settings())
+    }
+
+    /// `path` is where they are from.
+    pub fn of(StoredSettings(json): StoredSettings, path: &Path) -> Result<Self> {
         let mut settings =
             Self::deserialize(json).map_err(|cause| error!(Input, "{} is damaged: {cause}", path.display()))?;
         settings.request.data_options.settled.is_version_1 = settings.version == 1;

@@ -1,6 +1,8 @@
 //! The trainer: a stepper that prints nothing and owns no thread.
 
 mod starting;
+#[cfg(feature = "gui")]
+mod steering;
 
 use super::clock::{Clock, SPARE_STEPS};
 use super::loss_scale::Verdict;
@@ -16,7 +18,7 @@ use crate::evaluate::evaluate;
 use crate::formats::checkpoint::LossScale;
 use crate::formats::run_record::{Validation, Validations};
 use crate::model::Network;
-use crate::{Evaluation, Model, Precision, Progress, Result};
+use crate::{ErrorKind, Evaluation, Model, Precision, Progress, Result};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use web_time::Instant;
@@ -169,6 +171,8 @@ impl Trainer {
                 Ok(event) => return Ok(event.map_or(Piece::Silent, Piece::Event)),
                 // An update that is half made must be neither saved nor repeated.
                 Err(error) if self.ended => return Err(error),
+                // The action is still in front.
+                Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(Piece::Silent),
                 Err(error) => error,
             };
             if let Err(error) = self.go_on_with_cpu(error).await {
@@ -184,7 +188,7 @@ impl Trainer {
         !matches!(self.queue.front(), Some(Action::Rehearse | Action::Announce))
     }
 
-    pub(super) fn is_unsaved(&self) -> bool {
+    pub(crate) fn is_unsaved(&self) -> bool {
         self.run.is_some() && self.saved.0 != self.updates
     }
 
@@ -359,22 +363,23 @@ impl Trainer {
     }
 
     /// With the ranking, if the data is preferences.
-    pub(super) async fn evaluate(&mut self) -> Result<(Validation, Option<Ranking>)> {
+    pub(super) async fn evaluate(&mut self, progress: &Progress) -> Result<(Validation, Option<Ranking>)> {
         let step = self.updates;
         if self.preferences.is_some() {
-            let (ranking, tokens) = self.rank_validation().await?;
+            let (ranking, tokens) = self.rank_validation(progress).await?;
             return Ok((Validation { step, loss: ranking.loss, tokens }, Some(ranking)));
         }
         let (Planned { plan, validation, .. }, Step { network, head, batches, .. }) = (&self.planned, &mut self.step);
         let (data, windows) = (validation.as_ref().expect("asked only with data"), self.planned.validation_windows());
         let buffers: (&mut dyn Network, _, _) = (&mut **network, head, batches);
         let Evaluation { loss, tokens, .. } =
-            evaluate(&self.model, buffers, data, (plan.seq_len, windows), &Progress::silent(), None).await?;
+            evaluate(&self.model, buffers, data, (plan.seq_len, windows), progress, None).await?;
         Ok((Validation { step, loss, tokens }, None))
     }
 
     async fn validate(&mut self) -> Result<Event> {
-        let (found @ Validation { step, loss, tokens }, ranking) = self.evaluate().await?;
+        let progress = self.planned.host.progress.silent_unless_stoppable();
+        let (found @ Validation { step, loss, tokens }, ranking) = self.evaluate(&progress).await?;
         if step > 0 && self.run.as_ref().is_some_and(|run| loss < run.best_loss) {
             self.queue.insert(1, Action::SaveBest(loss));
         }

@@ -1,18 +1,28 @@
 //! Draws curves.
 
 use super::curves::{Axis, Curves, Series, smoothed};
-use super::style::{choose, colour};
+use super::style::{colour, is_touched};
 use eframe::egui::{self, Ui};
 use egui_plot::{GridInput, GridMark, HoverPosition, Legend, Line, LineStyle, Plot, PlotUi, Points};
 
 /// Points in one line: about one a pixel.
 const DETAIL: usize = 1200;
 
+/// The plot of a run's losses.
+pub(super) const LOSS: &str = "loss";
+const SMOOTHING: f64 = 0.8;
+
 #[derive(Clone, Copy)]
 pub(super) struct View {
     pub axis: Axis,
     pub log: bool,
     pub smoothing: f64,
+}
+
+impl Default for View {
+    fn default() -> Self {
+        Self { axis: Axis::Step, log: false, smoothing: SMOOTHING }
+    }
 }
 
 /// Grid lines at round values (1, 2 or 5 times a power of ten), at least `gaps` of the least spacing apart.
@@ -29,9 +39,12 @@ fn round_marks(GridInput { bounds: (low, high), base_step_size, .. }: GridInput,
 
 impl View {
     pub fn controls(&mut self, ui: &mut Ui) {
-        choose(ui, &mut self.axis, &[(Axis::Step, "By step"), (Axis::Time, "By time")]);
+        ui.selectable_value(&mut self.axis, Axis::Step, "By step");
+        ui.selectable_value(&mut self.axis, Axis::Time, "By time");
         ui.checkbox(&mut self.log, "Log scale");
-        ui.add(egui::Slider::new(&mut self.smoothing, 0.0..=0.99).show_value(false).text("Smoothing"));
+        let mut is_smooth = self.smoothing > 0.0;
+        ui.checkbox(&mut is_smooth, "Smooth");
+        self.smoothing = if is_smooth { SMOOTHING } else { 0.0 };
     }
 
     /// Each setting has a zoom of its own.
@@ -57,6 +70,8 @@ impl View {
         let plot = Plot::new((name, self.axis as usize, self.log))
             .height(height)
             .allow_scroll(false)
+            .allow_axis_zoom_drag(!is_touched(ui))
+            .sense(if is_touched(ui) { egui::Sense::click() } else { egui::Sense::click_and_drag() })
             .show_background(false)
             .grid_color(ui.visuals().widgets.inactive.bg_fill)
             .grid_spacing(22.0..=44.0)
@@ -91,7 +106,7 @@ impl View {
             for (index, run) in runs.iter().enumerate() {
                 let (raw, held_out) =
                     (self.points(plot, &run.loss, DETAIL), self.scaled(self.points(plot, &run.validation, DETAIL / 4)));
-                let (names, colours) = if run.name.is_empty() && runs.len() == 1 {
+                let (names, colours) = if runs.len() == 1 && name == LOSS {
                     (["training", "validation"], [0, 1])
                 } else {
                     ([if run.name.is_empty() { "this run" } else { &run.name }; 2], [index; 2])

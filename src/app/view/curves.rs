@@ -1,5 +1,6 @@
 //! A run's events, kept in a form that plots quickly however long it is.
 
+use crate::progress::printable;
 use crate::{Event, Plan};
 
 /// Each level of a series has the means of this many points of the level below.
@@ -75,10 +76,15 @@ pub(super) struct Curves {
     pub step_ms: Series,
     pub lr: Series,
     pub grad_norm: Series,
+    /// Of preferences.
+    pub margin: Series,
+    pub ranked_rightly: Series,
+    /// How it last ended, unless it has gone on since.
+    pub done: Option<Event>,
     /// A running mean of the seconds in the forward pass, the loss, the backward pass and the update.
     pub phases: Option<[f64; 4]>,
-    /// The latest is last.
-    pub samples: Vec<(u64, String)>,
+    /// The latest is last. Each has its step, and any prompt.
+    pub samples: Vec<(u64, Option<String>, String)>,
 }
 
 impl Curves {
@@ -89,7 +95,21 @@ impl Curves {
     pub fn add(&mut self, event: Event, phases: Option<[f64; 4]>) {
         match event {
             Event::Plan(plan) => self.plan = Some(plan),
-            Event::Step { step, loss, grad_norm, lr, step_ms, tokens_per_second, gflops, .. } if step > self.step => {
+            Event::Step {
+                step,
+                loss,
+                grad_norm,
+                lr,
+                step_ms,
+                tokens_per_second,
+                gflops,
+                margin,
+                accuracy,
+                steps,
+                ..
+            } if step > self.step => {
+                self.done = None;
+                self.plan.iter_mut().zip(steps).for_each(|(plan, steps)| plan.steps = steps);
                 (self.step, self.seconds) = (step, self.seconds + step_ms.max(0.0) / 1e3);
                 let all = [
                     &mut self.loss,
@@ -102,15 +122,19 @@ impl Curves {
                 all.into_iter()
                     .zip([loss, grad_norm, lr, step_ms, tokens_per_second, gflops])
                     .for_each(|(series, value)| series.push([step as f64, self.seconds, value]));
+                for (series, value) in [(&mut self.margin, margin), (&mut self.ranked_rightly, accuracy)] {
+                    value.inspect(|&value| series.push([step as f64, self.seconds, value]));
+                }
                 // The first step also pays for fresh memory, so the second replaces it.
                 let before = self.phases.filter(|_| step > 2).or(phases);
                 self.phases =
                     before.zip(phases).map(|(before, now)| std::array::from_fn(|i| 0.9 * before[i] + 0.1 * now[i]));
             }
             Event::Eval { step, loss, .. } => self.validation.push([step as f64, self.seconds, loss]),
-            Event::Sample { step, text, .. } => {
+            Event::Done { .. } => self.done = Some(event),
+            Event::Sample { step, text, prompt, .. } => {
                 self.samples.drain(..self.samples.len().saturating_sub(MAX_SAMPLES));
-                self.samples.push((step, crate::progress::printable(text.trim())));
+                self.samples.push((step, prompt.as_deref().map(printable), printable(text.trim())));
             }
             _ => {}
         }

@@ -1,0 +1,98 @@
+//! The page's side, which draws.
+
+use eframe::egui;
+use js_sys::Function;
+use serde_json::{Value, json};
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::time::Duration;
+use tilegrad::app::{App, Command, Link, Report, Role};
+use wasm_bindgen::prelude::*;
+
+thread_local! {
+    static REPORTS: RefCell<VecDeque<Report>> = const { RefCell::new(VecDeque::new()) };
+    static CONTEXT: RefCell<Option<egui::Context>> = const { RefCell::new(None) };
+    static CONTROLS: RefCell<Value> = const { RefCell::new(Value::Null) };
+}
+
+struct ToWorker {
+    send: Function,
+    pick: Function,
+}
+
+impl Link for ToWorker {
+    fn send(&self, command: Command) {
+        let _ = self.send.call1(&JsValue::NULL, &json!(command).to_string().into());
+    }
+
+    fn receive(&self) -> Option<Report> {
+        REPORTS.with_borrow_mut(VecDeque::pop_front)
+    }
+
+    fn pick(&self, role: Role, is_folder: bool) {
+        let _ = self.pick.call2(&JsValue::NULL, &json!(role).as_str().into(), &is_folder.into());
+    }
+}
+
+/// Draws the app on `canvas`. `setup` is JSON with the first settings, and `run` is the stored one that this tab last had.
+#[wasm_bindgen]
+pub async fn start_page(
+    canvas: web_sys::HtmlCanvasElement,
+    setup: &str,
+    run: Option<String>,
+    send: Function,
+    pick: Function,
+) -> Result<(), JsValue> {
+    let setup = serde_json::from_str(setup).unwrap_or_default();
+    let create = |cc: &eframe::CreationContext| {
+        CONTEXT.set(Some(cc.egui_ctx.clone()));
+        let mut app = App::new(&cc.egui_ctx, Box::new(ToWorker { send, pick }), setup);
+        app.send(Command::Restore { run });
+        Ok(Box::new(app) as _)
+    };
+    eframe::WebRunner::new().start(canvas, eframe::WebOptions::default(), Box::new(create)).await
+}
+
+/// Hands the app a report.
+#[wasm_bindgen]
+pub fn deliver(report: &str) -> Result<(), JsError> {
+    let report: Report = serde_json::from_str(report)?;
+    // Drawing takes time from training.
+    let delay = Duration::from_millis(if report.is_routine() { 250 } else { 30 });
+    REPORTS.with_borrow_mut(|reports| reports.push_back(report));
+    CONTEXT.with_borrow(|context| context.as_ref().map(|context| context.request_repaint_after(delay)));
+    Ok(())
+}
+
+struct Watcher;
+
+impl egui::Plugin for Watcher {
+    fn debug_name(&self) -> &'static str {
+        "watcher"
+    }
+
+    fn output_hook(&mut self, context: &egui::Context, output: &mut egui::FullOutput) {
+        let Some(update) = &output.platform_output.accesskit_update else { return };
+        let text_of = |id| update.nodes.iter().find(|(own, _)| *own == id).and_then(|(_, node)| node.value());
+        let control = |(_, node): &(_, egui::accesskit::Node)| {
+            let (name, bounds) = (node.label().or_else(|| text_of(*node.labelled_by().first()?)), node.bounds()?);
+            let is_on = node.toggled() == Some(egui::accesskit::Toggled::True);
+            let bounds = [bounds.x0, bounds.y0, bounds.x1, bounds.y1];
+            Some(
+                json!({ "role": format!("{:?}", node.role()), "name": name, "value": node.value(), "disabled": node.is_disabled(), "on": is_on, "bounds": bounds }),
+            )
+        };
+        CONTROLS.set(json!({ "frame": context.cumulative_pass_nr(), "all": Value::from_iter(update.nodes.iter().filter_map(control)) }));
+    }
+}
+
+/// For the tests: what the last frame has drawn, as JSON. It asks for another, and has nothing before the first of those.
+#[wasm_bindgen]
+pub fn controls() -> String {
+    if let Some(context) = CONTEXT.with_borrow(Clone::clone) {
+        context.enable_accesskit();
+        context.add_plugin(Watcher);
+        context.request_repaint();
+    }
+    CONTROLS.with_borrow(Value::to_string)
+}
