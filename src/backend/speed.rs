@@ -48,10 +48,12 @@ impl Speed {
     }
 
     pub async fn measure(backend: &dyn Backend) -> Result<Self> {
-        let (operation_seconds, with_wait) = product_seconds(backend, [32, 32, 32]).await?;
-        let ([m, n, k], [rows, cols]) = ([256, 768, 768], [12_288, 2048]);
-        let (arithmetic, _) = product_seconds(backend, [m, n, k]).await?;
-        let (reading, _) = product_seconds(backend, [1, rows, cols]).await?;
+        let (operation_seconds, with_wait) = product_seconds(backend, [32, 32, 32], 3).await?;
+        let [m, n, k] = [256, 768, 768];
+        let (arithmetic, _) = product_seconds(backend, [m, n, k], 0).await?;
+        // A software GPU would take a minute over more than a cache holds.
+        let [rows, cols] = [if arithmetic > 0.2 { 256 } else { 12_288 }, 2048];
+        let (reading, _) = product_seconds(backend, [1, rows, cols], 0).await?;
         Ok(Self {
             gflops: 2e-9 * (m * n * k) as f64 / arithmetic,
             gigabytes_per_second: 4e-9 * (rows * cols) as f64 / reading,
@@ -61,14 +63,14 @@ impl Speed {
     }
 }
 
-/// The time of a product among many, and of one that is waited for.
-async fn product_seconds(backend: &dyn Backend, [m, n, k]: [usize; 3]) -> Result<(f64, f64)> {
+/// The time of a product among many, and the least of so many that are each waited for.
+async fn product_seconds(backend: &dyn Backend, [m, n, k]: [usize; 3], waits: usize) -> Result<(f64, f64)> {
     let memory = &mut Memory::allocating(backend);
     let (a, b) = (randomised(backend, memory.tensor(m, k)?, 1.0, 1)?, memory.tensor(n, k)?);
     let (b, mut out) = (randomised(backend, b, 1.0, 2)?, memory.tensor(m, n)?);
     let mut multiply = || backend.matmul(Output::overwrite(&mut out), Product::new(Form::Forward, &a, &b));
     let (among_many, mut alone) = (time(backend, SECONDS, &mut multiply).await?, f64::INFINITY);
-    for _ in 0..3 {
+    for _ in 0..waits {
         let start = Instant::now();
         multiply()?;
         backend.finish().await?;

@@ -1,10 +1,10 @@
 //! The page's side, which draws.
 
-use eframe::egui;
+use eframe::egui::{self, accesskit::Node};
 use js_sys::Function;
 use serde_json::{Value, json};
 use std::cell::RefCell;
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 use tilegrad::app::{App, Command, Link, Report, Role};
 use wasm_bindgen::prelude::*;
@@ -73,16 +73,24 @@ impl egui::Plugin for Watcher {
 
     fn output_hook(&mut self, context: &egui::Context, output: &mut egui::FullOutput) {
         let Some(update) = &output.platform_output.accesskit_update else { return };
-        let text_of = |id| update.nodes.iter().find(|(own, _)| *own == id).and_then(|(_, node)| node.value());
-        let control = |(_, node): &(_, egui::accesskit::Node)| {
-            let (name, bounds) = (node.label().or_else(|| text_of(*node.labelled_by().first()?)), node.bounds()?);
-            let is_on = node.toggled() == Some(egui::accesskit::Toggled::True);
-            let bounds = [bounds.x0, bounds.y0, bounds.x1, bounds.y1];
-            Some(
-                json!({ "role": format!("{:?}", node.role()), "name": name, "value": node.value(), "disabled": node.is_disabled(), "on": is_on, "bounds": bounds }),
-            )
+        let nodes = HashMap::<_, _>::from_iter(update.nodes.iter().map(|(id, node)| (*id, node)));
+        let control = |node: &Node| {
+            let (name, bounds) = (node.label().or_else(|| nodes.get(node.labelled_by().first()?)?.value()), node.bounds()?);
+            Some(json!({
+                "role": format!("{:?}", node.role()),
+                "name": name,
+                "value": node.value(),
+                "disabled": node.is_disabled(),
+                "bounds": [bounds.x0, bounds.y0, bounds.x1, bounds.y1],
+            }))
         };
-        CONTROLS.set(json!({ "frame": context.cumulative_pass_nr(), "all": Value::from_iter(update.nodes.iter().filter_map(control)) }));
+        // In the order of reading.
+        let (mut all, mut waiting) = (Vec::new(), Vec::from_iter(update.tree.iter().map(|tree| tree.root)));
+        while let Some(node) = waiting.pop().and_then(|id| nodes.get(&id)) {
+            all.extend(control(node));
+            waiting.extend(node.children().iter().rev());
+        }
+        CONTROLS.set(json!({ "frame": context.cumulative_pass_nr(), "all": all }));
     }
 }
 

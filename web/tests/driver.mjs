@@ -48,7 +48,7 @@ after(() => {
 const QUIET = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync";
 export const WEBGPU = "--enable-unsafe-webgpu --enable-features=Vulkan --use-vulkan=swiftshader --use-webgpu-adapter=swiftshader --use-angle=swiftshader";
 export const NO_WEBGPU = "--enable-unsafe-swiftshader";
-const PATIENCE = 240_000;
+const PATIENCE = Number(process.env.PATIENCE ?? 240_000);
 
 /** A browser with nothing stored, for one test. `settings` are those of Playwright's context. */
 export async function browse(test, flags = NO_WEBGPU, settings = {}) {
@@ -105,7 +105,7 @@ export class User {
   }
 
   async texts() {
-    return (await this.looks()).filter(({ role }) => role === "Label").map(({ value }) => value ?? "");
+    return (await this.looks()).filter(({ role }) => ["Label", "ProgressIndicator"].includes(role)).map(({ name, value }) => value ?? name ?? "");
   }
 
   /** Waits until `find` gives something. */
@@ -113,8 +113,12 @@ export class User {
     for (const start = Date.now(); ; await this.page.waitForTimeout(Math.min((Date.now() - start) / 4, 2000))) {
       const found = await find();
       if (found) return found;
-      if (Date.now() - start > PATIENCE) assert.fail(`there is no ${what} in:\n${(await this.texts()).join("\n")}`);
+      if (Date.now() - start > PATIENCE) await this.misses(what);
     }
+  }
+
+  async misses(what) {
+    assert.fail(`there is no ${what} in: ${(await this.texts()).join(" | ")}`);
   }
 
   reads(part) {
@@ -190,8 +194,8 @@ export class User {
 
   /** Waits for a report from the engine that `wanted` accepts. It draws nothing meanwhile, and so leaves the cores to the engine. */
   async hears(wanted) {
-    const found = await this.page.waitForFunction(`reports.findLast(${wanted})`, null, { timeout: PATIENCE, polling: 100 });
-    return found.jsonValue();
+    const found = this.page.waitForFunction(`reports.findLast(${wanted})`, null, { timeout: PATIENCE, polling: 100 });
+    return (await found.catch(() => this.misses(`report for ${wanted}`))).jsonValue();
   }
 
   events(kind) {

@@ -111,10 +111,12 @@ test("it takes a model as its own download, a GGUF file or a folder, and data as
     assertNear([...(await user.events("eval")).slice(0, 1), ...(await user.events("step"))].map(({ loss }) => loss), twin.slice(1, 3).map(({ loss }) => loss));
     await user.reads("has finished");
   };
+  await user.picks("Choose files…", fixture("version-1/text.txt"));
+  await user.reads("text.txt");
   for (const model of ["version-1/downloaded.safetensors", "gguf/qwen3.gguf"].map(fixture)) {
     await user.drops([basename(model), readFileSync(model)]);
     await user.finds(basename(model));
-    await trainsAs(model, "tales");
+    await trainsAs(model, fixture("version-1/text.txt"));
   }
   await user.clicks("2 Model");
   await user.picks("A model's folder…", fixture("answers"));

@@ -39,7 +39,7 @@ test("a Start that cannot work gives a message, and the model stays", async (con
   await user.fills("Batch size", "1000000");
   await user.clicks("Start");
   await user.finds("Dismiss");
-  await user.reads("lower “Batch size” or “Sequence length”");
+  await user.reads("lower both “Batch size” and “Sequence length”");
   await user.fills("Batch size", "2");
   await user.drops(["empty.txt", ""]);
   await user.clicks("Dismiss", "Start");
@@ -107,6 +107,8 @@ test("a bad model file with the name of the good one is refused", async (context
   const good = readFileSync(fixture("version-1/downloaded.safetensors"));
   await user.drops(["mine.safetensors", good]);
   await user.finds("mine.safetensors");
+  await user.drops(["text.txt", readFileSync(fixture("version-1/text.txt"))]);
+  await user.reads("text.txt");
   const flipped = Buffer.from(good);
   flipped[flipped.length - 100] ^= 1;
   for (const [bad, message] of [[good.subarray(0, -9), "is truncated"], [flipped, "its checksum does not match"]]) {
@@ -114,11 +116,11 @@ test("a bad model file with the name of the good one is refused", async (context
     await user.reads(message);
   }
   await user.trains(3);
-  const twin = tilegrad("train --data tales --steps 3 --batch-size 2 --seq-len 8 --device cpu --model", fixture("version-1/downloaded.safetensors"));
+  const twin = tilegrad("train --steps 3 --batch-size 2 --seq-len 8 --device cpu --model", fixture("version-1/downloaded.safetensors"), "--data", fixture("version-1/text.txt"));
   assert.ok(Math.abs((await user.events("step"))[0].loss - twin.find(({ event }) => event === "step").loss) < 1e-3);
   await user.reads("has finished");
   await user.reloads();
-  await user.reads("mine.safetensors on tales");
+  await user.reads("mine.safetensors on text.txt");
 });
 
 test("during a run, a reply and a benchmark stop alone, settings are locked, and a double click counts once", async (context) => {

@@ -74,7 +74,8 @@ impl Window {
 
     /// All that can be clicked or typed into.
     pub fn controls(&self) -> impl Iterator<Item = (String, Node<'_>)> {
-        let roles = [Role::Button, Role::CheckBox, Role::ComboBox, Role::TextInput, Role::MultilineTextInput];
+        use Role::*;
+        let roles = [Button, CheckBox, ComboBox, DisclosureTriangle, TextInput, MultilineTextInput];
         let all = self.0.query_all_by(move |node| roles.contains(&node.role()));
         all.map(|node| (node.accesskit_node().label().unwrap_or_default(), node))
     }

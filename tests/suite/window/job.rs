@@ -242,7 +242,7 @@ fn errors_name_controls() {
         ("Steps", "0", "“Steps” must be from 1 to"),
         ("Learning rate", "-1", "“Learning rate” must be a finite number"),
         ("Learning rate", "inf", "“Learning rate” must be a finite number"),
-        ("Batch size", "100000", "lower “Batch size” or “Sequence length”."),
+        ("Batch size", "100000", "lower both “Batch size” and “Sequence length”."),
     ] {
         window.fill(field, text);
         window.wait_for(message);

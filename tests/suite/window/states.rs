@@ -127,7 +127,7 @@ fn a_start_that_fails_keeps_the_model_and_one_that_works_asks_first() {
     window.click("Not now");
     window.click("Start");
     window.click("Discard it");
-    window.wait_for("There is too little text");
+    window.wait_for("The data holds no rows and no text.");
     window.drop_file(text.clone());
     window.wait_for("The data holds no rows and no text.");
     window.click("Start");
