@@ -240,6 +240,8 @@ pub(super) struct Overview {
 pub(super) struct Forecast {
     pub plan: Plan,
     pub seconds: f64,
+    /// In a page: with the run's files, and room to judge and export.
+    pub page_bytes: Option<u64>,
     pub settled: Setup,
 }
 

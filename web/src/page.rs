@@ -75,7 +75,8 @@ impl egui::Plugin for Watcher {
         let Some(update) = &output.platform_output.accesskit_update else { return };
         let nodes = HashMap::<_, _>::from_iter(update.nodes.iter().map(|(id, node)| (*id, node)));
         let control = |node: &Node| {
-            let (name, bounds) = (node.label().or_else(|| nodes.get(node.labelled_by().first()?)?.value()), node.bounds()?);
+            let (name, bounds) =
+                (node.label().or_else(|| nodes.get(node.labelled_by().first()?)?.value()), node.bounds()?);
             Some(json!({
                 "role": format!("{:?}", node.role()),
                 "name": name,

@@ -1,7 +1,7 @@
 // The whole job in the page, on both paths. Whatever it gives is held to what the command line gives.
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
-import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
+import { cpSync, mkdirSync, readFileSync, renameSync, writeFileSync } from "node:fs";
 import { basename, join } from "node:path";
 import { test } from "node:test";
 import { gzipSync } from "node:zlib";
@@ -93,6 +93,11 @@ for (const [path, flags, steps] of [["WASM CPU", NO_WEBGPU, 30], ["WebGPU", WEBG
     // On a software GPU, Muon's products take seconds a step.
     const query = SMALL.replace("30", steps) + (flags === WEBGPU ? "&device=gpu" : "");
     const user = await User.open(await browse(context, flags), query);
+    if (flags === WEBGPU) {
+      await user.clicks("3 Train", "More settings");
+      await user.fills("Validation batches", "1");
+      await user.fills("Sample every", "0");
+    }
     await user.trains(steps);
     const twin = tilegrad(`train --model quick --steps ${steps} --batch-size 2 --seq-len 16 --device cpu --data tales --overwrite --out quick`);
     assertNear(lossesOf(await user.events("step")), lossesOf(twin));
@@ -133,6 +138,20 @@ test("it takes a model as its own download, a GGUF file or a folder, and data as
   await user.picks("Choose files…", join(scratch, "tokens.bin"));
   await user.reads("token file");
   await trainsAs(fixture("answers"), "tokens.bin");
+
+  const sharded = join(scratch, "sharded");
+  cpSync(fixture("answers"), sharded, { recursive: true });
+  renameSync(join(sharded, "model.safetensors"), join(sharded, "part.safetensors"));
+  writeFileSync(join(sharded, "model.safetensors.index.json"), JSON.stringify({ weight_map: { any: "part.safetensors" } }));
+  await user.clicks("2 Model");
+  await user.picks("A model's folder…", sharded);
+  await user.finds("sharded");
+  await trainsAs(sharded, "tokens.bin");
+  hub.models.set("someone/sharded", sharded);
+  await user.clicks("2 Model");
+  await user.fills("Hub id", "someone/sharded");
+  await user.clicks("Use it");
+  await trainsAs(sharded, "tokens.bin");
 });
 
 test("it fine-tunes on integers as the command line does, and exports for llm.c", async (context) => {

@@ -42,9 +42,10 @@ test("a Start that cannot work gives a message, and the model stays", async (con
   await user.reads("lower both “Batch size” and “Sequence length”");
   await user.fills("Batch size", "2");
   await user.drops(["empty.txt", ""]);
-  await user.clicks("Dismiss", "Start");
-  await user.finds("Dismiss");
   await user.reads("The data holds no rows and no text");
+  assert.equal(await user.control("Dismiss"), undefined);
+  await user.clicks("Start");
+  await user.finds("Dismiss");
   const [after] = await user.downloads("Download", "after");
   assert.ok(readFileSync(after).equals(readFileSync(before)));
 });

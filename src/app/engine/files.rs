@@ -181,7 +181,9 @@ async fn read_given(browser: &Browser, role: Role, name: &str) -> Result<(Role, 
     let is_model =
         role == Role::Model || (role == Role::Dropped && listing.iter().any(|(path, _)| is_named_as_model(path)));
     // A model's folder may also have its weights in other formats.
-    let is_needed = |file: &str| SMALL_FILES.contains(&file) || (file.ends_with(".safetensors") && !file.contains('/'));
+    let is_sharded = listing.iter().any(|(path, _)| *path == format!("{name}/{}", WEIGHTS[1]));
+    let is_shard = |file: &str| is_sharded && file.ends_with(".safetensors") && !file.contains('/');
+    let is_needed = |file: &str| SMALL_FILES.contains(&file) || WEIGHTS.contains(&file) || is_shard(file);
     listing.retain(|(path, _)| !is_model || path.strip_prefix(&format!("{name}/")).is_none_or(is_needed));
     ensure!(
         !listing.is_empty(),

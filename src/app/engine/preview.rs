@@ -149,10 +149,12 @@ impl Engine {
         };
         speeds.insert(device.to_string(), speed);
         let seconds = planned.seconds_at(speed, &model.as_ref().expect("it has been planned for").1.architecture);
+        let page_bytes =
+            self.browser.as_ref().map(|_| planned.plan.memory_bytes + planned.further_memory()[0].unsigned_abs());
         if self.browser.is_some() {
             planned.plan.notes.extend(too_large_to_store(&planned.plan).map(str::to_owned));
         }
-        Ok(Forecast { seconds, settled: settled(planned.request()), plan: planned.plan })
+        Ok(Forecast { seconds, page_bytes, settled: settled(planned.request()), plan: planned.plan })
     }
 
     /// For a run that would replace the one in hand. No weights are downloaded.

@@ -103,6 +103,10 @@ impl App {
                 })
             });
         }
+    }
+
+    /// At the foot of the window, where its coming and going moves no control.
+    pub(super) fn progress_bar(&mut self, ui: &mut Ui, frame: egui::Frame) {
         let doing = match self.state.job {
             Some(Action::Start) => "Getting ready",
             Some(Action::Open) => "Opening the run",
@@ -124,13 +128,14 @@ impl App {
             Some(Action::Benchmark) => Some(Tab::Benchmark),
             _ => None,
         };
-        ui.horizontal(|ui| {
+        let row = |ui: &mut Ui| {
             let may_cancel = self.state.allows(Action::Cancel) && own_tab != Some(self.tab);
             if may_cancel && self.button(ui, Action::Cancel, Button::new("Cancel")) {
                 self.send(Command::Cancel);
             }
             ui.add(egui::ProgressBar::new(share).text(name));
-        });
+        };
+        egui::Panel::bottom("progress").frame(frame).show_separator_line(false).show(ui, |ui| ui.horizontal(row));
     }
 
     /// Those that there are. The chosen model is among them only if it `may_be_untuned`.

@@ -1,7 +1,7 @@
 //! Step 1: the file, how it was read, and what of it will be learned.
 
 use super::style::{caption, card, colour, heading, named, pressed, primary, short, warning};
-use super::{App, IN_BROWSER, Tab};
+use super::{App, IN_BROWSER};
 use crate::app::controls::Group;
 use crate::app::{Role, Setup};
 use crate::data::Column;
@@ -64,7 +64,6 @@ impl App {
                 });
             }
         }
-        self.next_step(ui, "Next: choose a model", Tab::Model);
     }
 
     pub(super) fn data_side(&mut self, ui: &mut Ui) {

@@ -64,7 +64,8 @@ impl App {
                     None => "Train a model first, or open one under Runs.",
                 },
             );
-            let (subject, chosen) = (self.choose_subject(ui, false), self.export_format());
+            self.choose_subject(ui, false);
+            let chosen = self.export_format();
             for (format, [name, about, needs]) in FORMATS {
                 let fits = self.fits(format);
                 if ui
@@ -74,29 +75,30 @@ impl App {
                     self.exporting.format = format;
                 }
             }
-            ui.separator();
-            if self.button(ui, Action::Export, primary("Export")) {
-                self.send(Command::Export { subject, format: chosen, options: self.exporting.options.clone() });
+        });
+        card(ui, |ui| {
+            ui.set_max_width(ui.available_width().min(420.0));
+            self.export_settings(ui);
+            if ui.horizontal(|ui| self.button(ui, Action::Export, primary("Export"))).inner {
+                let (subject, options) = (self.subject_among(&self.subjects(false)), self.exporting.options.clone());
+                self.send(Command::Export { subject, format: self.export_format(), options });
             }
         });
     }
 
-    pub(super) fn export_side(&mut self, ui: &mut Ui) {
+    fn export_settings(&mut self, ui: &mut Ui) {
         let (format, mut usual) = (self.export_format(), Setup::default());
         usual.set("out", format.usual_name());
         usual.set("weights", "f32");
         let applies = |flag| (flag != "weights" || format.has_weight_types()) && (flag != "overwrite" || !IN_BROWSER);
-        card(ui, |ui| {
-            for control in CONTROLS.iter().filter(|control| control.group == Group::Exporting && applies(control.flag))
-            {
-                field(ui, control, &mut self.exporting.options, &usual);
-                if control.flag == "out" && !IN_BROWSER && pressed(ui.button("Elsewhere…")) {
-                    self.link.pick(Role::Export, false);
-                }
+        for control in CONTROLS.iter().filter(|control| control.group == Group::Exporting && applies(control.flag)) {
+            field(ui, control, &mut self.exporting.options, &usual);
+            if control.flag == "out" && !IN_BROWSER && pressed(ui.button("Elsewhere…")) {
+                self.link.pick(Role::Export, false);
             }
-            if format == Format::Gguf {
-                caption(ui, "In q8 the file is about a quarter of the size, and answers nearly alike.");
-            }
-        });
+        }
+        if format == Format::Gguf {
+            caption(ui, "In q8 the file is about a quarter of the size, and answers nearly alike.");
+        }
     }
 }

@@ -5,6 +5,7 @@ use super::style::{caption, card, duration, figure, warning};
 use crate::Plan;
 use crate::app::Setup;
 use crate::app::controls::{CONTROLS, Control, Group, Kind};
+use crate::app::protocol::Forecast;
 use crate::app::state::Action;
 use crate::app::wording::for_people;
 use eframe::egui::{self, Align, Layout, RichText, TextEdit, Ui};
@@ -50,7 +51,10 @@ pub(super) fn field(ui: &mut Ui, &Control { flag, label, kind, .. }: &Control, s
 }
 
 pub(super) fn line<'a>(text: &'a mut String, hint: &str) -> TextEdit<'a> {
-    TextEdit::singleline(text).hint_text(RichText::new(hint).weak()).margin(egui::vec2(8.0, 4.0))
+    TextEdit::singleline(text)
+        .hint_text(RichText::new(hint).weak())
+        .margin(egui::vec2(8.0, 4.0))
+        .align(egui::Align2::LEFT_CENTER)
 }
 
 fn one_of(ui: &mut Ui, flag: &str, text: &mut String, names: Vec<String>, hint: &str) -> egui::Response {
@@ -100,7 +104,7 @@ impl App {
             (None, Some(preview)) => {
                 ui.multiply_opacity(if self.current_preview().is_some() { 1.0 } else { 0.5 });
                 match &preview.forecast {
-                    Ok(forecast) => plan_lines(ui, &forecast.plan, Some(forecast.seconds)),
+                    Ok(forecast) => plan_lines(ui, &forecast.plan, Some(forecast)),
                     Err(why) => warning(ui, why),
                 }
             }
@@ -109,10 +113,10 @@ impl App {
     }
 }
 
-fn plan_lines(ui: &mut Ui, plan: &Plan, seconds: Option<f64>) {
+fn plan_lines(ui: &mut Ui, plan: &Plan, forecast: Option<&Forecast>) {
     ui.columns(2, |columns| {
         figure(&mut columns[0], "Memory", &HumanBytes(plan.memory_bytes).to_string());
-        seconds.inspect(|&seconds| figure(&mut columns[1], "Time, roughly", &duration(rounded(seconds))));
+        forecast.inspect(|forecast| figure(&mut columns[1], "Time, roughly", &duration(rounded(forecast.seconds))));
     });
     ui.spacing_mut().item_spacing.y = 4.0;
     let Plan { steps, batch_size, seq_len, epochs, device_name, kernel, .. } = plan;
@@ -121,6 +125,9 @@ fn plan_lines(ui: &mut Ui, plan: &Plan, seconds: Option<f64>) {
     caption(ui, format!("{steps} steps of {batch_size} × {seq_len} tokens, {epochs:.2} epochs{by_dpo}"));
     caption(ui, format!("Trains {trained} of {all} parameters"));
     caption(ui, format!("{device_name}, {kernel} kernel"));
+    if let Some(bytes) = forecast.and_then(|forecast| forecast.page_bytes) {
+        caption(ui, format!("{} in all, with its files and room to judge", HumanBytes(bytes)));
+    }
     plan.notes.iter().for_each(|note| warning(ui, &for_people(note, Group::Training)));
 }
 

@@ -1,8 +1,8 @@
 //! Step 4: the base and the tuned model side by side.
 
+use super::App;
 use super::form::fields;
 use super::style::{caption, card, choose, colour, figure, flow, heading, pressed, short};
-use super::{App, Tab};
 use crate::GenerateOptions;
 use crate::app::controls::Group;
 use crate::app::protocol::{Example, Judgement, Score};
@@ -98,7 +98,6 @@ impl App {
         if taken.next().is_some() && ui.button("Show more").clicked() {
             *shown += PAGE;
         }
-        self.next_step(ui, "Next: talk to it", Tab::Talk);
     }
 
     pub(super) fn judge_side(&mut self, ui: &mut Ui) {

@@ -232,8 +232,18 @@ impl App {
             Tab::Train => Some(Self::train_side),
             Tab::Judge => Some(Self::judge_side),
             Tab::Talk => Some(Self::talk_side),
-            Tab::Export => Some(Self::export_side),
-            Tab::Runs | Tab::Benchmark => None,
+            Tab::Export | Tab::Runs | Tab::Benchmark => None,
+        }
+    }
+
+    /// What follows at the foot of the step. A run that has ended leads on by itself.
+    fn following(&self) -> Option<(&'static str, Tab)> {
+        match self.tab {
+            Tab::Data => Some(("Next: choose a model", Tab::Model)),
+            Tab::Model => Some(("Next: train", Tab::Train)),
+            Tab::Judge => Some(("Next: talk to it", Tab::Talk)),
+            Tab::Talk => Some(("Next: export it", Tab::Export)),
+            _ => None,
         }
     }
 
@@ -243,6 +253,13 @@ impl App {
             self.tab = tab;
         }
     }
+}
+
+/// Its widgets keep their ids whatever comes before it, so a message between a press and its release loses no click.
+fn scrolled(ui: &mut Ui, name: (&str, Tab), contents: impl FnOnce(&mut Ui)) {
+    // A first swipe must scroll, and until then nothing tells of a touch screen.
+    let area = egui::ScrollArea::vertical().scroll_source(ScrollSource::ALL).auto_shrink(false);
+    ui.scope_builder(egui::UiBuilder::new().scope_id(egui::Id::unique(name)), |ui| area.show(ui, contents));
 }
 
 impl eframe::App for App {
@@ -271,26 +288,27 @@ impl eframe::App for App {
         let page = egui::Frame::new().fill(ui.visuals().panel_fill);
         let margins = |left, right| page.inner_margin(egui::Margin { left, right, top: 0, bottom: 8 });
         egui::Panel::top("top").frame(page.inner_margin(8)).show_separator_line(false).show(ui, |ui| self.top_bar(ui));
-        // A first swipe must scroll, and until then nothing tells of a touch screen.
+        self.progress_bar(ui, page.inner_margin(8));
         let (side, tab) = (self.side(), self.tab);
-        let scrolled = |part| {
-            egui::ScrollArea::vertical().id_salt((part, tab)).scroll_source(ScrollSource::ALL).auto_shrink(false)
-        };
         if let Some(side) = side.filter(|_| is_wide) {
             let panel = egui::Panel::left("side")
                 .frame(margins(8, 0))
                 .show_separator_line(false)
                 .resizable(false)
                 .exact_size(280.0);
-            panel.show(ui, |ui| scrolled("side").show(ui, |ui| side(self, ui)));
+            panel.show(ui, |ui| scrolled(ui, ("side", tab), |ui| side(self, ui)));
         }
         egui::CentralPanel::default().frame(margins(8, 8)).show(ui, |ui| {
             self.messages(ui);
             let height = ui.available_height();
-            scrolled("step").show(ui, |ui| {
+            scrolled(ui, ("step", tab), |ui| {
+                // In one column, the settings come before plots that are still empty.
+                let (side, is_empty) = (side.filter(|_| !is_wide), tab == Tab::Train && self.state.run.is_none());
+                side.filter(|_| is_empty).inspect(|side| side(self, ui));
                 self.step(ui, height);
+                side.filter(|_| !is_empty).inspect(|side| side(self, ui));
+                self.following().inspect(|&(label, next)| self.next_step(ui, label, next));
                 if !is_wide {
-                    side.inspect(|side| side(self, ui));
                     bar::theme_button(ui);
                 }
             });

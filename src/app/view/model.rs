@@ -2,7 +2,7 @@
 
 use super::form::line;
 use super::style::{caption, choose, heading, option, pressed, short};
-use super::{App, IN_BROWSER, Tab};
+use super::{App, IN_BROWSER};
 use crate::app::Role;
 use crate::app::controls::{CONTROLS, Group};
 use crate::model::load::{QUICK, lasting_name};
@@ -68,7 +68,6 @@ impl App {
             });
             caption(ui, "Either can be dropped here too.");
         });
-        self.next_step(ui, "Next: train", Tab::Train);
     }
 
     pub(super) fn model_side(&mut self, ui: &mut Ui) {

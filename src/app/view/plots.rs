@@ -53,7 +53,8 @@ impl View {
             let y = if self.log { 10f64.powf(y) } else { y };
             match y.abs() {
                 0.0 => "0".to_owned(),
-                ..0.01 => format!("{y:.1e}"),
+                ..0.001 => format!("{y:.1e}"),
+                ..0.1 => format!("{y:.5}").trim_end_matches('0').to_owned(),
                 100.0.. => format!("{y:.0}"),
                 _ => format!("{y:.3}").trim_end_matches('0').trim_end_matches('.').to_owned(),
             }

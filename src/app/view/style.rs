@@ -20,20 +20,21 @@ pub(super) fn colour(index: usize) -> Color32 {
 }
 
 pub(super) fn install(ctx: &egui::Context) {
-    // The page, a card, a control, and text.
+    // What is chosen is only tinted, so that full blue marks the buttons that act.
     let themes = [
-        (Theme::Dark, [0x11_14_1a, 0x1b_20_29, 0x2b_32_3f, 0xd5_db_e5]),
-        (Theme::Light, [0xf0_f2_f6, 0xff_ff_ff, 0xdf_e4_ec, 0x22_29_35]),
+        (Theme::Dark, [0x11_14_1a, 0x1b_20_29, 0x2b_32_3f, 0xd5_db_e5, 0x24_40_6e, 0xdb_e9_ff]),
+        (Theme::Light, [0xf0_f2_f6, 0xff_ff_ff, 0xe3_e7_ee, 0x22_29_35, 0xc2_d9_ff, 0x0f_3a_8c]),
     ];
     for (theme, colours) in themes {
-        let [page, card, control, text] = colours.map(u32::to_be_bytes).map(|[_, r, g, b]| Color32::from_rgb(r, g, b));
+        let [page, card, control, text, chosen, chosen_text] =
+            colours.map(u32::to_be_bytes).map(|[_, r, g, b]| Color32::from_rgb(r, g, b));
         ctx.style_mut_of(theme, |style| {
             (style.spacing.item_spacing, style.spacing.button_padding, style.spacing.interact_size.y) =
                 (vec2(8.0, 8.0), vec2(10.0, 4.0), 24.0);
             let visuals = &mut style.visuals;
             (visuals.panel_fill, visuals.window_fill, visuals.faint_bg_color, visuals.extreme_bg_color) =
                 (page, card, card, page);
-            (visuals.selection.bg_fill, visuals.selection.stroke.color) = (COLOURS[0], Color32::WHITE);
+            (visuals.selection.bg_fill, visuals.selection.stroke.color) = (chosen, chosen_text);
             visuals.weak_text_alpha = 0.72;
             let [warning, error] = if theme == Theme::Dark {
                 [COLOURS[1], Color32::from_rgb(0xff, 0x7b, 0x88)]
@@ -122,13 +123,15 @@ pub(super) fn named<T>(ui: &mut Ui, (name, width): (&str, f32), value: impl FnOn
 
 /// One of a list of things to choose from, with a line about it.
 pub(super) fn option(ui: &mut Ui, is_chosen: bool, name: &str, about: &str) -> bool {
-    let button = egui::Button::new(name).selected(is_chosen).min_size(vec2(196.0, 0.0)).truncate();
+    let is_one_line = ui.available_width() >= 520.0;
+    let width = if is_one_line { 196.0 } else { ui.available_width() };
+    let button = egui::Button::new(name).selected(is_chosen).min_size(vec2(width, 0.0)).truncate();
     let line = |ui: &mut Ui| {
         let is_clicked = ui.add(button).clicked();
         ui.add(egui::Label::new(RichText::new(about).size(12.0).weak()).wrap());
         is_clicked
     };
-    if ui.available_width() >= 520.0 {
+    if is_one_line {
         return ui.horizontal(line).inner;
     }
     ui.vertical(|ui| {
@@ -140,7 +143,7 @@ pub(super) fn option(ui: &mut Ui, is_chosen: bool, name: &str, about: &str) -> b
 
 /// Rows under `headings`, each after what `start` draws for it. Where that would not fit, each row is a list.
 pub(super) fn table(ui: &mut Ui, headings: &[String], rows: &[Vec<String>], mut start: impl FnMut(&mut Ui, usize)) {
-    if ui.available_width() < super::WIDE - 40.0 {
+    if rows.is_empty() || ui.available_width() < super::WIDE - 40.0 {
         for (index, cells) in rows.iter().enumerate() {
             ui.separator();
             ui.horizontal_wrapped(|ui| start(ui, index));

@@ -1,8 +1,8 @@
 //! Step 5: a conversation with the model, or text for it to continue.
 
+use super::App;
 use super::form::fields;
 use super::style::{caption, card, choose, colour, heading, pressed};
-use super::{App, Tab};
 use crate::GenerateOptions;
 use crate::app::controls::Group;
 use crate::app::protocol::Subject;
@@ -93,7 +93,6 @@ impl App {
         if std::mem::take(&mut self.talking.has_grown) {
             ui.scroll_to_cursor(None);
         }
-        self.next_step(ui, "Next: export it", Tab::Export);
     }
 
     fn say(&mut self, subject: Subject, as_chat: bool) {

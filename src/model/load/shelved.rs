@@ -1,9 +1,9 @@
 //! Models whose files are in memory, as a browser has them.
 
 use super::FoundModel;
-use super::place::{Place, TEMPLATE, lasting_name};
+use super::place::{Place, TEMPLATE, WEIGHTS, lasting_name, shards_in};
 use crate::Result;
-use crate::error::{ensure, error};
+use crate::error::error;
 use crate::files::{Blob, Shelf, small_text};
 use crate::formats::gguf::GgufFile;
 use crate::formats::tensor_file::TensorFile;
@@ -19,12 +19,8 @@ pub(crate) const SMALL_FILES: [&str; 6] = [
     "additional_chat_templates/tool_use.jinja",
 ];
 
-fn is_weights(file: &str) -> bool {
-    file.ends_with(".safetensors")
-}
-
 pub(super) fn has_weights(name: &str, shelf: &Shelf) -> bool {
-    shelf.0.contains_key(name) || shelf.within(&lasting_name(name)).any(|(file, _)| is_weights(file))
+    shelf.0.contains_key(name) || shelf.within(&lasting_name(name)).any(|(file, _)| file.ends_with(".safetensors"))
 }
 
 impl Place {
@@ -56,10 +52,16 @@ impl FoundModel {
     }
 
     fn in_shelf_folder(folder: &str, place: &Place, shelf: &Shelf) -> Result<Self> {
-        let weights = shelf.within(folder).filter(|(file, _)| is_weights(file));
-        let files = weights.map(|(file, bytes)| TensorFile::new(Path::new(file), Blob::Memory(bytes.clone())));
-        let files = files.collect::<Result<Vec<_>>>()?;
-        ensure!(!files.is_empty(), Input, "{folder} has no model.safetensors");
+        let ([whole, index], bytes_of) = (WEIGHTS, |file: &str| shelf.0.get(&format!("{folder}/{file}")));
+        let names = match bytes_of(index).filter(|_| bytes_of(whole).is_none()) {
+            Some(bytes) => shards_in(Path::new(index), &small_text(Path::new(index), bytes)?)?,
+            None => [whole.to_owned()].into(),
+        };
+        let open = |file: &String| {
+            let bytes = bytes_of(file).ok_or_else(|| error!(Input, "{folder} has no {file}"))?;
+            TensorFile::new(Path::new(file), Blob::Memory(bytes.clone()))
+        };
+        let files = names.iter().map(open).collect::<Result<_>>()?;
         Self::from_files(place, files)
     }
 }
