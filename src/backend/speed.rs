@@ -43,6 +43,15 @@ impl Speed {
         moving + job.operations * self.operation_seconds + job.waits * self.wait_seconds
     }
 
+    pub fn best_with(self, other: Self) -> Self {
+        Self {
+            gflops: self.gflops.max(other.gflops),
+            gigabytes_per_second: self.gigabytes_per_second.max(other.gigabytes_per_second),
+            operation_seconds: self.operation_seconds.min(other.operation_seconds),
+            wait_seconds: self.wait_seconds.min(other.wait_seconds),
+        }
+    }
+
     pub(super) fn is_plausible(&self) -> bool {
         self.gflops > 0.0 && self.gigabytes_per_second > 0.0 && self.operation_seconds.min(self.wait_seconds) >= 0.0
     }

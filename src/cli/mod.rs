@@ -66,9 +66,9 @@ enum Command {
     Bench(bench::Bench),
     /// List the devices and kernels, check each against its plain twin, and time it
     Doctor(doctor::Doctor),
-    /// Open the window, with the curves of any runs
+    /// Open the window, which does the whole job without a terminal
     Gui {
-        /// Runs to overlay, and to follow while they are written
+        /// The first is opened, and the curves of the others are laid over it. All are followed while they are written
         #[arg(value_name = "RUN")]
         runs: Vec<std::path::PathBuf>,
     },

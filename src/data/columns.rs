@@ -1,4 +1,4 @@
-//! The fields of the first record, whatever its shape, for a person to choose among.
+//! The fields of the first records, whatever their shape, for a person to choose among.
 
 use super::containers::{self, Fields, Record};
 use super::reading::{WRAPPERS, wrapped_records};
@@ -9,6 +9,8 @@ use crate::error::error;
 use crate::{Progress, Result};
 use std::cell::Cell;
 
+/// One record may lack a field, or leave it empty.
+const RECORDS: usize = 20;
 const MAX_COLUMNS: usize = 64;
 /// Of a value.
 const SHOWN_CHARACTERS: usize = 120;
@@ -16,7 +18,7 @@ const SHOWN_CHARACTERS: usize = 120;
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Column {
     pub name: String,
-    /// The start of its value in the first record.
+    /// The start of the first value that it has.
     pub example: String,
 }
 
@@ -43,22 +45,33 @@ impl Sources {
 
     /// Running text has none. Any damage is reported when the files are read in earnest.
     pub fn columns(&self) -> Vec<Column> {
-        let (shapes, mut first) = (Shapes::new(&self.options, &Use::Learning), None);
+        let (shapes, mut first) = (Shapes::new(&self.options, &Use::Learning), Vec::new());
         if let Some(source) = self.list.iter().find(|source| source.bytes > 0) {
             let _ = self.read_records(source, &shapes, &mut |Record { container, fields, .. }| {
                 let Ok(fields) = fields else { return Ok(()) };
                 let listed = || WRAPPERS.iter().find_map(|name| fields.get(name)).cloned();
                 let inner = wrapped_records(&fields, container, &shapes)
                     .or_else(|| listed().filter(|_| shapes.of(&fields, container).is_err()));
-                first = inner.and_then(|rows| Fields::of(&rows.get_item_by_index(0).ok()?)).or(Some(fields));
-                Err(error!(Interrupted, "one record is enough"))
+                match inner.and_then(|rows| rows.try_iter().ok()) {
+                    Some(rows) => first.extend(rows.take(RECORDS).filter_map(|row| Fields::of(&row))),
+                    None => first.push(fields),
+                }
+                if first.len() < RECORDS { Ok(()) } else { Err(error!(Interrupted, "those are enough")) }
             });
         }
-        let column = |(name, value): (minijinja::Value, minijinja::Value)| {
-            let name = name.as_str().filter(|name| !name.is_empty())?.to_owned();
-            Some(Column { name, example: value.to_string().chars().take(SHOWN_CHARACTERS).collect() })
-        };
-        first.into_iter().flat_map(|fields| fields.0).filter_map(column).take(MAX_COLUMNS).collect()
+        let mut columns: Vec<Column> = Vec::new();
+        for (name, value) in first.into_iter().flat_map(|fields| fields.0) {
+            let Some(name) = name.as_str().filter(|name| !name.is_empty()) else { continue };
+            if columns.len() < MAX_COLUMNS && columns.iter().all(|column| column.name != name) {
+                columns.push(Column { name: name.to_owned(), example: String::new() });
+            }
+            if let Some(column) = columns.iter_mut().find(|column| column.name == name && column.example.is_empty())
+                && !value.is_none()
+            {
+                column.example = value.to_string().chars().take(SHOWN_CHARACTERS).collect();
+            }
+        }
+        columns
     }
 
     fn read_records(&self, source: &Source, shapes: &Shapes, visit: containers::VisitRecord) -> Result<()> {

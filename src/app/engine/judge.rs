@@ -11,7 +11,7 @@ use crate::generate::USUAL_SEQUENCES;
 use crate::model::Cost;
 use crate::progress::{ends, printable};
 use crate::train::HeldOut;
-use crate::{DataOptions, Dataset, GenerateOptions, Model, Result, Tokenizer};
+use crate::{DataOptions, Dataset, GenerateOptions, Model, Progress, Result, Tokenizer};
 
 /// Running text and preferences have no right answers. So many of their starts are continued, for the eye alone.
 const OPENINGS: u64 = 3;
@@ -28,7 +28,7 @@ impl Engine {
             sequences: USUAL_SEQUENCES,
             grader: Grader::new(Some(options.get("extract")).filter(|pattern| !pattern.is_empty()))?,
         };
-        let ((_, step), progress) = (self.load(subject, &Setup::default()).await?, self.progress());
+        let (_, step) = self.load(subject, &Setup::default()).await?;
         let weights = self.run_mut()?.request().model_options.weights;
         let (tuned, tests) = (self.model(subject), options.list("test-data"));
         let HeldOut { data, seq_len, sources, rows_before } =
@@ -43,17 +43,17 @@ impl Engine {
             false => openings(&data, seq_len, tuned.tokenizer()?)?,
         };
         let exams = [Exam::Answers(questions, &answering), Exam::Loss(data.first(limit, seq_len), seq_len)];
-        let sit = async |model: &Model| -> Result<_> {
+        let sit = async |model: &Model, progress: Progress| -> Result<_> {
             Ok([exams[0].sit(model, &progress).await?, exams[1].sit(model, &progress).await?])
         };
 
         let base = self.find_base(tuned, weights);
-        let mut marks = vec![sit(tuned).await?];
+        let mut marks = vec![sit(tuned, self.progress_of("Tuned model: ")).await?];
         // One model beside the run's at a time.
         (self.loaded, self.conversation) = (None, None);
         let device = self.device().await?;
         match base.and_then(|base| base.frozen().build_for(&device, Cost::of_many_tokens_decoded)) {
-            Ok(base) => marks.push(sit(&base).await?),
+            Ok(base) => marks.push(sit(&base, self.progress_of("Base model: ")).await?),
             Err(error) => self.notice(&format!("there is no base to put beside it: {error}")),
         }
         let of_exam = |exam: usize| Vec::from_iter(marks.iter().map(|marks| &marks[exam]));

@@ -165,20 +165,27 @@ impl Engine {
 
     /// For a job or the run, which stops when the user says so.
     fn progress(&self) -> Progress {
+        self.progress_of("")
+    }
+
+    /// The name of each task has this `prefix`.
+    fn progress_of(&self, prefix: &'static str) -> Progress {
         let (report, inbox) = (self.report.clone(), self.inbox.clone());
-        let progress = self.progress_with(move |text| report(Report::Notice { text }));
+        let progress = self.progress_with(prefix, move |text| report(Report::Notice { text }));
         progress.stopping_when(move || {
             inbox.has(|command| matches!(command, Command::Cancel | Command::Pause | Command::Stop))
         })
     }
 
-    fn progress_with(&self, take_notice: impl Fn(String) + Send + Sync + 'static) -> Progress {
+    fn progress_with(&self, prefix: &'static str, take_notice: impl Fn(String) + Send + Sync + 'static) -> Progress {
         let report = self.report.clone();
         Progress::new(move |update| match update {
             // The plan names the device, so there is no need to say why it was chosen.
             Update::Notice(text) if text.starts_with("Using the ") => {}
             Update::Notice(text) => take_notice(for_people(text, Group::Training)),
-            Update::Task { name, done, total, .. } => report(Report::Task { name: name.to_owned(), done, total }),
+            Update::Task { name, done, total, .. } => {
+                report(Report::Task { name: format!("{prefix}{name}"), done, total })
+            }
         })
     }
 

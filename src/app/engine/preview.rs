@@ -21,8 +21,12 @@ use indicatif::HumanBytes;
 use serde_json::{Value, json};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
+use web_time::{Duration, Instant};
 
 const SHOWN_EXAMPLES: usize = 3;
+/// A moment's other work, such as the window's own opening, can halve a timing. So each plan times the device again,
+/// until that has taken so long in all.
+const TIMING: Duration = Duration::from_millis(1500);
 
 /// What is slow to find, each with the settings that it was found for.
 #[derive(Default)]
@@ -32,8 +36,8 @@ pub(super) struct Studied {
     columns: Vec<Column>,
     /// What reading the data has said.
     notices: Arc<Mutex<Vec<String>>>,
-    /// By the device's name.
-    speeds: HashMap<String, Speed>,
+    /// By the device's name: the best so far, and the time that has gone into finding it.
+    speeds: HashMap<String, (Speed, Duration)>,
 }
 
 impl Studied {
@@ -103,7 +107,7 @@ impl Engine {
         }
         let (inbox, notices) = (self.inbox.clone(), self.studied.notices.clone());
         let progress = self
-            .progress_with(move |text| notices.lock().expect("no holder panics").push(text))
+            .progress_with("", move |text| notices.lock().expect("no holder panics").push(text))
             .stopping_when(move || inbox.has(|command| matches!(command, Command::Preview { .. })));
         progress.give_way().await?;
         let (survey, forecast) = match self.request_of(&setup).await {
@@ -143,11 +147,15 @@ impl Engine {
     async fn forecast(&mut self, request: Request, progress: &Progress) -> Result<Forecast> {
         let mut planned = self.plan(request, progress).await?;
         let (device, Studied { speeds, model, .. }) = (planned.device(), &mut self.studied);
-        let speed = match speeds.get(&device.to_string()) {
-            Some(&speed) => speed,
-            None => Speed::measure(&*device.backend).await?,
+        let (speed, spent) = match speeds.get(&device.to_string()).copied() {
+            Some((speed, spent)) if spent > TIMING => (speed, spent),
+            before => {
+                let (start, speed) = (Instant::now(), Speed::measure(&*device.backend).await?);
+                let (best, spent) = before.unwrap_or((speed, Duration::ZERO));
+                (speed.best_with(best), spent + start.elapsed())
+            }
         };
-        speeds.insert(device.to_string(), speed);
+        speeds.insert(device.to_string(), (speed, spent));
         let seconds = planned.seconds_at(speed, &model.as_ref().expect("it has been planned for").1.architecture);
         let page_bytes =
             self.browser.as_ref().map(|_| planned.plan.memory_bytes + planned.further_memory()[0].unsigned_abs());

@@ -106,7 +106,7 @@ impl App {
     }
 
     /// At the foot of the window, where its coming and going moves no control.
-    pub(super) fn progress_bar(&mut self, ui: &mut Ui, frame: egui::Frame) {
+    pub(super) fn progress_bar(&mut self, ui: &mut Ui) {
         let doing = match self.state.job {
             Some(Action::Start) => "Getting ready",
             Some(Action::Open) => "Opening the run",
@@ -135,6 +135,7 @@ impl App {
             }
             ui.add(egui::ProgressBar::new(share).text(name));
         };
+        let frame = egui::Frame::new().fill(ui.visuals().faint_bg_color).inner_margin(10);
         egui::Panel::bottom("progress").frame(frame).show_separator_line(false).show(ui, |ui| ui.horizontal(row));
     }
 

@@ -96,9 +96,9 @@ impl App {
             if control.flag == "out" && !IN_BROWSER && pressed(ui.button("Elsewhere…")) {
                 self.link.pick(Role::Export, false);
             }
-        }
-        if format == Format::Gguf {
-            caption(ui, "In q8 the file is about a quarter of the size, and answers nearly alike.");
+            if control.flag == "weights" && format == Format::Gguf {
+                caption(ui, "In q8 the file is about a quarter of the size, and answers nearly alike.");
+            }
         }
     }
 }

@@ -116,13 +116,14 @@ impl App {
 fn plan_lines(ui: &mut Ui, plan: &Plan, forecast: Option<&Forecast>) {
     ui.columns(2, |columns| {
         figure(&mut columns[0], "Memory", &HumanBytes(plan.memory_bytes).to_string());
-        forecast.inspect(|forecast| figure(&mut columns[1], "Time, roughly", &duration(rounded(forecast.seconds))));
+        forecast.inspect(|forecast| figure(&mut columns[1], "Time, roughly", &roughly(forecast.seconds)));
     });
     ui.spacing_mut().item_spacing.y = 4.0;
     let Plan { steps, batch_size, seq_len, epochs, device_name, kernel, .. } = plan;
     let [all, trained] = [plan.parameters, plan.trainable_parameters].map(HumanCount);
     let by_dpo = if plan.dpo_beta.is_some() { ", by DPO" } else { "" };
-    caption(ui, format!("{steps} steps of {batch_size} × {seq_len} tokens, {epochs:.2} epochs{by_dpo}"));
+    let plural = if *steps == 1 { "" } else { "s" };
+    caption(ui, format!("{steps} step{plural} of {batch_size} × {seq_len} tokens, {epochs:.2} epochs{by_dpo}"));
     caption(ui, format!("Trains {trained} of {all} parameters"));
     caption(ui, format!("{device_name}, {kernel} kernel"));
     if let Some(bytes) = forecast.and_then(|forecast| forecast.page_bytes) {
@@ -132,10 +133,10 @@ fn plan_lines(ui: &mut Ui, plan: &Plan, forecast: Option<&Forecast>) {
 }
 
 /// To no more figures than a forecast has.
-fn rounded(seconds: f64) -> f64 {
+fn roughly(seconds: f64) -> String {
     let unit = [(20.0, 1.0), (120.0, 5.0), (600.0, 30.0), (3600.0, 60.0)]
         .into_iter()
         .find(|&(below, _)| seconds < below)
         .map_or(600.0, |(_, unit)| unit);
-    (seconds / unit).round().max(1.0) * unit
+    duration((seconds / unit).round().max(1.0) * unit).trim_end_matches(" 00 s").trim_end_matches(" 00 min").to_owned()
 }

@@ -77,7 +77,10 @@ impl App {
         else {
             return;
         };
-        flow(ui, scores.len(), 380.0, |ui, index| card(ui, |ui| score(ui, &scores[index])));
+        card(ui, |ui| {
+            ui.spacing_mut().item_spacing.x = 20.0;
+            flow(ui, scores.len(), 380.0, |ui, index| _ = ui.vertical(|ui| score(ui, &scores[index])));
+        });
         ui.horizontal_wrapped(|ui| {
             if examples.first().is_some_and(|first| first.answers[0].1.is_some()) {
                 choose(

@@ -147,6 +147,9 @@ impl App {
             Report::Task { name, done, total } => {
                 self.task = (done < total).then(|| (name, done as f32 / total as f32))
             }
+            // The Data step shows it already.
+            Report::Notice { text } if self.preview.as_ref().is_some_and(|preview| preview.notices.contains(&text)) => {
+            }
             Report::Notice { text } => self.notice = Some(text),
             Report::Error { text } => {
                 (self.error, self.task) = (Some(text), None);
@@ -288,7 +291,7 @@ impl eframe::App for App {
         let page = egui::Frame::new().fill(ui.visuals().panel_fill);
         let margins = |left, right| page.inner_margin(egui::Margin { left, right, top: 0, bottom: 8 });
         egui::Panel::top("top").frame(page.inner_margin(8)).show_separator_line(false).show(ui, |ui| self.top_bar(ui));
-        self.progress_bar(ui, page.inner_margin(8));
+        self.progress_bar(ui);
         let (side, tab) = (self.side(), self.tab);
         if let Some(side) = side.filter(|_| is_wide) {
             let panel = egui::Panel::left("side")

@@ -134,10 +134,13 @@ impl View {
     pub fn small(self, ui: &mut Ui, name: &str, series: &[&Series]) {
         let linear = Self { log: false, ..self };
         let has_points = series.iter().any(|series| series.recent(1).is_some());
-        linear.plot(ui, name, 96.0).include_y(0.0).show_axes(has_points).show_grid(has_points).show(ui, |plot| {
-            for (index, series) in series.iter().enumerate() {
-                plot.line(Line::new("", linear.points(plot, series, DETAIL / 4)).color(colour(index)).width(1.5));
-            }
-        });
+        linear.plot(ui, name, 96.0).include_x(0.0).include_y(0.0).show_axes(has_points).show_grid(has_points).show(
+            ui,
+            |plot| {
+                for (index, series) in series.iter().enumerate() {
+                    plot.line(Line::new("", linear.points(plot, series, DETAIL / 6)).color(colour(index)).width(1.5));
+                }
+            },
+        );
     }
 }

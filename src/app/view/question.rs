@@ -132,7 +132,8 @@ impl App {
 
     pub(super) fn ask(&mut self, ctx: &egui::Context) {
         let Some(errand) = self.question.errand.clone() else { return };
-        egui::Modal::new(egui::Id::unique("question")).show(ctx, |ui| {
+        let frame = egui::Frame::popup(&ctx.global_style()).corner_radius(10).inner_margin(16);
+        egui::Modal::new(egui::Id::unique("question")).frame(frame).show(ctx, |ui| {
             ui.set_width((ctx.content_rect().width() - 48.0).min(380.0));
             let (title, text) = match &errand {
                 Errand::Delete(run) => {

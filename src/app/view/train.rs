@@ -155,7 +155,10 @@ fn figures(ui: &mut Ui, run: &Curves) {
 
 fn phases(ui: &mut Ui, run: &Curves) {
     caption(ui, "Where a step's time goes");
-    let Some(phases) = run.phases else { return };
+    let Some(phases) = run.phases else {
+        caption(ui, "It shows while a run trains here.");
+        return;
+    };
     let total: f64 = phases.iter().sum();
     ui.spacing_mut().item_spacing.y = 0.0;
     for (index, (name, seconds)) in

@@ -229,6 +229,9 @@ fn the_columns_of_each_container_are_offered() {
         window.click("Ünter as Text");
         window.wait_for("9 kept");
     }
+    window.drop_file(folder.write("c.jsonl", "{\"early\": null}\n{\"early\": \"one\", \"late\": \"two\"}\n"));
+    window.ready("late as Reply");
+    assert_eq!([window.after("early"), window.after("late")], [["one"], ["two"]]);
     window.drop_file(fixture("chat/snappy.parquet"));
     window.wait_until(|window| window.after("container") == ["Parquet"] && window.enables("messages as Reply"));
 }
