@@ -138,18 +138,6 @@ test("during a run, a reply and a benchmark stop alone, settings are locked, and
   const actions = await user.page.evaluate(() => reports.map((report) => report.job).filter(Boolean));
   assert.deepEqual(actions, ["open", "start", "pause", "resume"]);
 
-  // Steps are on the worker's thread, so however long they take, the page's own is free.
-  const longestWait = await user.page.evaluate(async () => {
-    const waits = [];
-    for (const start = performance.now(); performance.now() < start + 3000; ) {
-      const before = performance.now();
-      await new Promise((resolve) => setTimeout(resolve, 10));
-      waits.push(performance.now() - before);
-    }
-    return waits.sort((one, other) => other - one)[0];
-  });
-  context.diagnostic(`while it trains, the page's thread answers within ${longestWait.toFixed(0)} ms`);
-
   await user.clicks("5 Talk");
   await user.fills("Longest reply", "1000000000");
   await user.fills("Temperature", "0");
@@ -168,6 +156,19 @@ test("during a run, a reply and a benchmark stop alone, settings are locked, and
   await user.reads("Locked");
   const fields = (await user.looks()).filter(({ role }) => ["TextInput", "ComboBox"].includes(role));
   assert.ok(fields.length >= 6 && fields.every(({ disabled }) => disabled));
+});
+
+test("it answers in the middle of a step of a million batches", async (context) => {
+  const user = await withSmallModel(await browse(context));
+  await user.clicks("3 Train", "More settings");
+  await user.fills("Batches a step", "1000000");
+  await user.fills("Steps", "1");
+  await user.reads("1 step of");
+  await user.clicks("Start");
+  await user.hears((report) => report.event?.event === "eval");
+  await user.clicks("1 Data");
+  await user.reads("As base reads it");
+  assert.equal((await pauses(user)).step, 0);
 });
 
 test("a download that breaks off, is spoilt or is cancelled costs nothing, and can be tried again", async (context) => {
@@ -220,35 +221,35 @@ test("with full storage it says so, keeps what was stored, and asks before it re
   await user.reads("run-1 has finished");
 });
 
-test("a run that the first release stored comes back, and goes on as it would have there", async (context) => {
-  const { setup, files, next } = JSON.parse(readFileSync(fixture("version-1/page-storage/entries.json")));
-  const contents = (name) => [...readFileSync(fixture(`version-1/page-storage/${name}`))];
-  const browser = await browse(context);
-  const page = await browser.newPage();
-  await page.goto(`${origin()}/some/folder/storage.js`);
-  await page.evaluate(async ({ setup, files, snapshot }) => {
-    const opening = indexedDB.open("tilegrad", 1);
-    opening.onupgradeneeded = () => {
-      const store = opening.result.createObjectStore("run");
-      store.put(setup, "setup");
-      store.put(Uint8Array.from(snapshot), "snapshot");
-      store.put(files.map((file) => ({ ...file, bytes: Uint8Array.from(file.bytes) })), "files");
-    };
-    await new Promise((resolve) => (opening.onsuccess = resolve));
-    opening.result.close();
-  }, { setup, files: files.map((file) => ({ ...file, bytes: contents(file.name) })), snapshot: contents("snapshot.safetensors") });
+for (const version of [1, 2]) {
+  test(`a run stored in version ${version} comes back, and goes on as it did there`, async (context) => {
+    const read = (name) => readFileSync(fixture(`version-${version}/page-storage/${name}`));
+    const { entries, next } = JSON.parse(read("entries.json"), (_, value) => (value?.file ? Uint8Array.from(read(value.file)) : value));
+    const browser = await browse(context);
+    const page = await browser.newPage();
+    await page.goto(`${origin()}/some/folder/storage.js`);
+    await page.evaluate(async (entries) => {
+      const opening = indexedDB.open("tilegrad", 1);
+      opening.onupgradeneeded = () => {
+        const store = opening.result.createObjectStore("run");
+        for (const [key, value] of Object.entries(entries)) store.put(value, key);
+      };
+      await new Promise((resolve) => (opening.onsuccess = resolve));
+      opening.result.close();
+    }, entries);
 
-  const user = await User.open(browser);
-  await user.reads(`${next.step - 1} / ${setup.steps}`);
-  assert.equal((await user.control("Learning rate")).value, String(setup.lr));
-  const { step, loss, grad_norm, lr } = await resumes(user);
-  assert.deepEqual([step, lr], [next.step, next.lr]);
-  assert.ok(Math.abs(loss - next.loss) < 1e-4 && Math.abs(grad_norm - next.grad_norm) < 1e-3, `${loss} against ${next.loss}`);
-  // It is then stored in today's form, with the files that it had.
-  const paused = await pauses(user);
-  await user.reloads();
-  assert.equal((await resumes(user)).step, paused.step + 1);
-});
+    const user = await User.open(browser);
+    await user.reads(`${next.step - 1} / 1000000`);
+    assert.equal((await user.control("Learning rate")).value, "0.0001");
+    const { step, loss, grad_norm, lr } = await resumes(user);
+    assert.deepEqual([step, lr], [next.step, next.lr]);
+    assert.ok(Math.abs(loss - next.loss) < 1e-4 && Math.abs(grad_norm - next.grad_norm) < 1e-3, `${loss} against ${next.loss}`);
+    // It is then stored in today's form, with the files that it had.
+    const paused = await pauses(user);
+    await user.reloads();
+    assert.equal((await resumes(user)).step, paused.step + 1);
+  });
+}
 
 for (const width of [320, 430]) {
   test(`at ${width} px, by touch, all is within reach and a swipe scrolls`, async (context) => {

@@ -16,7 +16,7 @@ use crate::model::Architecture;
 use crate::model::load::{FoundModel, lasting_name};
 use crate::progress::{ends, printable};
 use crate::train::{Host, Planned, Request, Survey};
-use crate::{Dataset, Error, ErrorKind, Progress, Result};
+use crate::{Dataset, Device, Error, ErrorKind, Progress, Result};
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 use std::collections::HashMap;
@@ -24,8 +24,6 @@ use std::sync::{Arc, Mutex};
 use web_time::{Duration, Instant};
 
 const SHOWN_EXAMPLES: usize = 3;
-/// A moment's other work, such as the window's own opening, can halve a timing. So each plan times the device again,
-/// until that has taken so long in all.
 const TIMING: Duration = Duration::from_millis(1500);
 
 /// What is slow to find, each with the settings that it was found for.
@@ -37,12 +35,24 @@ pub(super) struct Studied {
     /// What reading the data has said.
     notices: Arc<Mutex<Vec<String>>>,
     /// By the device's name: the best so far, and the time that has gone into finding it.
-    speeds: HashMap<String, (Speed, Duration)>,
+    speeds: HashMap<String, (Option<Speed>, Duration)>,
 }
 
 impl Studied {
     pub fn forget_files(&mut self) {
         (self.model, self.data) = (None, None);
+    }
+
+    /// A moment's other work, such as the window's own opening, can halve a timing. So the first plan takes half of
+    /// [`TIMING`] to find the best, and each later one tries once more until all is spent.
+    async fn speed_of(&mut self, device: &Device) -> Result<Speed> {
+        let (best, spent) = self.speeds.entry(device.to_string()).or_default();
+        let until = (*spent + Duration::from_millis(1)).clamp(TIMING / 2, TIMING);
+        while *spent < until {
+            let (start, speed) = (Instant::now(), Speed::measure(&*device.backend).await?);
+            (*best, *spent) = (Some(speed.best_with(best.unwrap_or(speed))), *spent + start.elapsed());
+        }
+        Ok(best.expect("it has been timed"))
     }
 
     /// Reads what the request has changed since the last.
@@ -146,17 +156,9 @@ impl Engine {
 
     async fn forecast(&mut self, request: Request, progress: &Progress) -> Result<Forecast> {
         let mut planned = self.plan(request, progress).await?;
-        let (device, Studied { speeds, model, .. }) = (planned.device(), &mut self.studied);
-        let (speed, spent) = match speeds.get(&device.to_string()).copied() {
-            Some((speed, spent)) if spent > TIMING => (speed, spent),
-            before => {
-                let (start, speed) = (Instant::now(), Speed::measure(&*device.backend).await?);
-                let (best, spent) = before.unwrap_or((speed, Duration::ZERO));
-                (speed.best_with(best), spent + start.elapsed())
-            }
-        };
-        speeds.insert(device.to_string(), (speed, spent));
-        let seconds = planned.seconds_at(speed, &model.as_ref().expect("it has been planned for").1.architecture);
+        let speed = self.studied.speed_of(planned.device()).await?;
+        let seconds =
+            planned.seconds_at(speed, &self.studied.model.as_ref().expect("it has been planned for").1.architecture);
         let page_bytes =
             self.browser.as_ref().map(|_| planned.plan.memory_bytes + planned.further_memory()[0].unsigned_abs());
         if self.browser.is_some() {
