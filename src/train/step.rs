@@ -7,7 +7,7 @@ use crate::backend::{Backend, Memory, Totals};
 use crate::data::Batches;
 use crate::model::parameters::{GradientSink, Gradients};
 use crate::model::{Architecture, Capacity, Compute, Cost, Head, Network};
-use crate::{Dataset, Model, OptimizerKind, Result, TrainOptions};
+use crate::{Dataset, Model, OptimizerKind, Progress, Result, TrainOptions};
 
 pub(super) struct Step {
     pub batches: Batches,
@@ -54,7 +54,8 @@ impl Step {
     }
 
     /// Sums the gradients of the windows that `batches` has been started on. It changes no weight, so it may be
-    /// begun again. With `preferences` comes the number of pairs in the step, over all ranks.
+    /// given up between passes, and begun again. With `preferences` comes the number of pairs in the step, over
+    /// all ranks.
     pub async fn find_gradient(
         &mut self,
         backend: &dyn Backend,
@@ -62,6 +63,7 @@ impl Step {
         data: &Dataset,
         preferences: Option<(&Preferences, u64)>,
         mut exchange: Option<&mut Exchange>,
+        progress: &Progress,
     ) -> Result<Outcome> {
         let Self { batches, network, head, gradients, optimizer, gradient_factor, cost } = self;
         let (on, mut flop, mut ranking) = (Compute { backend, weights: &model.weights }, 0.0, Ranking::default());
@@ -80,6 +82,9 @@ impl Step {
                 network.backward(on, d_hidden, gradients, other_ranks.map(|ranks| ranks as _))
             })?;
             flop += cost.of_batch(batch);
+            if !is_last {
+                progress.give_way().await.inspect_err(|_| _ = head.take_total())?;
+            }
         }
         let (loss, mut totals) = (head.take_total(), Totals::default());
         if let Some(exchange) = exchange {

@@ -273,7 +273,8 @@ impl Trainer {
         self.step.batches.start_pairs(&planned.data, planned.windows_of(planned.host.ranks.rank(), updates), weight);
         self.step.gradient_factor = factor;
         let preferences = self.preferences.as_ref().map(|preferences| (preferences, terms));
-        self.step.find_gradient(&*self.backend, &self.model, &planned.data, preferences, self.exchange.as_mut()).await
+        let (exchange, progress) = (self.exchange.as_mut(), &planned.host.progress);
+        self.step.find_gradient(&*self.backend, &self.model, &planned.data, preferences, exchange, progress).await
     }
 
     /// Does the work of that step before the first, and changes nothing.

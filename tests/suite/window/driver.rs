@@ -1,8 +1,10 @@
 //! Uses the window as a person would, through its real widgets.
 
+use crate::common::Folder;
 use eframe::egui::{Key, Modifiers, ViewportEvent, ViewportId, accesskit::Role};
 use egui_kittest::Node;
 use egui_kittest::kittest::{NodeT, Queryable};
+use serde_json::Value;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use tilegrad::app::{App, desktop};
@@ -13,6 +15,16 @@ pub struct Window(pub egui_kittest::Harness<'static, App>);
 pub const SMALL: [(&str, &str); 6] =
     [("model", "tiny"), ("layers", "1"), ("heads", "2"), ("width", "16"), ("batch-size", "2"), ("seq-len", "16")];
 pub const ENDLESS: (&str, &str) = ("steps", "100000000");
+
+/// Of a run's steps and validations.
+pub fn losses(folder: &Folder, run: &str) -> Vec<Value> {
+    let lines = folder.read_lines(&format!("{run}/metrics.jsonl"));
+    lines
+        .into_iter()
+        .filter(|line| line["event"] == "step" || line["event"] == "eval")
+        .map(|line| line["loss"].clone())
+        .collect()
+}
 
 #[derive(Debug)]
 struct Dropped(PathBuf);

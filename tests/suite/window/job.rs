@@ -1,8 +1,7 @@
 //! The six steps. Whatever they give is held to what the command line gives for the same settings.
 
-use super::driver::Window;
+use super::driver::{Window, losses};
 use crate::common::{Folder, assert_contains, fixture};
-use serde_json::Value;
 
 const FLAGS: &str =
     "--model base --data faq.csv --prompt-field Ask --reply-field Say --lora-rank 8 --lr 0.02 --steps 60 --device cpu";
@@ -15,15 +14,6 @@ fn materials() -> Folder {
         (0..100).map(|row| format!("{row};is it the {};{}\n", ["tide", "heron"][row % 2], ["far", "bright"][row % 2]));
     folder.write("faq.csv", format!("Id;Ask;Say\n{}", String::from_iter(rows)));
     folder
-}
-
-fn losses(folder: &Folder, run: &str) -> Vec<Value> {
-    let lines = folder.read_lines(&format!("{run}/metrics.jsonl"));
-    lines
-        .into_iter()
-        .filter(|line| line["event"] == "step" || line["event"] == "eval")
-        .map(|line| line["loss"].clone())
-        .collect()
 }
 
 #[test]

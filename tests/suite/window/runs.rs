@@ -1,6 +1,6 @@
 //! Runs that are in folders.
 
-use super::driver::Window;
+use super::driver::{Window, losses};
 use crate::common::{Folder, SMALL};
 
 fn train(folder: &Folder, flags: &str) {
@@ -67,7 +67,9 @@ fn an_opened_run_shows_its_own_settings_and_is_judged_talked_to_exported_and_res
 
 #[test]
 fn a_stopped_run_goes_on_as_if_it_had_never_stopped() {
-    let (folder, window) = (Folder::new(), &mut Window::small(&[("steps", "1500"), ("sample-every", "0")]));
+    // With eight passes a step, it is nearly sure to be stopped in the middle of one.
+    let flags = [("steps", "400"), ("grad-accum", "4"), ("pass-tokens", "16"), ("sample-every", "0")];
+    let (folder, window) = (Folder::new(), &mut Window::small(&flags));
     window.start();
     window.click("Stop");
     window.wait_for("The run has made");
@@ -75,7 +77,8 @@ fn a_stopped_run_goes_on_as_if_it_had_never_stopped() {
     window.wait_for("The run has finished");
     window.click("Save");
     window.save_as(&folder.path("run"));
-    train(&folder, "--steps 1500 --out twin");
+    train(&folder, "--steps 400 --grad-accum 4 --pass-tokens 16 --out twin");
+    assert_eq!(losses(&folder, "run"), losses(&folder, "twin"));
     assert!(folder.read("run/latest.safetensors") == folder.read("twin/latest.safetensors"));
 }
 
