@@ -49,12 +49,14 @@ const QUIET = "--disable-quic --no-first-run --disable-background-networking --d
 export const WEBGPU = "--enable-unsafe-webgpu --enable-features=Vulkan --use-vulkan=swiftshader --use-webgpu-adapter=swiftshader --use-angle=swiftshader";
 export const NO_WEBGPU = "--enable-unsafe-swiftshader";
 const PATIENCE = Number(process.env.PATIENCE ?? 240_000);
+/** Drawing in software is most of the time, and no test looks at pixels. */
+const SCALE = 0.5;
 
 /** A browser with nothing stored, for one test. `settings` are those of Playwright's context. */
 export async function browse(test, flags = NO_WEBGPU, settings = {}) {
   const executablePath = process.env.CHROMIUM ?? "/usr/bin/chromium";
-  const browser = await chromium.launch({ executablePath, args: `${QUIET} ${flags}`.split(" ") });
-  const context = await browser.newContext({ viewport: { width: 1100, height: 760 }, ...settings });
+  const browser = await chromium.launch({ executablePath, args: `${QUIET} --force-device-scale-factor=${SCALE} ${flags}`.split(" ") });
+  const context = await browser.newContext({ viewport: { width: 1100, height: 760 }, deviceScaleFactor: SCALE, ...settings });
   const errors = [];
   Object.assign(hub, { asked: [], weights: null });
   context.on("console", (message) => message.type() === "error" && !message.text().startsWith("Failed to load") && errors.push(message.text()));

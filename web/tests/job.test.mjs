@@ -99,11 +99,11 @@ for (const [path, flags, steps] of [["WASM CPU", NO_WEBGPU, 30], ["WebGPU", WEBG
       await user.fills("Sample every", "0");
     }
     await user.trains(steps);
-    const twin = tilegrad(`train --model quick --steps ${steps} --batch-size 2 --seq-len 16 --device cpu --data tales --overwrite --out quick`);
+    const twin = tilegrad(`train --model quick --steps ${steps} --batch-size 2 --seq-len 16 --device cpu --data tales --overwrite --out first`);
     assertNear(lossesOf(await user.events("step")), lossesOf(twin));
     await user.reads("has finished");
     const [model] = await user.downloads("Download", path);
-    assertNear([lossOf(model)], [lossOf("quick")]);
+    assertNear([lossOf(model)], [lossOf("first")]);
     assert.ok(lossOf(model) < lossesOf(twin)[0] - 0.5);
   });
 }

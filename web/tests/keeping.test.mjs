@@ -130,7 +130,7 @@ test("during a run, a reply and a benchmark stop alone, settings are locked, and
     await user.page.waitForTimeout(1000);
     const place = await user.reaches(button);
     await user.page.mouse.click(...place);
-    await user.page.waitForTimeout(250);
+    await user.page.waitForTimeout(150);
     await user.page.mouse.click(...place, { clickCount: 2 });
     await user.page.waitForTimeout(1500);
     await user.finds(next);
@@ -275,7 +275,7 @@ for (const width of [320, 430]) {
         await touch("touchEnd");
       }
     };
-    await user.reads("plain text");
+    await user.reads("Example 1");
     await goesThrough("the first step");
     await taps("Start");
     await user.reads("has finished");
