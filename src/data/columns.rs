@@ -52,10 +52,9 @@ impl Sources {
                 let listed = || WRAPPERS.iter().find_map(|name| fields.get(name)).cloned();
                 let inner = wrapped_records(&fields, container, &shapes)
                     .or_else(|| listed().filter(|_| shapes.of(&fields, container).is_err()));
-                match inner.and_then(|rows| rows.try_iter().ok()) {
-                    Some(rows) => first.extend(rows.take(RECORDS).filter_map(|row| Fields::of(&row))),
-                    None => first.push(fields),
-                }
+                let rows = inner.and_then(|rows| rows.try_iter().ok()).into_iter().flatten();
+                let wrapped = Vec::from_iter(rows.take(RECORDS).filter_map(|row| Fields::of(&row)));
+                first.extend(if wrapped.is_empty() { vec![fields] } else { wrapped });
                 if first.len() < RECORDS { Ok(()) } else { Err(error!(Interrupted, "those are enough")) }
             });
         }

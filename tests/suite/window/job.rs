@@ -222,6 +222,9 @@ fn the_columns_of_each_container_are_offered() {
     window.drop_file(folder.write("c.jsonl", "{\"early\": null}\n{\"early\": \"one\", \"late\": \"two\"}\n"));
     window.ready("late as Reply");
     assert_eq!([window.after("early"), window.after("late")], [["one"], ["two"]]);
+    // A list of records may have this name too.
+    window.drop_file(folder.write("d.csv", "data,other\nsome words,more words\n"));
+    window.ready("data as Prompt");
     window.drop_file(fixture("chat/snappy.parquet"));
     window.wait_until(|window| window.after("container") == ["Parquet"] && window.enables("messages as Reply"));
 }
