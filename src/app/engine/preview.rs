@@ -157,11 +157,10 @@ impl Engine {
     async fn forecast(&mut self, request: Request, progress: &Progress) -> Result<Forecast> {
         let mut planned = self.plan(request, progress).await?;
         let speed = self.studied.speed_of(planned.device()).await?;
-        let seconds =
-            planned.seconds_at(speed, &self.studied.model.as_ref().expect("it has been planned for").1.architecture);
-        let page_bytes =
-            self.browser.as_ref().map(|_| planned.plan.memory_bytes + planned.further_memory()[0].unsigned_abs());
+        let model = &self.studied.model.as_ref().expect("it has been planned for").1.architecture;
+        let (seconds, mut page_bytes) = (planned.seconds_at(speed, model), None);
         if self.browser.is_some() {
+            page_bytes = Some(planned.plan.memory_bytes + beside_a_run(planned.request(), model));
             planned.plan.notes.extend(too_large_to_store(&planned.plan).map(str::to_owned));
         }
         Ok(Forecast { seconds, page_bytes, settled: settled(planned.request()), plan: planned.plan })

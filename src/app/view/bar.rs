@@ -140,7 +140,7 @@ impl App {
     }
 
     /// Those that there are. The chosen model is among them only if it `may_be_untuned`.
-    pub(super) fn subjects(&self, may_be_untuned: bool) -> Vec<(Subject, &'static str)> {
+    fn subjects(&self, may_be_untuned: bool) -> Vec<(Subject, &'static str)> {
         let run = self.state.run.as_ref();
         let all = [
             (run.is_some(), Subject::Latest, "Tuned"),
@@ -150,20 +150,11 @@ impl App {
         all.into_iter().filter_map(|(is_there, subject, name)| is_there.then_some((subject, name))).collect()
     }
 
-    /// The one that is chosen among those, or else the first.
-    pub(super) fn subject_among(&self, subjects: &[(Subject, &str)]) -> Subject {
-        subjects
-            .iter()
-            .map(|&(subject, _)| subject)
-            .find(|&subject| subject == self.subject)
-            .or(subjects.first().map(|first| first.0))
-            .unwrap_or(Subject::Latest)
-    }
-
     /// Lets the user choose, if there is a choice, and returns it.
     pub(super) fn choose_subject(&mut self, ui: &mut Ui, may_be_untuned: bool) -> Subject {
         let subjects = self.subjects(may_be_untuned);
-        let before = self.subject_among(&subjects);
+        let chosen = subjects.iter().find(|(subject, _)| *subject == self.subject).or(subjects.first());
+        let before = chosen.map_or(Subject::Latest, |&(subject, _)| subject);
         let mut subject = before;
         if subjects.len() > 1 {
             ui.add_enabled_ui(self.state.job.is_none(), |ui| choose(ui, &mut subject, &subjects));

@@ -55,7 +55,7 @@ impl App {
     }
 
     pub(super) fn export_step(&mut self, ui: &mut Ui) {
-        card(ui, |ui| {
+        let subject = card(ui, |ui| {
             heading(ui, "Take it elsewhere");
             caption(
                 ui,
@@ -64,8 +64,7 @@ impl App {
                     None => "Train a model first, or open one under Runs.",
                 },
             );
-            self.choose_subject(ui, false);
-            let chosen = self.export_format();
+            let (subject, chosen) = (self.choose_subject(ui, false), self.export_format());
             for (format, [name, about, needs]) in FORMATS {
                 let fits = self.fits(format);
                 if ui
@@ -75,12 +74,13 @@ impl App {
                     self.exporting.format = format;
                 }
             }
+            subject
         });
         card(ui, |ui| {
             ui.set_max_width(ui.available_width().min(420.0));
             self.export_settings(ui);
             if ui.horizontal(|ui| self.button(ui, Action::Export, primary("Export"))).inner {
-                let (subject, options) = (self.subject_among(&self.subjects(false)), self.exporting.options.clone());
+                let options = self.exporting.options.clone();
                 self.send(Command::Export { subject, format: self.export_format(), options });
             }
         });
